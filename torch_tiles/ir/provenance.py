@@ -1,0 +1,55 @@
+"""Which parameters each pointer may come from, and so which a kernel reads and writes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch_tiles.ir.nodes import Function, Op, Value
+from torch_tiles.ir.ops import OPS, Effect
+
+
+def value_flows(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Pairs (source, target) of an op with regions, where the target may take the source's value."""
+    if op.opcode == "if":
+        sources, targets = [region.yielded for region in op.regions], [op.results]
+    elif op.opcode == "for":
+        sources, targets = [op.operands[3:], op.regions[0].yielded], [op.regions[0].arguments[1:], op.results]
+    elif op.opcode == "while":
+        sources = [op.operands, op.regions[1].yielded]
+        targets = [*(region.arguments for region in op.regions), op.results]
+    else:
+        count, combiner = len(op.operands), op.regions[0]
+        sources = [op.operands, combiner.yielded]
+        targets = [combiner.arguments[:count], combiner.arguments[count:], op.results]
+    for values in sources:
+        for receivers in targets:
+            yield from zip(values, receivers, strict=True)
+
+
+def pointer_origins(function: Function) -> dict[Value, frozenset[int]]:
+    """For each pointer, the positions of the parameters it may point into. One made from an integer has them all."""
+    pointers = [(i, value) for i, value in enumerate(function.body.arguments) if value.element.is_ptr()]
+    pending = [(value, frozenset([i])) for i, value in pointers]
+    receivers: dict[Value, list[Value]] = defaultdict(list)
+    for op in function.body.walk():
+        flows = value_flows(op) if op.regions else ((a, b) for a in op.operands for b in op.results)
+        for source, target in flows:
+            if source.element.is_ptr() and target.element.is_ptr():
+                receivers[source].append(target)
+        if not op.regions and not any(operand.element.is_ptr() for operand in op.operands):
+            pending += [(result, frozenset(i for i, _ in pointers)) for result in op.results if result.element.is_ptr()]
+    origins: dict[Value, frozenset[int]] = {}
+    while pending:
+        value, found = pending.pop()
+        if value not in origins or not found <= origins[value]:
+            origins[value] = found | origins.get(value, found)
+            pending += [(target, origins[value]) for target in receivers[value]]
+    return origins
+
+
+def accessed_parameters(function: Function, effect: Effect) -> frozenset[int]:
+    """Positions of the parameters that the kernel may read (Effect.READ) or write (Effect.WRITE)."""
+    origins = pointer_origins(function)
+    accesses = [op for op in function.body.walk() if OPS[op.opcode].effect & effect]
+    return frozenset().union(*(origins[op.operands[0]] for op in accesses))
