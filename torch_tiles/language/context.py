@@ -1,0 +1,41 @@
+"""The kernel being compiled, which every `tl` function appends its ops to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch_tiles.errors import CompilationError
+from torch_tiles.ir import Builder
+
+
+class KernelBuilder(Builder):
+    # Calls any function as the kernel's own source would, inlining it if it is written in the language.
+    call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+    steps = 0  # the statements translated so far
+
+
+ACTIVE_BUILDER: ContextVar[KernelBuilder] = ContextVar("builder")
+
+
+def builder() -> KernelBuilder:
+    try:
+        return ACTIVE_BUILDER.get()
+    except LookupError:
+        hint = "call it from a @tt.jit function, and launch that as kernel[grid](...)"
+        raise CompilationError("this function exists only inside a kernel", hint=hint) from None
+
+
+class ArgumentError(CompilationError):
+    """A fault in one argument of a `tl` function. The front end underlines that argument."""
+
+    def __init__(self, parameter: str, message: str, hint: str) -> None:
+        super().__init__(message, None, hint)
+        self.parameter = parameter
+
+
+def check_choice(parameter: str, value: object, choices: Collection[object]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        accepted = ", ".join(repr(choice) for choice in choices if choice)
+        raise ArgumentError(parameter, f"{parameter} cannot be {value!r}", f"use one of {accepted}")
