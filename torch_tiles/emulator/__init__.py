@@ -1,0 +1,6 @@
+"""Runs PTX text on the host, and checks it for faults that a GPU would let pass."""
+
+from torch_tiles.emulator.memory import Buffer
+from torch_tiles.emulator.program import DEFAULT_STEP_LIMIT, Program
+
+__all__ = ["DEFAULT_STEP_LIMIT", "Buffer", "Program"]

@@ -1,0 +1,69 @@
+"""A kernel that is ready to launch, and the scheduling of its grid in batches."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+import torch_tiles.emulator.instructions  # noqa: F401  (fills the table)
+from torch_tiles.emulator.batch import UNSET, Batch
+from torch_tiles.emulator.flow import build_blocks
+from torch_tiles.emulator.kernel import Dim3
+from torch_tiles.emulator.launch import MULTIPROCESSORS, Launch
+from torch_tiles.emulator.memory import Buffer
+from torch_tiles.emulator.parser import parse
+from torch_tiles.emulator.pointers import trace_pointers
+from torch_tiles.errors import LaunchError
+
+DEFAULT_STEP_LIMIT = 5_000_000
+BATCH_THREADS = 8192  # Enough to hide NumPy's cost per call, while a register still fits the cache.
+BATCH_SHARED_BYTES = 2**22
+RESIDENT_THREADS = MULTIPROCESSORS * 2048  # A GPU starts no more than this while the others wait.
+MAX_THREADS = 2**31
+
+
+class Program:
+    def __init__(self, ptx: str) -> None:
+        self._kernel = parse(ptx)
+        self._written = trace_pointers(self._kernel)
+        self._blocks = build_blocks(self._kernel)
+        self._registers = [UNSET] * len(self._kernel.slots)
+        for slot, bits in self._kernel.constants.items():
+            self._registers[slot] = np.array([bits], np.uint64)
+
+    def launch(
+        self,
+        grid: Dim3,
+        arguments: Sequence[bytes],
+        buffers: Sequence[Buffer],
+        *,
+        shared_bytes: int = 0,
+        step_limit: int = DEFAULT_STEP_LIMIT,
+    ) -> None:
+        """Run a grid of blocks. `step_limit` bounds the instructions issued for each batch of them."""
+        self._check(grid, arguments)
+        launch = Launch(self._kernel, self._written, grid, arguments, buffers, shared_bytes, step_limit)
+        footprint = self._kernel.static_shared_bytes + shared_bytes
+        fitting = min(BATCH_THREADS // launch.block_size, BATCH_SHARED_BYTES // max(footprint, 1))
+        size = max(1, fitting // launch.cluster_size) * launch.cluster_size
+        blocks = range(math.prod(grid))
+        unstarted = deque(blocks[start : start + size] for start in blocks[::size])
+        running: deque[Iterator[None]] = deque()
+        with np.errstate(all="ignore"):
+            while unstarted or running:
+                if unstarted and len(running) * size * launch.block_size < RESIDENT_THREADS:
+                    running.append(Batch(launch, self._blocks, self._registers, unstarted.popleft()).run())
+                running = deque(batch for batch in running if next(batch, True) is None)
+
+    def _check(self, grid: Dim3, arguments: Sequence[bytes]) -> None:
+        kernel = self._kernel
+        sizes, expected = [len(argument) for argument in arguments], [each.nbytes for each in kernel.parameters]
+        if len(sizes) != len(expected) or any(size < needed for size, needed in zip(sizes, expected, strict=True)):
+            raise LaunchError(f"{kernel.name} takes arguments of {expected} bytes, not {sizes}")
+        if any(blocks < 0 or blocks % cluster for blocks, cluster in zip(grid, kernel.cluster, strict=True)):
+            raise LaunchError(f"the grid {grid} of {kernel.name} is not a whole number of {kernel.cluster} clusters")
+        if (threads := math.prod(grid) * math.prod(kernel.block)) > MAX_THREADS:
+            raise LaunchError(f"{kernel.name} has {threads:,} threads, and the emulator's limit is {MAX_THREADS:,}")
