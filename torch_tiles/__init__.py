@@ -1,1 +1,35 @@
 """A torch.compile backend and a tile language."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch_tiles import language, testing
+from torch_tiles.errors import CompilationError, KernelFault, LaunchError
+from torch_tiles.runtime import Config, autotune, cdiv, emulate, heuristics, jit, next_power_of_2, reinterpret
+
+if TYPE_CHECKING:
+    from torch_tiles.fx_lowering.explain import explain
+
+__all__ = [
+    "CompilationError",
+    "Config",
+    "KernelFault",
+    "LaunchError",
+    "autotune",
+    "cdiv",
+    "emulate",
+    "explain",
+    "heuristics",
+    "jit",
+    "language",
+    "next_power_of_2",
+    "reinterpret",
+    "testing",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "explain":  # it imports Dynamo and sympy, which a user of kernels alone need not wait for
+        from torch_tiles.fx_lowering.explain import explain
+
+        return explain
+    raise AttributeError(f"module 'torch_tiles' has no attribute {name!r}")

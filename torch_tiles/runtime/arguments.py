@@ -1,0 +1,152 @@
+"""What the compiler may know about each argument of a launch."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tiles.errors import LaunchError
+from torch_tiles.ir import DType, Parameter, PointerType, types
+from torch_tiles.language.constants import constexpr, unwrap
+from torch_tiles.language.frontend import KnownInteger
+
+ALIGNMENT = 16  # the widest access in bytes, and the divisor that integers are tested for
+
+_DTYPES = {
+    torch.bool: types.int1,
+    torch.int8: types.int8,
+    torch.int16: types.int16,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+    torch.uint8: types.uint8,
+    torch.uint16: types.uint16,
+    torch.uint32: types.uint32,
+    torch.uint64: types.uint64,
+    torch.float8_e4m3fn: types.float8e4nv,
+    torch.float8_e5m2: types.float8e5,
+    torch.float16: types.float16,
+    torch.bfloat16: types.bfloat16,
+    torch.float32: types.float32,
+    torch.float64: types.float64,
+}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise TypeError(f"kernels have no type for {dtype}")
+    return _DTYPES[dtype]
+
+
+class Reinterpreted:
+    """A tensor whose bytes a kernel sees as another type."""
+
+    def __init__(self, base: torch.Tensor, dtype: DType) -> None:
+        self.base, self.dtype = base, dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.device
+
+    def data_ptr(self) -> int:
+        return self.base.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.base.untyped_storage()
+
+
+def reinterpret(tensor: torch.Tensor | Reinterpreted, dtype: DType | torch.dtype) -> Reinterpreted:
+    """Pass `tensor` to a kernel as a pointer to `dtype`, such as tl.float8e4b15, which PyTorch lacks."""
+    base = tensor.base if isinstance(tensor, Reinterpreted) else tensor
+    element = dtype_of(dtype) if isinstance(dtype, torch.dtype) else dtype
+    if not isinstance(base, torch.Tensor) or not isinstance(element, DType):
+        raise TypeError(f"reinterpret takes a tensor and a type, not {type(tensor).__name__} and {dtype!r}")
+    return Reinterpreted(base, element)
+
+
+def constant_key(value: Any) -> Hashable:
+    """Equal only for constants that compile alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(value, tuple | list):
+        return type(value), tuple(map(constant_key, value))
+    if isinstance(value, constexpr):
+        return constexpr, constant_key(value.value)
+    if isinstance(value, float):
+        return float, value.hex()
+    return type(value), value
+
+
+@dataclass(frozen=True, slots=True)
+class Formal:
+    """One parameter of a kernel's signature."""
+
+    name: str
+    is_constexpr: bool
+    annotation: DType | None
+    on_value: bool  # whether an integer equal to 1 becomes a constant
+    on_alignment: bool
+
+    def describe(self, value: Any) -> Any:
+        """The Parameter or constant that the front end gets for this argument."""
+        if isinstance(value, torch.Tensor | Reinterpreted):
+            aligned = self.on_alignment and self._address(value) % ALIGNMENT == 0
+            return Parameter(self.name, self.pointer_type(value), ALIGNMENT if aligned else 1)
+        if self.is_constexpr or not isinstance(value, numbers.Real):
+            return self._constant(value)
+        dtype = self._scalar_type(value)
+        if dtype.is_floating() or dtype.is_bool():
+            return Parameter(self.name, dtype)
+        if self.on_value and value == 1:
+            return KnownInteger(1, dtype)
+        return Parameter(self.name, dtype, ALIGNMENT if self.on_alignment and value % ALIGNMENT == 0 else 1)
+
+    def key(self, value: Any) -> Hashable:
+        return constant_key(self.describe(value))
+
+    def pointer_type(self, tensor: torch.Tensor | Reinterpreted) -> PointerType:
+        if self.is_constexpr or self.annotation:
+            raise self._error(f"is annotated as {self.annotation or 'tl.constexpr'} but was given a tensor")
+        if isinstance(tensor, Reinterpreted):
+            return PointerType(tensor.dtype)
+        if tensor.dtype not in _DTYPES:
+            raise self._error(f"has dtype {tensor.dtype}, which kernels lack; pass a view of another dtype")
+        return PointerType(_DTYPES[tensor.dtype])
+
+    def _address(self, tensor: torch.Tensor | Reinterpreted) -> int:
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError as error:
+            raise self._error(f"is a tensor with no memory of its own to point at ({error})") from None
+        if not address and isinstance(tensor, torch.Tensor) and tensor.numel() and not tensor.is_meta:
+            raise self._error(f"is a {type(tensor).__name__} with no memory of its own to point at")
+        return address
+
+    def _scalar_type(self, value: Any) -> DType:
+        if self.annotation and self.annotation.is_floating():
+            return self.annotation
+        if not isinstance(value, numbers.Integral):
+            if self.annotation:
+                raise self._error(f"is annotated as {self.annotation} but was given {value!r}")
+            return types.float32
+        usual = [types.int1] if isinstance(value, bool) else [types.int32, types.int64, types.uint64]
+        for dtype in [self.annotation] if self.annotation else usual:
+            if dtype.wrap(int(value)) == value:
+                return dtype
+        raise self._error(f"is {value}, which does not fit in {self.annotation or '64 bits'}")
+
+    def _constant(self, value: Any) -> Any:
+        value = unwrap(value)
+        try:
+            hash(constant_key(value))
+        except TypeError:
+            raise self._error(f"is a {type(value).__name__}; pass a tensor, a number or a constant") from None
+        if isinstance(value, tuple | list):
+            if any(isinstance(item, torch.Tensor | Reinterpreted) for item in value):
+                raise self._error(f"is a {type(value).__name__} of tensors; pass each as an argument of its own")
+            return tuple(map(self._constant, value))
+        return value
+
+    def _error(self, problem: str) -> LaunchError:
+        return LaunchError(f"argument {self.name!r} {problem}")

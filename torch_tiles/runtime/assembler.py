@@ -1,0 +1,84 @@
+"""PTX to machine code, with nvJitLink. It needs no GPU and releases the GIL, so kernels assemble side by side."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from torch_tiles.errors import CompilationError
+from torch_tiles.runtime import cache
+
+
+@dataclass(frozen=True, slots=True)
+class Cubin:
+    image: bytes
+    registers: int
+    spills: int  # bytes that a thread stores to local memory for lack of registers
+
+
+class AssemblyError(CompilationError):
+    """The assembler refused the PTX."""
+
+    @property
+    def ptx_line(self) -> int | None:
+        found = re.search(r"line (\d+);", self.message)
+        return int(found[1]) if found else None
+
+
+@functools.cache
+def _nvjitlink() -> Any:
+    try:
+        from cuda.bindings import nvjitlink
+
+        nvjitlink.version()
+    except (ImportError, RuntimeError) as error:
+        raise CompilationError(
+            f"cannot load nvJitLink, which assembles GPU kernels: {error}",
+            hint="pip install cuda-bindings nvidia-nvjitlink",
+        ) from error
+    return nvjitlink
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torch_tiles-assembler")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the parent's threads
+
+
+def assemble_later(ptx: str, name: str) -> Future[Cubin]:
+    key = (ptx, _nvjitlink().version())
+    return _pool().submit(cache.cached, "cubin", key, lambda: _assemble(ptx, name))
+
+
+def _assemble(ptx: str, name: str) -> Cubin:
+    nvjitlink = _nvjitlink()
+    (arch,) = re.findall(r"^\.target\s+(\w+)", ptx, re.MULTILINE)
+    # A hit in nvJitLink's own cache would leave out the report of registers and spills.
+    options = [f"-arch={arch}", "-lineinfo", "-no-cache", "-Xptxas=-v"]
+    handle = nvjitlink.create(len(options), options)
+
+    def output(what: str) -> bytes:
+        buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(handle))
+        getattr(nvjitlink, f"get_{what}")(handle, buffer)
+        return bytes(buffer)
+
+    def log(what: str) -> str:
+        return output(what).decode(errors="replace").strip("\0\n")
+
+    try:
+        source = ptx.encode()
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), name)
+        nvjitlink.complete(handle)
+        image, report = output("linked_cubin"), log("info_log")
+    except nvjitlink.nvJitLinkError as error:
+        raise AssemblyError(f"{name} does not assemble for {arch}:\n{log('error_log') or error}") from None
+    finally:
+        nvjitlink.destroy(handle)
+    registers = max(map(int, re.findall(r"[Uu]sed (\d+) registers", report)))
+    return Cubin(image, registers, sum(map(int, re.findall(r"(\d+) bytes spill stores", report))))

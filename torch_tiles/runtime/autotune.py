@@ -1,0 +1,225 @@
+"""`@tt.autotune`: time each configuration once for a key, and keep the fastest."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tiles.errors import LaunchError, ResourceError
+from torch_tiles.runtime import bench, cache
+from torch_tiles.runtime.arguments import Reinterpreted
+from torch_tiles.runtime.compiled import CompiledKernel
+from torch_tiles.runtime.launchable import Launchable
+from torch_tiles.runtime.target import Target, emulation
+
+_QUIET_SECONDS = 2.0  # tuning that takes longer reports its progress
+_PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
+
+
+@dataclass(eq=False)
+class Config:
+    """Values for a kernel's tuned arguments, and launch options. `pre_hook` gets the arguments before each launch."""
+
+    kwargs: dict[str, Any]
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    pre_hook: Callable[[dict[str, Any]], Any] | None = None
+
+    def all_kwargs(self) -> dict[str, Any]:
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages, "num_ctas": self.num_ctas}
+        return {**options, "maxnreg": self.maxnreg, **self.kwargs}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.all_kwargs().items() if value is not None)
+
+
+@dataclass(eq=False, repr=False)
+class Autotuner(Launchable):
+    """`cache` holds the choice for each key so far, and `best_config` that of the last launch."""
+
+    inner: Launchable
+    configs: Sequence[Config]
+    key: Sequence[str]
+    prune_configs_by: Mapping[str, Any]
+    reset_to_zero: Sequence[str]
+    restore_value: Sequence[str]
+    pre_hook: Callable[..., Any] | None
+    post_hook: Callable[..., Any] | None
+    warmup: float
+    rep: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inner, Launchable):
+            raise TypeError("@tt.autotune goes above @tt.jit")
+        self.base = self.inner.base
+        super().__init__(self.base.name)
+        for name in (*self.key, *self.reset_to_zero, *self.restore_value):
+            if name not in self.base.arg_names:
+                raise ValueError(f"autotune names {name!r}, which is no parameter of {self.base.name}")
+        if unknown := set(self.prune_configs_by).difference(_PRUNING_KEYS):
+            raise ValueError(f"prune_configs_by takes {', '.join(_PRUNING_KEYS)}, not {', '.join(unknown)}")
+        self.cache: dict[Hashable, Config] = {}
+        self.best_config: Config | None = None
+        self._tuned_names = {name for config in self.configs for name in config.all_kwargs()}
+
+    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
+        values = self.base.bind(arguments, keywords)
+        if not self._tuned_names.isdisjoint(keywords):
+            self._check_not_tuned(keywords)
+        tensors = [(v.dtype, v.device) for v in values.values() if isinstance(v, (torch.Tensor, Reinterpreted))]
+        key = (*[_key_part(values.get(name)) for name in self.key], *tensors, emulation.current)
+        config = self.best_config = self.cache.get(key) or self._choose(key, grid, values)
+        return self._run(config, grid, values)
+
+    def compile(self, /, *arguments: Any, target: Any = None, **keywords: Any) -> CompiledKernel:
+        """Compile the first configuration."""
+        return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
+
+    def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
+        return [each for config in self.configs for each in self.inner.candidates({**values, **config.all_kwargs()})]
+
+    def _check_not_tuned(self, keywords: Mapping[str, Any]) -> None:
+        for name in self._tuned_names.intersection(keywords):
+            # A compiled graph passes every argument by keyword, defaults included.
+            if name not in self.base.defaults or keywords[name] != self.base.defaults[name]:
+                raise LaunchError(f"{self.base.name}: argument {name!r} is set by autotune and cannot also be given")
+
+    def _run(self, config: Config, grid: Any, values: dict[str, Any]) -> CompiledKernel:
+        values = {**values, **config.all_kwargs()}
+        if config.pre_hook:
+            config.pre_hook(values)
+        return self.inner.launch(grid, **values)
+
+    def _choose(self, key: Hashable, grid: Any, values: dict[str, Any]) -> Config:
+        device, configs = self.base.device_of(values), self._pruned(values)
+        target = Target.for_device(device)
+        if target.kind == "emulator" or len(configs) == 1:  # emulated time says nothing about a GPU's
+            return self.cache.setdefault(key, next(self._fitting(configs, values, target)))
+        hardware = torch.cuda.get_device_name(device) if target.kind == "cuda" else target
+        settings = [str(config) for config in configs]
+        disk_key = (inspect.getsource(self.base.fn), settings, key, hardware)
+        if (index := cache.load("autotune", disk_key)) is None:
+            if target.kind == "cuda" and torch.cuda.is_current_stream_capturing():
+                return next(self._fitting(configs, values, target))  # nothing can be timed during a capture
+            index = configs.index(self._fastest(configs, grid, values, device))
+            cache.store("autotune", disk_key, index)
+        return self.cache.setdefault(key, configs[index])
+
+    def _pruned(self, values: dict[str, Any]) -> list[Config]:
+        early_prune, model, top_k = map(self.prune_configs_by.get, _PRUNING_KEYS)
+        configs = list(early_prune(list(self.configs), dict(values)) if early_prune else self.configs)
+        if not configs:
+            raise LaunchError(f"{self.base.name}: early_config_prune left no configuration")
+        if model and top_k:
+            configs.sort(key=lambda config: model(**{**values, **config.all_kwargs()}))
+            del configs[max(1, int(top_k * len(self.configs)) if isinstance(top_k, float) else top_k) :]
+        return configs
+
+    def _fitting(self, configs: Iterable[Config], values: dict[str, Any], target: Target) -> Iterator[Config]:
+        """Compile each configuration, and yield those that the target has room for."""
+        refusal, any_fits = None, False
+        for config in configs:
+            try:
+                self.base.compile_for(self.inner.candidates({**values, **config.all_kwargs()})[0], target)
+            except ResourceError as error:
+                refusal = error
+            else:
+                any_fits = True
+                yield config
+        if refusal and not any_fits:
+            raise ResourceError(f"no configuration fits; the last: {refusal.message}", refusal.location, refusal.hint)
+
+    def _fastest(self, configs: list[Config], grid: Any, values: dict[str, Any], device: torch.device) -> Config:
+        started = time.monotonic()
+
+        def with_progress(action: str, configs: list[Config]) -> Iterator[Config]:
+            for number, config in enumerate(configs, 1):
+                if time.monotonic() - started > _QUIET_SECONDS:
+                    print(f"autotuning {self.base.name}: {action} {number}/{len(configs)} ({config})", file=sys.stderr)
+                yield config
+
+        # Compiling all of them first lets them assemble side by side.
+        fitting = list(self._fitting(with_progress("compiling", configs), values, Target.for_device(device)))
+        storages = [values[name].untyped_storage() for name in self._updated_in_place(fitting, values)]
+        originals = [storage.clone() for storage in storages]
+
+        def reset() -> None:
+            for storage, original in zip(storages, originals, strict=True):
+                storage.copy_(original)
+            for name in self.reset_to_zero:
+                if values[name] is not None:
+                    values[name].detach().zero_()
+
+        def trial(config: Config) -> None:
+            reset()
+            if self.pre_hook:
+                self.pre_hook({**values, **config.all_kwargs()})
+            self._run(config, grid, values)
+            if self.post_hook:
+                self.post_hook({**values, **config.all_kwargs()}, exception=None)
+
+        def milliseconds(config: Config) -> float:
+            return bench.do_bench(lambda: trial(config), self.warmup, self.rep, return_mode="median", device=device)
+
+        try:
+            return min(with_progress("timing", fitting), key=milliseconds)
+        finally:
+            reset()
+
+    def _updated_in_place(self, configs: list[Config], values: dict[str, Any]) -> set[str]:
+        """The tensors that trial runs would spoil: those the user lists, and those both read and written."""
+        names = {name for name in self.restore_value if values[name] is not None}
+        for config in configs:
+            for candidate in self.inner.candidates({**values, **config.all_kwargs()}):
+                trace = self.base.trace_for(candidate)
+                names |= trace.written & (trace.read | _sharing_storage(trace.read, values))
+        return names.difference(self.reset_to_zero)
+
+
+def _sharing_storage(names: Iterable[str], values: dict[str, Any]) -> set[str]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | Reinterpreted)}
+    addresses = {tensors[name].untyped_storage().data_ptr() for name in names}
+    return {name for name, tensor in tensors.items() if tensor.untyped_storage().data_ptr() in addresses}
+
+
+def _key_part(value: Any) -> Hashable:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else value
+
+
+def autotune(
+    configs: Sequence[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+) -> Callable[[Launchable], Autotuner]:
+    """Launch with the fastest of `configs`, chosen anew when an argument in `key`, a dtype or the device changes.
+
+    Choices are kept on disk, and configurations that do not fit the device are skipped. Trial runs leave no trace in
+    tensors that the kernel updates in place or that `restore_value` names; those in `reset_to_zero` are zeroed before
+    each. `warmup` and `rep` are the milliseconds spent on each configuration.
+    """
+    return lambda kernel: Autotuner(
+        kernel,
+        list(configs) or [Config({})],
+        key,
+        prune_configs_by or {},
+        reset_to_zero or (),
+        restore_value or (),
+        pre_hook,
+        post_hook,
+        5 if warmup is None else warmup,
+        25 if rep is None else rep,
+    )

@@ -1,0 +1,81 @@
+"""Timing a function that launches kernels."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
+    "min": min,
+    "max": max,
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "all": list,
+}
+_FLUSH_BYTES = 256 << 20  # larger than any L2, and slow enough to clear that the host gets ahead of the GPU
+
+
+def _host_times(run: Callable[[], Any], count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        run()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def _gpu_times(run: Callable[[], Any], count: int) -> list[float]:
+    flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+    for begin, end in events:
+        flush.zero_()
+        begin.record()
+        run()
+        end.record()
+    torch.cuda.synchronize()
+    return [begin.elapsed_time(end) for begin, end in events]
+
+
+def do_bench(
+    fn: Callable[[], Any],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Iterable[torch.Tensor] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+    device: torch.device | str | None = None,
+) -> Any:
+    """The milliseconds that `fn` takes, over about `rep` ms of calls after about `warmup` ms.
+
+    On a GPU (the default where there is one) this is the GPU's own time, with L2 cleared before each call; on the CPU
+    it is wall time. It returns the `quantiles` if given, else the min, max, mean or median, or "all" times.
+    """
+    if return_mode not in _SUMMARIES:
+        raise ValueError(f"return_mode is {return_mode!r}; it must be one of {', '.join(_SUMMARIES)}")
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    leaves = list(grad_to_none or ())
+
+    def run() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        fn()
+
+    def times(count: float) -> list[float]:
+        if device.type != "cuda":
+            return _host_times(run, max(1, int(count)))
+        with torch.cuda.device(device):
+            return _gpu_times(run, max(1, int(count)))
+
+    times(1)  # compiles
+    (estimate,) = _host_times(lambda: times(1), 1)
+    times(warmup / estimate)
+    samples = times(rep / estimate)
+    if quantiles is None:
+        return _SUMMARIES[return_mode](samples)
+    results = np.quantile(samples, quantiles).tolist()
+    return results[0] if len(results) == 1 else results

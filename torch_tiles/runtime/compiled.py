@@ -1,0 +1,123 @@
+"""A kernel compiled for one target."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from torch_tiles import ir
+from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
+from torch_tiles.runtime import cache, launchers
+from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later
+from torch_tiles.runtime.target import Target
+
+
+class CompiledKernel:
+    """Shows each stage: `ir`, `llvm_ir` and, for a GPU, `ptx`, `registers`, `spills` and `shared_bytes`."""
+
+    def __init__(self, function: ir.Function, target: Target) -> None:
+        self.name, self.target, self.options = function.name, target, function.options
+        self.parameters = tuple(function.parameters)
+        self.ir = ir.print_function(function)
+        self._launchers: dict[int | None, launchers.Launcher] = {}
+        ops = list(function.body.walk())
+        # Generated code quotes source locations, so they belong in the key.
+        key = (self.ir, [op.location for op in ops])
+        if target.kind == "cpu":
+            self._code = _generate_host_code(function, key)
+            return
+        inline_assembly = [op.location for op in ops if op.opcode == "inline_asm"]
+        self._code = _generate_ptx(function, key, target.arch)
+        if self.shared_bytes > target.shared_bytes:
+            raise ResourceError(
+                f"{self.name} needs {self.shared_bytes} bytes of shared memory, and {target} has {target.shared_bytes}",
+                next((op.location for op in ops if op.opcode == "dot"), ops[0].location),
+                "use smaller tiles or a lower num_stages",
+            )
+        if inline_assembly:
+            self._check_inline_assembly(inline_assembly)
+        elif target.kind == "cuda":
+            _ = self._cubin  # starts in a thread, while the caller goes on to its next kernel
+
+    @property
+    def llvm_ir(self) -> str:
+        return self._code.llvm_ir
+
+    @property
+    def ptx(self) -> str:
+        return self._gpu_code.ptx
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._gpu_code.shared_bytes
+
+    @property
+    def registers(self) -> int:
+        """Registers of one thread."""
+        return self._cubin.result().registers
+
+    @property
+    def spills(self) -> int:
+        """Bytes that one thread spills to local memory."""
+        return self._cubin.result().spills
+
+    def launcher(self, device: torch.device) -> launchers.Launcher:
+        """`launch(grid_x, grid_y, grid_z, *run_time_arguments)` on the current stream. It checks no argument."""
+        if device.type != ("cuda" if self.target.kind == "cuda" else "cpu"):
+            raise LaunchError(f"{self.name} was compiled for {self.target} and cannot run on {device}")
+        index = None
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+        if index not in self._launchers:
+            self._launchers[index] = self._make_launcher(index)
+        return self._launchers[index]
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} compiled for {self.target}>"
+
+    def _make_launcher(self, gpu_index: int | None) -> launchers.Launcher:
+        if gpu_index is not None:
+            return launchers.cuda_launcher(self._code, self._cubin.result().image, self.parameters, gpu_index)
+        if self.target.kind == "emulator":
+            return launchers.emulator_launcher(self._code, self.parameters)
+        return launchers.cpu_launcher(self._code, self.parameters)
+
+    @property
+    def _gpu_code(self) -> Any:
+        if self.target.kind == "cpu":
+            raise ValueError(f'{self.name} was compiled for the CPU; compile it with target="sm_90" to see GPU code')
+        return self._code
+
+    @functools.cached_property
+    def _cubin(self) -> Future[Cubin]:
+        return assemble_later(self.ptx, self._code.name)
+
+    def _check_inline_assembly(self, locations: list[Location | None]) -> None:
+        try:
+            self._cubin.result()
+        except AssemblyError as error:
+            before = "\n".join(self.ptx.splitlines()[: error.ptx_line])
+            source_line = [0, *map(int, re.findall(r"\.loc\s+\d+\s+(\d+)", before))][-1]
+            blamed = next((where for where in locations if where and where.line == source_line), locations[0])
+            hint = "check the instruction's name and types, and that $0, $1, ... match the constraints"
+            raise CompilationError(f"inline assembly in {error.message}", blamed, hint) from None
+
+
+def _generate_host_code(function: ir.Function, key: object) -> Any:
+    from torch_tiles.codegen import cpu
+
+    return cache.cached("cpu", (key, cpu.host_key(), torch.__version__), lambda: cpu.compile_function(function))
+
+
+def _generate_ptx(function: ir.Function, key: object, arch: int) -> Any:
+    from torch_tiles.codegen import nvptx
+
+    path = nvptx.libdevice_path()
+    status = os.stat(path)
+    libdevice = (str(path), status.st_size, status.st_mtime_ns)
+    return cache.cached("ptx", (key, arch, libdevice), lambda: nvptx.compile_function(function, arch))

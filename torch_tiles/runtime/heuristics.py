@@ -1,0 +1,38 @@
+"""`@tt.heuristics`: arguments that are computed from the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch_tiles.runtime.compiled import CompiledKernel
+from torch_tiles.runtime.launchable import Launchable
+
+Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
+
+
+class Heuristics(Launchable):
+    def __init__(self, inner: Launchable, rules: Rules) -> None:
+        if not isinstance(inner, Launchable):
+            raise TypeError("@tt.heuristics goes above @tt.jit")
+        super().__init__(inner.base.name)
+        self.inner, self.base, self.rules = inner, inner.base, dict(rules)
+
+    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
+        return self.inner.launch(grid, **self._completed(self.base.bind(arguments, keywords)))
+
+    def compile(self, /, *arguments: Any, target: Any = None, **keywords: Any) -> CompiledKernel:
+        return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
+
+    def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
+        return self.inner.candidates(self._completed(dict(values)))
+
+    def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        for name, rule in self.rules.items():
+            values[name] = rule(values)
+        return values
+
+
+def heuristics(values: Rules) -> Callable[[Launchable], Heuristics]:
+    """Give each named argument the result of its function, which gets the other arguments in a dict."""
+    return lambda kernel: Heuristics(kernel, values)

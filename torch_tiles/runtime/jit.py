@@ -1,0 +1,179 @@
+"""`@tt.jit`: a DSL function that can be compiled and launched."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, overload
+
+import torch
+
+from torch_tiles.errors import LaunchError
+from torch_tiles.ir import DType, Options, Parameter, types
+from torch_tiles.language.function import DSLFunction
+from torch_tiles.runtime.aliasing import distinct_parameters, make_starter
+from torch_tiles.runtime.arguments import Formal, Reinterpreted, constant_key
+from torch_tiles.runtime.binder import MISSING, OPTION_DEFAULTS, make_binder
+from torch_tiles.runtime.compiled import CompiledKernel
+from torch_tiles.runtime.launchable import Launchable
+from torch_tiles.runtime.options import checked_options
+from torch_tiles.runtime.target import Target, emulation
+from torch_tiles.runtime.trace import Trace
+
+
+class JITFunction(Launchable, DSLFunction):
+    """Launch it with `kernel[grid](...)`, or call it from another kernel."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        do_not_specialize: Iterable[str | int] = (),
+        do_not_specialize_on_alignment: Iterable[str | int] = (),
+    ) -> None:
+        DSLFunction.__init__(self, fn)
+        Launchable.__init__(self, self.name)
+        self.base = self
+        parameters = self.signature.parameters
+        self.arg_names = list(parameters)
+        self.defaults = {name: p.default for name, p in parameters.items() if p.default is not inspect.Parameter.empty}
+        any_value = self._names_of(do_not_specialize)
+        any_alignment = any_value | self._names_of(do_not_specialize_on_alignment)
+        self.formals = [
+            Formal(
+                name,
+                is_constexpr=name in self.constexpr_names,
+                annotation=_scalar_annotation(parameter.annotation),
+                on_value=name not in any_value,
+                on_alignment=name not in any_alignment,
+            )
+            for name, parameter in parameters.items()
+        ]
+        self._traces: dict[Hashable, Trace] = {}
+        self._prepared: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
+
+    @functools.cached_property
+    def launch(self) -> Callable[..., CompiledKernel]:
+        """`launch(grid, *arguments, **keywords)`. Made on first use, since most DSL functions are only helpers."""
+        return make_binder(self.formals, self.defaults, self._prepare, self._prepared)
+
+    def compile(self, /, *arguments: Any, target: str | Target | None = None, **keywords: Any) -> CompiledKernel:
+        """Compile as a launch with these arguments would, for any target. Tensors may be on any device, or meta."""
+        return self.compile_for(self.bind(arguments, keywords), target)
+
+    def compile_for(self, values: dict[str, Any], target: str | Target | None) -> CompiledKernel:
+        trace = self.trace_for(values)
+        if not isinstance(target, Target):
+            target = Target.for_device(self.device_of(values)) if target is None else Target.parse(target)
+        return trace.kernel(distinct_parameters(trace, values), target)
+
+    def specialize(self, arguments: Mapping[str, Any], options: Options, target: Target) -> CompiledKernel:
+        """Compile from descriptions alone: a Parameter for each run-time argument and a value for each constant."""
+        distinct = frozenset(
+            value.name for value in arguments.values() if isinstance(value, Parameter) and value.distinct
+        )
+        plain = {
+            name: dataclasses.replace(value, distinct=False) if isinstance(value, Parameter) else value
+            for name, value in arguments.items()
+        }
+        return self.trace(plain, options).kernel(distinct, target)
+
+    def trace(self, arguments: Mapping[str, Any], options: Options) -> Trace:
+        key = (frozenset((name, constant_key(value)) for name, value in arguments.items()), options)
+        trace = self._traces.get(key)
+        if trace is None or trace.is_stale():
+            trace = self._traces[key] = Trace(self, arguments, options)
+        return trace
+
+    def trace_for(self, values: Mapping[str, Any]) -> Trace:
+        """The trace for a launch's arguments and options, given by name."""
+        try:
+            self._check_names(values)
+            options = checked_options(values)
+            arguments = {formal.name: formal.describe(values[formal.name]) for formal in self.formals}
+        except LaunchError as error:
+            raise LaunchError(f"{self.name}: {error}") from None
+        return self.trace(arguments, options)
+
+    def bind(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, with defaults filled in."""
+        self._check_count(len(arguments))
+        positional = dict(zip(self.arg_names, arguments, strict=False))
+        for name in keywords:
+            if name in positional:
+                raise LaunchError(f"{self.name}: argument {name!r} is given twice")
+        return {**self.defaults, **positional, **keywords}
+
+    def device_of(self, values: Mapping[str, Any]) -> torch.device:
+        """The one device that all the tensors are on."""
+        devices = [(name, v.device) for name, v in values.items() if isinstance(v, torch.Tensor | Reinterpreted)]
+        if not devices:
+            return torch.device("cuda" if torch.cuda.is_available() and not emulation.current else "cpu")
+        first, expected = devices[0]
+        for name, device in devices:
+            if device.type not in ("cpu", "cuda"):
+                raise LaunchError(f"{self.name}: argument {name!r} is on {device}; kernels run on CUDA and the CPU")
+            if device != expected:
+                raise LaunchError(f"{self.name}: argument {name!r} is on {device}, but {first!r} is on {expected}")
+        return expected
+
+    def _prepare(self, key: Hashable, values: dict[str, Any], extra: tuple[Any, ...]) -> Callable[..., Any]:
+        self._check_count(len(self.arg_names) + len(extra))
+        device, trace = self.device_of(values), self.trace_for(values)
+        start = make_starter(trace, self.arg_names, device)
+        # With no tensor in it, a key does not tell which GPU is current.
+        if key is not None and (device.type == "cpu" or device.index is not None):
+            self._prepared[key] = trace.is_stale, start
+        return start
+
+    def _check_count(self, given: int) -> None:
+        if given > len(self.arg_names):
+            names = ", ".join(self.arg_names)
+            raise LaunchError(f"{self.name}: takes {len(self.arg_names)} arguments ({names}) but was given {given}")
+
+    def _check_names(self, values: Mapping[str, Any]) -> None:
+        accepted = [*self.arg_names, *OPTION_DEFAULTS]
+        for name in values:
+            if name not in accepted:
+                raise LaunchError(f"there is no argument {name!r}; accepted are {', '.join(accepted)}")
+        for name in self.arg_names:
+            if values.get(name, MISSING) is MISSING:
+                raise LaunchError(f"argument {name!r} is missing")
+
+    def _names_of(self, chosen: Iterable[str | int]) -> set[str]:
+        known: dict[str | int, str] = {key: name for i, name in enumerate(self.arg_names) for key in (i, name)}
+        try:
+            return {known[key] for key in chosen}
+        except KeyError as error:
+            raise ValueError(f"{self.name} has no parameter {error} to leave unspecialised") from None
+
+
+def _scalar_annotation(annotation: Any) -> DType | None:
+    if isinstance(annotation, str):  # from __future__ import annotations
+        annotation = getattr(types, annotation.rpartition(".")[2], None)
+    return annotation if isinstance(annotation, DType) else None
+
+
+@overload
+def jit(fn: Callable[..., Any]) -> JITFunction: ...
+@overload
+def jit(
+    *, do_not_specialize: Iterable[str | int] = (), do_not_specialize_on_alignment: Iterable[str | int] = ()
+) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    do_not_specialize: Iterable[str | int] = (),
+    do_not_specialize_on_alignment: Iterable[str | int] = (),
+) -> Any:
+    """Make a function of the tile language launchable.
+
+    A kernel is compiled anew when an integer argument becomes or stops being 1 or a multiple of 16, and when a tensor
+    becomes or stops being aligned to 16 bytes. The two lists, of names or positions, turn that off.
+    """
+
+    def decorate(fn: Callable[..., Any]) -> JITFunction:
+        return JITFunction(fn, do_not_specialize, do_not_specialize_on_alignment)
+
+    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,36 @@
+"""What plain, autotuned and heuristic kernels have in common."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.compiler import is_compiling
+
+from torch_tiles.runtime.graph_op import launch_in_graph, register_kernel
+
+if TYPE_CHECKING:
+    from torch_tiles.runtime.compiled import CompiledKernel
+    from torch_tiles.runtime.jit import JITFunction
+
+
+class Launchable:
+    base: JITFunction  # the kernel under any decorators
+    launch: Callable[..., CompiledKernel]  # launch(grid, *arguments, **keywords)
+    compile: Callable[..., CompiledKernel]
+
+    def __init__(self, name: str) -> None:
+        self.token = register_kernel(self, name)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if is_compiling():
+            return functools.partial(launch_in_graph, self, grid)
+        return functools.partial(self.launch, grid)
+
+    def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each set of arguments that a launch with these may end up passing to `base`."""
+        return [values]
+
+    def __deepcopy__(self, memo: object) -> Launchable:
+        return self  # as with a function, copies of a model share it

@@ -1,0 +1,103 @@
+"""For each target, the function `launch(grid_x, grid_y, grid_z, *run_time_arguments)`. None checks its arguments."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_tiles.ir import ElementType, Parameter, types
+from torch_tiles.runtime import driver, torch_internals
+from torch_tiles.runtime.launch_stub import PACKET_HEADER, launch_stub
+from torch_tiles.runtime.source import define
+from torch_tiles.runtime.target import emulation
+
+if TYPE_CHECKING:
+    from torch_tiles.codegen.cpu import CpuKernel
+    from torch_tiles.codegen.nvptx import PtxKernel
+
+Launcher = Callable[..., None]
+
+_HALF_TYPES: dict[ElementType, torch.dtype] = {types.float16: torch.float16, types.bfloat16: torch.bfloat16}
+
+
+def _half_bits(number: float, dtype: torch.dtype) -> int:
+    return int(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).view(torch.uint16))
+
+
+def _slot_format(element: ElementType) -> str:
+    """How `struct` packs an argument into 8 bytes, of which the kernel reads the first."""
+    if element in (types.float32, types.float64):
+        return "f4x" if element == types.float32 else "d"
+    return "q" if isinstance(element, types.DType) and element.is_int_signed() else "Q"
+
+
+def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool, **names: Any) -> Launcher:
+    """A launch function around one statement, in which {arguments} stands for the addresses and numbers."""
+    values = []
+    for i, parameter in enumerate(parameters):
+        if parameter.type.is_ptr():
+            values.append(f"a{i}.data_ptr()")
+        elif packed and parameter.type in _HALF_TYPES:
+            names[f"bits{i}"] = functools.partial(_half_bits, dtype=_HALF_TYPES[parameter.type])
+            values.append(f"bits{i}(a{i})")
+        else:
+            values.append(f"a{i}")
+    body = ["if x and y and z:", "    " + statement.format(arguments=", ".join(values))]
+    return define("launch", ["x", "y", "z", *(f"a{i}" for i in range(len(parameters)))], body, names)
+
+
+def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int) -> Launcher:
+    loaded = driver.load_function(image, kernel.name, device_index, kernel.shared_bytes, kernel.num_ctas)
+    blocks = "x" if kernel.num_ctas == 1 else f"x * {kernel.num_ctas}"
+    header = (
+        f"{loaded.context}, {loaded.function}, current_stream({device_index}), {blocks}, y, z, "
+        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}"
+    )
+    return _define_launch(
+        parameters,
+        f"if status := stub(pack({header}, {{arguments}})): raise failure(status, action + str((x, y, z)))",
+        packed=True,
+        stub=launch_stub(),
+        pack=struct.Struct(PACKET_HEADER + "".join(_slot_format(parameter.type) for parameter in parameters)).pack,
+        current_stream=torch_internals.current_stream_getter(),
+        failure=driver.failure,
+        action=f"launching {kernel.name} on cuda:{device_index} with grid ",
+    )
+
+
+def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter]) -> Launcher:
+    statement = "run(x, y, z, threads(), {arguments})"
+    return _define_launch(parameters, statement, packed=False, run=kernel.load(), threads=torch.get_num_threads)
+
+
+def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter]) -> Launcher:
+    from torch_tiles import emulator
+
+    program = emulator.Program(kernel.ptx)
+
+    def encode(element: ElementType, value: Any) -> bytes:
+        if element.is_ptr():
+            value = value.data_ptr()
+        elif element in _HALF_TYPES:
+            value = _half_bits(value, _HALF_TYPES[element])
+        return struct.pack(_slot_format(element), value)[: element.itemsize]
+
+    def launch(x: int, y: int, z: int, *arguments: Any) -> None:
+        if not (x and y and z):
+            return
+        pairs = list(zip(parameters, arguments, strict=True))
+        storages = [(parameter.name, value.untyped_storage()) for parameter, value in pairs if parameter.type.is_ptr()]
+        current = emulation.current
+        program.launch(
+            (x * kernel.num_ctas, y, z),
+            [encode(parameter.type, value) for parameter, value in pairs],
+            [emulator.Buffer(name, storage.data_ptr(), storage.nbytes()) for name, storage in storages],
+            shared_bytes=kernel.shared_bytes,
+            step_limit=(current and current.step_limit) or emulator.DEFAULT_STEP_LIMIT,
+        )
+
+    return launch

@@ -1,0 +1,119 @@
+"""What a kernel is compiled for, and the switch that sends CPU tensors to the emulator."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from torch_tiles import settings
+from torch_tiles.errors import LaunchError
+
+# Multiprocessors, shared bytes of a block and L2 bytes of each architecture's best-known card.
+_REFERENCE_CARDS = {
+    80: (108, 163 << 10, 40 << 20),  # A100
+    86: (84, 99 << 10, 6 << 20),  # A40
+    89: (142, 99 << 10, 96 << 20),  # L40S
+    90: (132, 227 << 10, 50 << 20),  # H100
+    100: (148, 227 << 10, 126 << 20),  # B200
+    120: (170, 99 << 10, 96 << 20),  # RTX 5090
+}
+_EMULATED_ARCHS = ("sm_80", "sm_90")
+_TYPICAL_CORE_L2_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    kind: Literal["cpu", "cuda", "emulator"]
+    arch: int  # 90 for sm_90; 0 for a CPU
+    multiprocessors: int  # PyTorch's threads on a CPU
+    shared_bytes: int  # the most that one block may use
+    l2_bytes: int
+
+    @staticmethod
+    def for_device(device: torch.device) -> Target:
+        """The target that runs kernels on this device's tensors right now."""
+        if device.type == "cuda":
+            return _gpu_target(torch.cuda.current_device() if device.index is None else device.index)
+        if device.type == "cpu":
+            return emulation.current.target if emulation.current else _cpu_target()
+        raise LaunchError(f"kernels run on CUDA and CPU tensors, not on {device}")
+
+    @staticmethod
+    def parse(name: str) -> Target:
+        """The target called "cpu", or "sm_90" and the like, whether or not this machine has one."""
+        if name == "cpu":
+            return _cpu_target()
+        archs = {f"sm_{arch}": arch for arch in _REFERENCE_CARDS}
+        if name not in archs:
+            raise ValueError(f"unknown target {name!r}; the targets are cpu, {', '.join(archs)}")
+        return Target("cuda", archs[name], *_REFERENCE_CARDS[archs[name]])
+
+    def __str__(self) -> str:
+        return {"cpu": "cpu", "cuda": f"sm_{self.arch}", "emulator": f"emulated sm_{self.arch}"}[self.kind]
+
+
+@functools.cache
+def _cpu_target() -> Target:
+    return Target("cpu", 0, torch.get_num_threads(), 0, _TYPICAL_CORE_L2_BYTES)
+
+
+@functools.cache
+def _gpu_target(index: int) -> Target:
+    card = torch.cuda.get_device_properties(index)
+    arch = card.major * 10 + card.minor
+    if torch.version.hip or arch < 80:
+        raise LaunchError(f"cuda:{index} is a {card.name}; kernels need an NVIDIA GPU of sm_80 (Ampere) or newer")
+    return Target("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size)
+
+
+@dataclass(frozen=True, slots=True)
+class Emulation:
+    target: Target
+    step_limit: int | None  # None leaves the emulator's default
+
+
+def _emulation_of(arch: str | int, step_limit: int | None) -> Emulation:
+    name = arch if isinstance(arch, str) else f"sm_{arch}"
+    if name not in _EMULATED_ARCHS:
+        raise ValueError(f"cannot emulate {arch!r}; the emulator runs {' and '.join(_EMULATED_ARCHS)}")
+    if step_limit is not None and step_limit < 1:
+        raise ValueError(f"step_limit must be positive, not {step_limit}")
+    return Emulation(dataclasses.replace(Target.parse(name), kind="emulator"), step_limit)
+
+
+class _EmulationState:
+    """One state for the process, not one for each thread: autograd runs backward passes on threads of its own."""
+
+    def __init__(self) -> None:
+        arch = settings.emulated_arch()
+        self.default = _emulation_of(arch, None) if arch else None
+        self.current = self.default
+        self.entered: dict[object, Emulation] = {}
+
+    def update(self) -> None:
+        self.current = [self.default, *self.entered.values()][-1]
+
+
+emulation = _EmulationState()
+
+
+@contextlib.contextmanager
+def emulate(arch: str | int = "sm_90", step_limit: int | None = None) -> Iterator[None]:
+    """Run kernels on CPU tensors as PTX in the emulator, in every thread, until the block ends.
+
+    A launch that takes more than `step_limit` steps raises KernelFault.
+    """
+    token = object()  # blocks in different threads may end in any order
+    emulation.entered[token] = _emulation_of(arch, step_limit)
+    emulation.update()
+    try:
+        yield
+    finally:
+        del emulation.entered[token]
+        emulation.update()

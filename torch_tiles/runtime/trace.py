@@ -1,0 +1,53 @@
+"""What the front end made of a kernel for one set of argument types and constants."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from torch_tiles import ir
+from torch_tiles.ir.passes import optimize
+from torch_tiles.ir.provenance import accessed_parameters
+from torch_tiles.language.frontend import Built, build_ir
+from torch_tiles.language.function import DSLFunction
+from torch_tiles.runtime.compiled import CompiledKernel
+from torch_tiles.runtime.target import Target
+
+
+class Trace:
+    """Knows which parameters the kernel writes, and so lets a launch work out which of them are distinct."""
+
+    def __init__(self, function: DSLFunction, arguments: Mapping[str, Any], options: ir.Options) -> None:
+        self._inputs = function, dict(arguments), options
+        built = self._build()
+        self.is_stale = built.is_stale
+        self.parameters = tuple(built.function.parameters)
+        self.read, self.written = (
+            frozenset(self.parameters[i].name for i in accessed_parameters(built.function, effect))
+            for effect in (ir.Effect.READ, ir.Effect.WRITE)
+        )
+        self.forges_pointers = any(map(_forges_pointer, built.function.body.walk()))
+        self._unused: ir.Function | None = built.function  # code generation rewrites the IR, so each use needs its own
+        self._kernels: dict[tuple[frozenset[str], Target], CompiledKernel] = {}
+        self._lock = threading.Lock()
+
+    def kernel(self, distinct: frozenset[str], target: Target) -> CompiledKernel:
+        with self._lock:
+            if (distinct, target) not in self._kernels:
+                function, self._unused = self._unused or self._build().function, None
+                function.parameters = [dataclasses.replace(p, distinct=p.name in distinct) for p in self.parameters]
+                self._kernels[distinct, target] = CompiledKernel(function, target)
+            return self._kernels[distinct, target]
+
+    def _build(self) -> Built:
+        built = build_ir(*self._inputs)
+        optimize(built.function)
+        return built
+
+
+def _forges_pointer(op: ir.Op) -> bool:
+    """Whether the op makes a pointer from a number, which could then point anywhere."""
+    makes_pointer = not op.regions and any(result.element.is_ptr() for result in op.results)
+    return makes_pointer and not any(operand.element.is_ptr() for operand in op.operands)

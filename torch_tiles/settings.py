@@ -1,0 +1,19 @@
+"""Settings read from the environment."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def cache_dir() -> Path:
+    """Where compiled kernels and autotuning results are kept."""
+    if chosen := os.environ.get("TORCH_TILES_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_tiles")
+
+
+def emulated_arch() -> str | None:
+    """The architecture that TORCH_TILES_EMULATE asks for: 1 means sm_90."""
+    value = os.environ.get("TORCH_TILES_EMULATE", "")
+    return {"": None, "0": None, "1": "sm_90"}.get(value, value)
