@@ -1,0 +1,60 @@
+"""How the benchmarks measure time and count launches."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_CALLS_IN_GRAPH = 4
+
+
+def device_name() -> str:
+    return torch.cuda.get_device_name() if DEVICE == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+
+
+def use_side_stream() -> None:
+    """A graph cannot be captured on the default stream, and a backward runs on the stream of its forward."""
+    if DEVICE == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def microseconds(call: Callable[[], Any]) -> float:
+    """The median replay of a captured CUDA graph, which leaves out host overhead; wall time on a CPU."""
+    samples = []
+    if DEVICE == "cpu":
+        for _ in range(9):
+            start = time.perf_counter()
+            call()
+            samples.append((time.perf_counter() - start) * 1e6)
+        return statistics.median(samples)
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for _ in range(_CALLS_IN_GRAPH):
+            call()
+    for _ in range(15):
+        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        begin.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(begin.elapsed_time(end) * 1e3 / _CALLS_IN_GRAPH)
+    return statistics.median(samples)
+
+
+def count_launches(call: Callable[[], Any]) -> int | None:
+    """The kernels, copies and fills that one call puts on the GPU; None on a CPU."""
+    if DEVICE == "cpu":
+        return None
+    from cuda.bindings import driver
+
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call()
+    status, _, count = driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"cuGraphGetNodes failed with {status.name}")
+    return count
