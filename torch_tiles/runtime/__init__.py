@@ -2,7 +2,7 @@
 
 from torch_tiles.ir import Options, Parameter
 from torch_tiles.runtime.arguments import dtype_of, reinterpret
-from torch_tiles.runtime.autotune import Config, autotune
+from torch_tiles.runtime.tuning import Config, autotune
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.grid import cdiv, next_power_of_2
 from torch_tiles.runtime.heuristics import heuristics
