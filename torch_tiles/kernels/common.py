@@ -1,0 +1,38 @@
+"""Input checks and launch settings that the ready-made ops share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiles.runtime import cdiv, next_power_of_2
+
+FLAT_BLOCK = 1024  # with 4 warps, one 16-byte access for each thread in a 16-bit type
+_ELEMENTS_PER_WARP = 512
+_MAX_WARPS = 16
+
+
+def check_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise TypeError(f"{name} must be float16, bfloat16 or float32, not {tensor.dtype}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def row_count(tensor: Tensor) -> int:
+    return tensor.numel() // max(tensor.shape[-1], 1)
+
+
+def flat_grid(tensor: Tensor) -> tuple[int]:
+    return (cdiv(tensor.numel(), FLAT_BLOCK),)
+
+
+def row_settings(columns: int) -> dict[str, Any]:
+    """Launch keywords for a program that holds `columns` elements at a time."""
+    block = next_power_of_2(columns)
+    return {"BLOCK": block, "num_warps": min(max(block // _ELEMENTS_PER_WARP, 1), _MAX_WARPS)}
