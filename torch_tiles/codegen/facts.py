@@ -146,12 +146,23 @@ def _infer(op: Op, result: Value, inputs: list[Fact]) -> Fact:
     if op.opcode not in _INTEGER_RULES or not counts:
         return fact
     fact = _INTEGER_RULES[op.opcode](op, fact, *inputs)
-    if result.element.bits < 32 and op.opcode not in _ORDERINGS:
-        # Narrow integers do wrap, though never inside an aligned run.
+    if may_wrap(op, inputs[0]):
+        # That never happens inside an aligned run.
         limit = 1 << (result.element.bits - 1)
         runs = tuple(r.cut(min(r.divisor, limit) if r.step == 1 else 1) if r.step else r for r in fact.runs)
         return Fact(runs, fact.divisor, result.dtype.kind == "uint")
     return replace(fact, nonnegative=fact.nonnegative or result.dtype.kind == "uint")
+
+
+def may_wrap(op: Op, first: Fact) -> bool:
+    """Whether an integer op wraps around in ordinary use, given the fact of its first operand."""
+    if op.opcode in _ORDERINGS or op.result.element.is_ptr():
+        return False
+    before, after = op.operands[-1].dtype, op.result.dtype
+    if op.opcode == "cast":
+        fits = after.bits - after.is_int_signed() >= before.bits - before.is_int_signed()
+        return not (fits and (after.is_int_signed() or first.nonnegative))
+    return after.bits < 32 or (not after.is_int_signed() and op.opcode in ("sub", "neg"))
 
 
 def _constant(op: Op, inputs: list[Fact]) -> Fact:
@@ -290,11 +301,7 @@ def _extremum(op: Op, plain: Fact, a: Fact, b: Fact) -> Fact:
 
 
 def _cast(op: Op, plain: Fact, source: Fact) -> Fact:
-    before, after = op.operands[0].dtype, op.result.dtype
-    if after.is_bool():
-        return plain
-    keeps_sign = after.bits > before.bits or (after.bits == before.bits and before.is_int_signed())
-    return replace(source, nonnegative=source.nonnegative and keeps_sign)
+    return plain if op.result.dtype.is_bool() else source
 
 
 def _bitcast(op: Op, plain: Fact, source: Fact) -> Fact:

@@ -47,7 +47,7 @@ I1, I8, I16, I32, I64 = (ll.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, BF16, F32, F64 = ll.HalfType(), BFloatType(), ll.FloatType(), ll.DoubleType()
 POINTER, VOID = ll.PointerType(), ll.VoidType()
 _FLOAT_TYPES = {float16: F16, bfloat16: BF16, float32: F32, float64: F64}
-_NUMPY_FLOATS = {F16: np.float16, BF16: np.float32, F32: np.float32, F64: np.float64}
+_NUMPY_FLOATS: dict[ll.Type, type] = {F16: np.float16, BF16: np.float32, F32: np.float32, F64: np.float64}
 
 
 def number_type(dtype: DType) -> ll.Type:

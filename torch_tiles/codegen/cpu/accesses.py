@@ -36,7 +36,8 @@ class Accesses:
 
     def load(self, op: Op, point: Point) -> ll.Value:
         tiles, builder, dtype = self.tiles, self.builder, op.result.dtype
-        pointer, mask, other = (*op.operands, None, None)[:3]
+        pointer = op.operands[0]
+        mask, other = op.operands[1:] or (None, None)
         stride = stride_of(tiles, pointer, point)
 
         def masked_off() -> ll.Value:

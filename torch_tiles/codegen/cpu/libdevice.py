@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from llvmlite import ir as ll
 
@@ -18,7 +17,7 @@ from torch_tiles.codegen.cpu.real import Real
 from torch_tiles.codegen.llvm import F64, I1, I32, I64, constant, intrinsic, shaped_like
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import Op
-from torch_tiles.ir.types import float32, float64, int32
+from torch_tiles.ir.types import float32, float64, int32, uint32, uint64
 
 Lowering = Callable[[HostArithmetic, Op, Sequence[ll.Value]], ll.Value]
 Formula = Callable[..., Real]  # takes the arithmetic, then the operands
@@ -165,7 +164,7 @@ def _test(stems: str, holds: Callable[[Real], ll.Value]) -> None:
 def _rounded_to_integer(rounding: str, unsigned: bool = False) -> Lowering:
     def lowering(host: HostArithmetic, op: Op, operands: Sequence[ll.Value]) -> ll.Value:
         # The unsigned conversions are declared with signed results.
-        target = replace(op.result.dtype, kind="uint") if unsigned else op.result.dtype
+        target = (uint32 if op.result.dtype == int32 else uint64) if unsigned else op.result.dtype
         return host.float_to_integer(intrinsic(host.builder, rounding, operands[0]), target)
 
     return lowering

@@ -8,6 +8,7 @@ Most ops on tiles emit nothing here: `Tiles` computes them inside the loops that
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from llvmlite import ir as ll
 
@@ -31,7 +32,8 @@ from torch_tiles.ir import Block, Function, Op, Value
 # A longer chain of ops is cut by a trip through scratch memory, since `Tiles` follows it by recursion.
 _LONGEST_RECIPE = 64
 
-Place = Buffer | ll.Value  # where a loop or a branch leaves a value: scratch memory, or a variable for a scalar
+# Where a loop or a branch leaves a value: scratch memory, or a variable for a scalar.
+Place: TypeAlias = Buffer | ll.Value
 
 
 class Program:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.cpu.points import Point, axes_of, viewed
+from torch_tiles.codegen.facts import may_wrap
 from torch_tiles.codegen.llvm import constant
 from torch_tiles.ir import OPS, Op, Value, constant_of
 
@@ -53,14 +54,15 @@ def _derive(tiles: Tiles, value: Value, point: Point) -> Stride | None:
     op = value.producer
     if op is None or not (OPS[op.opcode].elementwise or op.opcode == "load"):
         return None
-    steps, guards = [], []
+    steps: list[int] = []
+    guards: list[ll.Value] = []
     for operand in op.operands:
         if (stride := stride_of(tiles, operand, point)) is None:
             return None
         steps.append(stride.step)
         guards += stride.guards
     own = _rule(tiles, op, steps, point) if any(steps) else Stride(0)
-    if own is None or abs(own.step) > _LARGEST_STEP or (own.step and value.element.bits < 32):
+    if own is None or abs(own.step) > _LARGEST_STEP or (own.step and may_wrap(op, tiles.facts[op.operands[0]])):
         return None
     return Stride(own.step, tuple(dict.fromkeys([*guards, *own.guards])))
 
