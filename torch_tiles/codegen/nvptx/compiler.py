@@ -1,0 +1,78 @@
+"""From a function of the tile IR to PTX."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+from torch_tiles.codegen import llvm
+from torch_tiles.codegen.nvptx import libdevice, targets
+from torch_tiles.codegen.nvptx.assign import LaidOut, assign_layouts
+from torch_tiles.codegen.nvptx.emit import emit_kernel
+from torch_tiles.codegen.nvptx.layout import Team
+from torch_tiles.errors import CompilationError, ResourceError
+from torch_tiles.ir import Function
+
+MAX_ELEMENTS_PER_THREAD = 2048  # eight times what its registers hold
+_RESERVED_NAMES = ("vprintf", "WARP_SZ", "text", "function_name", "inlined_at")
+
+
+@dataclass(frozen=True, slots=True)
+class PtxKernel:
+    name: str
+    llvm_ir: str
+    ptx: str
+    shared_bytes: int  # all of it dynamic
+    threads: int  # in a block
+    num_ctas: int
+
+
+def compile_function(function: Function, arch: int) -> PtxKernel:
+    """`function` has been through `ir.passes.optimize`, and is left as it is. `arch` is 90 for sm_90."""
+    target, team = targets.architecture(arch), Team(function.options.num_warps, function.options.num_ctas)
+    _check_team(team, arch)
+    name = llvm.symbol_name(function.name)
+    name = f"kernel_{name}" if name in _RESERVED_NAMES else name
+
+    code = assign_layouts(function, team, target.number)
+    _check_tiles(code)
+    emitted = emit_kernel(function, code, name, team, target.number)
+    if emitted.shared.size > target.shared_bytes:
+        message = f"{name} needs {emitted.shared.size} bytes of shared memory, and sm_{arch} has {target.shared_bytes}"
+        raise ResourceError(message, hint="use smaller tiles")
+
+    machine, context = targets.target_machine(target), binding.create_context()
+    source, calls = emitted.builder.module, emitted.arithmetic.library_calls
+    source.triple, source.data_layout = targets.TRIPLE, str(machine.target_data)
+    with binding.parse_assembly(str(source), context) as module:
+        module.verify()
+        if calls:
+            libdevice.link(module, calls, target, context)
+            targets.run_passes(module, machine, "always_inliner", "global_dead_code_eliminate")
+        targets.run_passes(module, machine, "aggressive_dce", "simplify_cfg", "instruction_combine")
+        llvm_ir, ptx = str(module), machine.emit_assembly(module)
+    return PtxKernel(name, llvm_ir, ptx, emitted.shared.size, team.block_threads, team.num_ctas)
+
+
+def _check_team(team: Team, arch: int) -> None:
+    if team.num_warps < 1 or team.num_ctas < 1:
+        raise CompilationError(f"num_warps={team.num_warps} and num_ctas={team.num_ctas} must both be at least 1")
+    if team.block_threads > targets.MAX_THREADS:
+        message = f"num_warps={team.num_warps} is {team.block_threads} threads, and a block has {targets.MAX_THREADS}"
+        raise ResourceError(message, hint="lower num_warps")
+    most = targets.MAX_CLUSTER if arch >= targets.FIRST_CLUSTER_ARCH else 1
+    if team.num_ctas > most:
+        message = f"num_ctas={team.num_ctas} asks for more blocks than the {most} that a program can have on sm_{arch}"
+        raise ResourceError(message, hint=f"lower num_ctas; clusters need sm_{targets.FIRST_CLUSTER_ARCH} or newer")
+
+
+def _check_tiles(code: LaidOut) -> None:
+    for op in code.body.walk():
+        for value in op.results:
+            if (count := code.layouts[value].register_count) > MAX_ELEMENTS_PER_THREAD:
+                message = (
+                    f"a tile of shape {list(value.shape)} gives each thread {count} elements, "
+                    f"and the limit is {MAX_ELEMENTS_PER_THREAD}"
+                )
+                raise ResourceError(message, op.location, "use smaller tiles, or raise num_warps")

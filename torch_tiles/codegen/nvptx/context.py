@@ -1,0 +1,67 @@
+"""What the emitters of the ops share while one kernel is built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.nvptx.arithmetic import GpuArithmetic
+from torch_tiles.codegen.nvptx.assign import LaidOut
+from torch_tiles.codegen.nvptx.barriers import Barriers
+from torch_tiles.codegen.nvptx.layout import Team
+from torch_tiles.codegen.nvptx.lines import LineTable
+from torch_tiles.codegen.nvptx.registers import Registers
+from torch_tiles.codegen.nvptx.shared import SharedMemory
+from torch_tiles.codegen.nvptx.thread import Thread
+from torch_tiles.ir import Block, Effect, Function, Op, Value
+from torch_tiles.ir.provenance import accessed_parameters
+
+_MAY_ALIAS = -1
+
+
+class Context:
+    def __init__(
+        self,
+        function: Function,
+        code: LaidOut,
+        team: Team,
+        arch: int,
+        entry: ll.Block,
+        emit_op: Callable[[Context, Op], None],
+    ) -> None:
+        self.team, self.arch, self._emit_op = team, arch, emit_op
+        self.layouts, self.facts, self.dots, self._origins = code.layouts, code.facts, code.dots, code.origins
+        self.uses = code.body.use_counts()
+        self.builder = ll.IRBuilder(entry)
+        self.lines = LineTable(self.builder, next((op.location for op in code.body.walk() if op.location), None))
+        self.arithmetic = GpuArithmetic(self.builder, arch)
+        self.thread = Thread(self.arithmetic, team, entry)
+        self.registers = Registers(self.thread, code.layouts, self.lines)
+        self.barriers = Barriers(self.builder)
+        self.shared = SharedMemory(self.thread, self.registers, self.barriers)
+        self._groups = [i if parameter.distinct else _MAY_ALIAS for i, parameter in enumerate(function.parameters)]
+        self.written_groups = frozenset(self._groups[i] for i in accessed_parameters(function, Effect.WRITE))
+
+    def alias_groups(self, pointer: Value) -> frozenset[int]:
+        """Pointers that have no group in common touch no memory in common."""
+        return frozenset(self._groups[index] for index in self._origins[pointer])
+
+    def type_of(self, value: Value) -> ll.Type:
+        return self.arithmetic.type_of(value.element)
+
+    def emit_block(self, block: Block) -> None:
+        for op in block.ops:
+            if op.opcode != "yield":
+                self.lines.point_at(op.location)
+                self._emit_op(self, op)
+
+    def apply(self, combiner: Block, left: Sequence[ll.Value], right: Sequence[ll.Value]) -> list[ll.Value]:
+        """Emit a combiner once, on scalars."""
+        line = self.builder.debug_metadata
+        for argument, value in zip(combiner.arguments, (*left, *right), strict=True):
+            self.registers.define(argument, [value])
+        self.emit_block(combiner)
+        results = [self.registers.scalar(value) for value in combiner.yielded]
+        self.builder.debug_metadata = line
+        return results

@@ -1,0 +1,81 @@
+"""Scratch space in shared memory. A buffer lives for one exchange: threads write it, then threads read it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.llvm import I8, I32
+from torch_tiles.codegen.nvptx import ptx
+from torch_tiles.codegen.nvptx.barriers import BLOCK, CLUSTER, Access, Barriers
+from torch_tiles.codegen.nvptx.packing import Register, itemsize, pack, unpack
+from torch_tiles.codegen.nvptx.ptx import TRUE, Address
+from torch_tiles.codegen.nvptx.registers import Registers
+from torch_tiles.codegen.nvptx.thread import Thread, appending_to
+
+SYMBOL = "shared$memory"  # no kernel's name has a dollar sign
+BANK_ROW_BYTES = 128
+ROUND_BYTES = 32 * 1024  # a larger exchange goes in rounds where it can, to leave room for more blocks
+_SHARED_SPACE = 3
+_SPARE_BYTES = 8 * 1024  # this much costs no occupancy, and a buffer of its own saves an exchange a barrier
+
+
+class SharedMemory:
+    def __init__(self, thread: Thread, registers: Registers, barriers: Barriers) -> None:
+        self._thread, self._builder, self._registers, self._barriers = thread, thread.builder, registers, barriers
+        self.size = 0
+        self._start: ll.Value | None = None
+        self._peers_started = False
+
+    def allocate(self, sizes: Sequence[int]) -> list[int]:
+        """The offsets of buffers that are in use together."""
+        sizes = [-(-size // BANK_ROW_BYTES) * BANK_ROW_BYTES for size in sizes]
+        total = sum(sizes)
+        start = self.size
+        if start + total > _SPARE_BYTES:
+            busy = [a for a in self._barriers.accesses(BLOCK) if isinstance(a.memory, range)]
+            ends = sorted(access.memory.stop for access in busy if isinstance(access.memory, range))
+            room = [at for at in (0, *ends) if at + total <= max(self.size, _SPARE_BYTES)]
+            start = next((at for at in room if not any(a.overlaps(range(at, at + total)) for a in busy)), 0)
+        self.size = max(self.size, start + total)
+        return [start + sum(sizes[:index]) for index in range(len(sizes))]
+
+    def begin(self, offsets: Sequence[int], sizes: Sequence[int], *, writes: bool, remote: bool = False) -> None:
+        """Call this ahead of writing buffers and again ahead of reading them."""
+        stop = -(-(offsets[-1] + sizes[-1]) // BANK_ROW_BYTES) * BANK_ROW_BYTES
+        if writes and remote and not self._peers_started:
+            self._wait_for_peers()
+        self._barriers.before(Access(range(offsets[0], stop), writes, CLUSTER if remote else BLOCK))
+
+    def _wait_for_peers(self) -> None:
+        """A block's memory exists once it has started. All say so at entry, so this seldom waits."""
+        self._peers_started = True
+        arrival = self._thread.entry if not self._barriers.used_cluster else self._registers.outermost()
+        for block, step in ((arrival, "arrive.relaxed"), (self._registers.outermost(), "wait")):
+            with appending_to(self._builder, block):
+                ptx.assembly(self._builder, f"barrier.cluster.{step}.aligned;", [], [], pure=False)
+
+    def base(self, offset: ll.Value, block: ll.Value | None = None) -> ll.Value:
+        """The address of a byte in this block's memory, or in that of another block of the cluster."""
+        builder = self._builder
+        if self._start is None:
+            memory = ll.GlobalVariable(builder.module, ll.ArrayType(I8, 0), SYMBOL, _SHARED_SPACE)
+            memory.align = BANK_ROW_BYTES
+            with appending_to(builder, self._thread.entry):
+                self._start = builder.ptrtoint(memory, I32)
+        address = builder.add(self._start, offset)
+        return address if block is None else ptx.compute(builder, "mapa.shared::cluster.u32", I32, address, block)
+
+    def write(self, address: Address, values: Sequence[Register], when: ll.Value = TRUE, remote: bool = False) -> None:
+        name, size = "st.shared::cluster" if remote else "st.shared", len(values) * itemsize(values[0].type)
+        if ptx.known(when) != 0:
+            ptx.store(self._builder, name, address, size, pack(self._builder, values), when)
+
+    def read(
+        self, address: Address, type_: ll.Type, count: int = 1, when: ll.Value = TRUE, remote: bool = False
+    ) -> list[Register]:
+        """Gives zeros where `when` is false."""
+        name, size = "ld.shared::cluster" if remote else "ld.shared", count * itemsize(type_)
+        zeros = [word(0) for word in ptx.word_types(size, itemsize(type_))]
+        return unpack(self._builder, ptx.load(self._builder, name, address, size, zeros, when), type_, count)
