@@ -7,13 +7,25 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch_tiles.errors import CompilationError
-from torch_tiles.ir import Builder
+from torch_tiles.ir import Block, Builder, Op, Value
+
+MAX_STEPS = 200_000
 
 
 class KernelBuilder(Builder):
     # Calls any function as the kernel's own source would, inlining it if it is written in the language.
     call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
-    steps = 0  # the statements translated so far
+    _steps = 0
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            message = f"the kernel unrolls and inlines to more than the limit of {MAX_STEPS} statements and operations"
+            raise CompilationError(message, hint="use range in place of tl.static_range")
+
+    def op(self, opcode: str, *operands: Value, regions: Sequence[Block] = (), **attributes: Any) -> Op:
+        self.count_step()
+        return super().op(opcode, *operands, regions=regions, **attributes)
 
 
 ACTIVE_BUILDER: ContextVar[KernelBuilder] = ContextVar("builder")

@@ -16,7 +16,8 @@ from torch_tiles.language.tile import Operand, Static, emit, emit_all, tensor
 def _bounds(arg1: Operand, arg2: Operand, step: Operand) -> tuple[Operand, Operand, Operand]:
     if isinstance(step, int) and step == 0:
         raise ArgumentError("step", "a loop's step cannot be zero", "count up or down")
-    return (*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    return start, stop, 1 if step is None else step
 
 
 class range:

@@ -30,8 +30,10 @@ def _find_definition(nodes: Iterable[ast.AST], name: str, line: int) -> ast.Func
     for node in nodes:
         if isinstance(node, ast.expr) or getattr(node, "end_lineno", line) < line:
             continue
-        if isinstance(node, ast.FunctionDef) and (node.name, [*node.decorator_list, node][0].lineno) == (name, line):
-            return node
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            first = node.decorator_list[0] if node.decorator_list else node
+            if first.lineno == line:
+                return node
         if found := _find_definition(ast.iter_child_nodes(node), name, line):
             return found
     return None

@@ -74,7 +74,11 @@ class tensor:
     __eq__: Any = _binary("==")[0]
     __ne__: Any = _binary("!=")[0]
     __neg__, __invert__, __abs__ = map(_operator, ("negate", "invert", "abs"))
-    __getitem__, to = _operator("subscript"), _operator("cast")
+    __getitem__ = _operator("subscript")
+
+    @property
+    def to(self) -> Callable[..., tensor]:
+        return self.cast
 
     def __pos__(self) -> tensor:
         return self

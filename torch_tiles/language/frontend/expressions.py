@@ -15,7 +15,7 @@ from torch_tiles.ir import Block
 from torch_tiles.ir.types import int1
 from torch_tiles.language.arithmetic import logical_and, logical_or
 from torch_tiles.language.context import ArgumentError, KernelBuilder
-from torch_tiles.language.conversion import convert, to_tensor
+from torch_tiles.language.conversion import cast, convert, to_tensor
 from torch_tiles.language.directives import range as runtime_range
 from torch_tiles.language.frontend.branches import RESULT, RETURNED, Branch, Side
 from torch_tiles.language.frontend.dependencies import UNDEFINED, Dependencies
@@ -26,7 +26,6 @@ from torch_tiles.language.shapes import reshape
 from torch_tiles.language.tile import tensor
 
 MAX_UNROLLED_ITERATIONS = 4096
-MAX_STATEMENTS = 50_000
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -167,7 +166,7 @@ class Evaluator:
             return owner
         elif isinstance(owner, int | float):
             if node.attr in ("to", "cast"):
-                return lambda *args, **kwargs: tensor.to(owner, *args, **kwargs)
+                return lambda *args, **kwargs: cast(owner, *args, **kwargs)
             if hasattr(scalar := to_tensor(owner), node.attr):
                 return getattr(scalar, node.attr)
         subject = owner.__name__ if isinstance(owner, ModuleType) else repr(owner)
@@ -274,7 +273,7 @@ class Evaluator:
             if isinstance(items, runtime_range):
                 items = range(*items.bounds)
             for item in self.unrolled(clauses[0].iter, items):
-                self.count_step(node)
+                self.kernel.count_step()
                 self.bind(clauses[0].target, item, keep_constant=True)
                 if all(self.evaluate(test) for test in clauses[0].ifs):
                     yield from expand(clauses[1:])
@@ -282,12 +281,6 @@ class Evaluator:
         outer, self.scope = self.scope, dict(self.scope)
         values, self.scope = tuple(expand(node.generators)), outer
         return values
-
-    def count_step(self, node: ast.AST) -> None:
-        self.kernel.steps += 1
-        if self.kernel.steps > MAX_STATEMENTS:
-            message = f"the kernel unrolls and inlines to more than the limit of {MAX_STATEMENTS} statements"
-            raise self.error(node, message, "use range in place of tl.static_range")
 
     def _format(self, node: ast.FormattedValue) -> str:
         value = self.evaluate(node.value)

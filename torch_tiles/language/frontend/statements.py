@@ -50,7 +50,7 @@ class Translator(Evaluator):
         for statement in statements:
             if self.scope[RETURNED] is True:
                 return
-            self.count_step(statement)
+            self.kernel.count_step()
             if (handler := self._STATEMENTS.get(type(statement))) is None:
                 raise self.unsupported(statement)
             handler(self, statement)
