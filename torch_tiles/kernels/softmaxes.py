@@ -19,7 +19,7 @@ STREAMED_BLOCK = 8192
 @jit
 def streamed_max_and_sum(row: Any, columns: Any, BLOCK: tl.constexpr) -> Any:
     """A row's maximum, and the sum of exp(x - maximum), in one pass."""
-    top, total = -float("inf"), 0.0
+    top, total = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.float32)
     for start in range(0, columns, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         x = tl.load(row + cols, mask=cols < columns, other=-float("inf")).to(tl.float32)

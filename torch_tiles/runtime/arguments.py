@@ -67,7 +67,7 @@ def reinterpret(tensor: torch.Tensor | Reinterpreted, dtype: DType | torch.dtype
     return Reinterpreted(base, element)
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> tuple[type, Hashable]:
     """Equal only for constants that compile alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(value, tuple | list):
         return type(value), tuple(map(constant_key, value))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from concurrent.futures import Future
 from typing import Any
@@ -118,6 +117,6 @@ def _generate_ptx(function: ir.Function, key: object, arch: int) -> Any:
     from torch_tiles.codegen import nvptx
 
     path = nvptx.libdevice_path()
-    status = os.stat(path)
-    libdevice = (str(path), status.st_size, status.st_mtime_ns)
+    status = path.stat() if path and path.is_file() else None  # only a kernel that calls it needs it
+    libdevice = status and (str(path), status.st_size, status.st_mtime_ns)
     return cache.cached("ptx", (key, arch, libdevice), lambda: nvptx.compile_function(function, arch))

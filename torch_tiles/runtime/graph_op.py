@@ -127,12 +127,12 @@ class _Site:
     def run(self, written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], grids: list[int]) -> None:
         if any(trace.is_stale() for trace in self.traces):
             self._refresh()
-        values, sources = dict(self.constants), (iter(written), iter(read), iter(integers))
+        values, written_left, read_left, integers_left = dict(self.constants), iter(written), iter(read), iter(integers)
         for name, kind, detail in self.layout:
             if kind == "tensor":
-                values[name] = _as_declared(next(sources[0 if name in self.written else 1]), detail[1])
+                values[name] = _as_declared(next(written_left if name in self.written else read_left), detail[1])
             elif kind in ("int", "float"):
-                values[name] = next(sources[2]) if kind == "int" else next(sources[1]).item()
+                values[name] = next(integers_left) if kind == "int" else next(read_left).item()
 
         def grid_of_choice(chosen: dict[str, Any]) -> list[int]:
             for i, choice in enumerate(self.choices):

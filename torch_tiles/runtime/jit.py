@@ -54,7 +54,7 @@ class JITFunction(Launchable, DSLFunction):
         self._prepared: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
 
     @functools.cached_property
-    def launch(self) -> Callable[..., CompiledKernel]:
+    def launch(self) -> Callable[..., CompiledKernel]:  # type: ignore[override]
         """`launch(grid, *arguments, **keywords)`. Made on first use, since most DSL functions are only helpers."""
         return make_binder(self.formals, self.defaults, self._prepare, self._prepared)
 

@@ -9,7 +9,7 @@ from torch_tiles.errors import LaunchError
 from torch_tiles.ir import Options
 
 _ACCEPTED: dict[str, Sequence[int]] = {
-    "num_warps": (1, 2, 4, 8, 16, 32),
+    "num_warps": range(1, 33),
     "num_ctas": (1, 2, 4, 8, 16),
     "num_stages": range(17),
     "maxnreg": range(16, 256),

@@ -69,7 +69,8 @@ def _gpu_target(index: int) -> Target:
     arch = card.major * 10 + card.minor
     if torch.version.hip or arch < 80:
         raise LaunchError(f"cuda:{index} is a {card.name}; kernels need an NVIDIA GPU of sm_80 (Ampere) or newer")
-    return Target("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size)
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Target("cuda", arch, card.multi_processor_count, shared_bytes, card.L2_cache_size)
 
 
 @dataclass(frozen=True, slots=True)

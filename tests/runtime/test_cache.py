@@ -1,0 +1,124 @@
+import errno
+import os
+import pathlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torch_tiles as tt
+import torch_tiles.language as tl
+from tests.runtime.samples import put
+from torch_tiles.codegen import cpu, nvptx
+from torch_tiles.runtime import cache
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    names = []
+    for module in (cpu, nvptx):
+
+        def counted(function, *rest, original=module.compile_function):
+            names.append(function.name)
+            return original(function, *rest)
+
+        monkeypatch.setattr(module, "compile_function", counted)
+    return names
+
+
+def launch_afresh(device="cpu", **options):
+    """Launch a kernel that has nothing in memory, as a new process would."""
+    out = torch.zeros(1, device=device)
+    kernel = tt.jit(put.fn)[(1,)](out, 2.5, **options)
+    assert out.item() == 2.5
+    return kernel
+
+
+def entries(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_second_use_compiles_nothing(device, compilations):
+    assert launch_afresh(device).llvm_ir == launch_afresh(device).llvm_ir
+    assert len(compilations) == 1
+
+
+def test_another_process_fills_the_cache_for_this_one(compilations):
+    code = "from tests.runtime.test_cache import launch_afresh; launch_afresh()"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=pathlib.Path(__file__).parents[2])
+    launch_afresh()
+    assert not compilations
+
+
+def test_options_architecture_and_compiler_are_in_the_key(compilations, monkeypatch):
+    with tt.emulate():
+        launch_afresh()
+        launch_afresh(num_warps=2)
+    with tt.emulate(arch="sm_80"):
+        launch_afresh()
+        monkeypatch.setattr(cache, "COMPILER_DIGEST", "another version")
+        launch_afresh()
+    assert len(compilations) == 4
+
+
+def test_kernels_with_one_text_and_different_closures_do_not_share_code():
+    def make(value):
+        @tt.jit
+        def constant(out):
+            tl.store(out, value)
+
+        return constant
+
+    out = torch.zeros(2)
+    make(1.5)[(1,)](out)
+    make(2.5)[(1,)](out[1:].view(1))
+    make(3.5)[(1,)](out)
+    assert out.tolist() == [3.5, 2.5]
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-9] + b"?" * 9])
+def test_a_damaged_entry_costs_one_compilation(folder, compilations, damage):
+    launch_afresh()
+    (entry,) = entries(folder)
+    entry.write_bytes(damage(entry.read_bytes()))
+    launch_afresh()
+    launch_afresh()
+    assert len(compilations) == 2
+
+
+def test_a_write_that_is_cut_short_leaves_no_entry(folder, compilations, monkeypatch):
+    def disk_full(path, data):
+        with open(path, "wb") as file:
+            file.write(data[:100])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(pathlib.Path, "write_bytes", disk_full)
+    launch_afresh()
+    launch_afresh()
+    assert len(compilations) == 2 and not entries(folder)
+
+
+def test_a_folder_that_cannot_be_made_costs_only_compilations(folder, compilations):
+    folder.write_text("a file is in the way")
+    launch_afresh()
+    launch_afresh()
+    assert len(compilations) == 2
+
+
+def test_readers_see_a_whole_entry_while_others_replace_it():
+    values = [bytes([i]) * 200_000 for i in range(8)]
+
+    def churn(value):
+        cache.store("test", "key", value)
+        return cache.load("test", "key")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(churn, values * 10)) <= set(values)
