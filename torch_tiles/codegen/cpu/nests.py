@@ -1,23 +1,19 @@
-"""One loop nest: picks its vectors, and emits its tasks in the innermost loop."""
+"""One loop nest, with its tasks side by side in the innermost loop."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch_tiles.codegen.cpu.folds import emit_reductions
-from torch_tiles.codegen.cpu.points import Point, Sweep, axes_of
-from torch_tiles.codegen.cpu.recipes import Recipes
+from torch_tiles.codegen.cpu.points import Point, Sweep, axes_of, extents_of, only_relabels
+from torch_tiles.codegen.cpu.recipes import Recipe, Recipes
 from torch_tiles.codegen.cpu.scratch import Buffer
 from torch_tiles.codegen.cpu.tiles import Tiles
+from torch_tiles.codegen.cpu.transpose import BLOCK, transposed
+from torch_tiles.codegen.cpu.vectors import choose_sweep, runs_of
 from torch_tiles.ir import Op, Shape, Value
-
-# Below this many elements a row is not worth a vector, and vectors run across rows instead.
-_SHORTEST_ROW = 4
-# Costs up to which a step takes four or two registers. Cheap steps need that to hide the loop's own work and the
-# latency of accumulators; costly steps would only spill and take longer to compile.
-_FOUR_REGISTERS, _TWO_REGISTERS = 10, 48
 
 
 @dataclass(eq=False, slots=True)
@@ -53,41 +49,44 @@ def emit_nest(tiles: Tiles, recipes: Recipes, nest: Nest) -> None:
                 for buffer, number in zip(task.buffers, numbers, strict=True):
                     tiles.write(buffer, point, number)
 
-    sweep = _choose_sweep(tiles, recipes, nest)
+    recipe = recipes.trace((value for task in nest.tasks for value in task.inputs), tiles.held)
+    sweep = choose_sweep(tiles, recipes, recipe, nest.extents, [task.op for task in nest.tasks if task.op], nest.axis)
+    turned = _transpose_inputs(tiles, recipe, sweep)
     if nest.axis is None:
         sweep.run(tiles.loops, body)
     else:
         emit_reductions(tiles, sweep, nest.axis, reductions, body)
+    for value in turned:
+        del tiles.held[value]
     tiles.held.update((task.inputs[0], task.buffers[0]) for task in kept)
     tiles.scratch.tick()
 
 
-def vector_dim(extents: Shape) -> int:
-    """The last dimension, unless it is very short."""
-    last = len(extents) - 1
-    return last if extents[last] >= _SHORTEST_ROW else max(range(last, -1, -1), key=extents.__getitem__)
+def _transpose_inputs(tiles: Tiles, recipe: Recipe, sweep: Sweep) -> list[Value]:
+    """Hold the inputs that are contiguous across the sweep's vectors in scratch memory, turned to suit it."""
+    extents, dim, turned = sweep.extents, sweep.dim, []
+    assert dim is not None
+    for value, in_place in recipe.computed.items():
+        op = value.producer
+        if op is None or not in_place or only_relabels(op) or extents[dim] < BLOCK:
+            continue
+        if op.opcode == "permute" and isinstance(source := tiles.held.get(op.operands[0]), Buffer):
+            strides = dict(zip(axes_of(op.operands[0]), source.strides, strict=True))
+            buffer = replace(source, strides=tuple(strides[op.attributes["order"][axis]] for axis in axes_of(value)))
+            if buffer.strides[dim] == 1 or extents[buffer.strides.index(1)] < BLOCK:
+                continue
+        elif op.opcode == "load" and (across := _contiguous_elsewhere(tiles, op, dim)) is not None:
+            buffer = tiles.scratch.allocate(value.element, extents, innermost=across)
+            tiles.fill(buffer, value, Sweep(extents, across, tiles.arithmetic.host.lanes))
+        else:
+            continue
+        tiles.held[value] = transposed(tiles, buffer, extents, dim)
+        turned.append(value)
+    return turned
 
 
-def _choose_sweep(tiles: Tiles, recipes: Recipes, nest: Nest) -> Sweep:
-    recipe = recipes.trace((value for task in nest.tasks for value in task.inputs), tiles.held)
-    accesses = [op for op in recipe.ops() if op.opcode == "load" and recipe.computed[op.result]]
-    accesses += [task.op for task in nest.tasks if task.op and task.kind == "store"]
-    pointers = [[tiles.facts[op.operands[0]].runs[axis] for axis in axes_of(op.operands[0])] for op in accesses]
-    usual, extents, register = vector_dim(nest.extents), nest.extents, tiles.arithmetic.host.lanes
-
-    def merit(dim: int) -> tuple[int, bool]:
-        contiguous = sum(runs[dim].step == 1 and runs[dim].length > 1 for runs in pointers)
-        return contiguous if extents[dim] >= _SHORTEST_ROW else 0, dim == usual
-
-    dim = max(range(len(extents)), key=merit)
-    cost = recipes.cost(recipe) + sum(
-        len(task.op.regions[0].ops) for task in nest.tasks if task.op and task.kind == "reduce"
-    )
-    lanes = register * (4 if cost <= _FOUR_REGISTERS else 2 if cost <= _TWO_REGISTERS else 1)
-    for runs in pointers:
-        lanes = min(lanes, max(register, runs[dim].length if abs(runs[dim].step) <= 1 else 1))
-    if cost > _FOUR_REGISTERS and extents[dim] % lanes == register:
-        lanes = register  # saves a second copy of the body
-    if nest.axis == dim:
-        lanes = min(lanes, 1 << (extents[dim].bit_length() - 1))
-    return Sweep(extents, dim, lanes)
+def _contiguous_elsewhere(tiles: Tiles, load: Op, dim: int) -> int | None:
+    runs, extents = runs_of(tiles, load.operands[0]), extents_of(load.result)
+    if runs[dim].length > 1 and abs(runs[dim].step) <= 1:
+        return None
+    return next((d for d, r in enumerate(runs) if r.step == 1 and min(r.length, extents[d]) >= BLOCK), None)

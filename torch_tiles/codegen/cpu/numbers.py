@@ -67,9 +67,26 @@ class HostArithmetic(Arithmetic):
         return builder.trunc(rounded, shaped_like(value, I16))
 
     def float_extremum(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType, propagate_nan: bool) -> ll.Value:
+        if not propagate_nan:
+            return super().float_extremum(opcode, a, b, dtype, propagate_nan)
+        # LLVM's `maximum` also orders the zeros, at twice the cost.
         x, y = Real(self.builder, a), Real(self.builder, b)
-        plain = y.unless(x < y if opcode == "min" else x > y, x)  # one instruction, which gives y if either is NaN
-        return plain.unless((x if propagate_nan else y).is_nan(), x).value
+        plain = y.unless(x < y if opcode == "min" else x > y, x).bits()  # one instruction, which passes on y's NaN
+        return x.from_bits(self.builder.or_(plain, self.builder.sext(x.is_nan(), plain.type))).value
+
+    def divide_integers(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:
+        """Vectors have no integer division, but fp64's is exact enough for 32 bits."""
+        if dtype.bits > 32 or llvm.lanes_of(a) is None or isinstance(b, ll.Constant):
+            return super().divide_integers(opcode, a, b, dtype)
+        builder, one = self.builder, constant(b.type, 1)
+        b = builder.select(builder.icmp_unsigned("==", b, constant(b.type, 0)), one, b)
+        ratio = Real(builder, builder.fdiv(self.cast(a, dtype, float64), self.cast(b, dtype, float64)))
+        if dtype.is_int_signed():  # the least integer over -1 wraps
+            past = 2.0 ** (dtype.bits - 1)
+            quotient = builder.fptosi(ratio.unless(ratio.compare("==", past), -past).value, a.type)
+        else:
+            quotient = builder.fptoui(ratio.value, a.type)
+        return quotient if opcode == "div" else builder.sub(a, builder.mul(quotient, b))
 
     def float_to_integer(self, value: ll.Value, target: DType) -> ll.Value:
         """LLVM's saturating conversion goes lane by lane."""

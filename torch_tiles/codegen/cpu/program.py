@@ -19,12 +19,12 @@ from torch_tiles.codegen.cpu.folds import emit_scan
 from torch_tiles.codegen.cpu.host import Host
 from torch_tiles.codegen.cpu.libdevice import LibdeviceArithmetic, refuse_gpu_only
 from torch_tiles.codegen.cpu.loops import Loops
-from torch_tiles.codegen.cpu.nests import vector_dim
 from torch_tiles.codegen.cpu.points import Point, Sweep, extents_of, only_relabels
 from torch_tiles.codegen.cpu.recipes import Recipes
 from torch_tiles.codegen.cpu.schedule import Schedule
 from torch_tiles.codegen.cpu.scratch import Buffer, Scratch
 from torch_tiles.codegen.cpu.tiles import Tiles
+from torch_tiles.codegen.cpu.vectors import choose_sweep
 from torch_tiles.codegen.facts import analyze
 from torch_tiles.codegen.llvm import I32, POINTER, constant
 from torch_tiles.ir import Block, Function, Op, Value
@@ -81,7 +81,8 @@ class Program:
 
     def _pure(self, op: Op) -> None:
         schedule = self.schedule
-        if op.opcode == "gather" or (op.opcode == "reshape" and not only_relabels(op)):
+        reorders = op.opcode == "reshape" or (op.opcode == "permute" and self.recipes.is_data(op))
+        if op.opcode == "gather" or (reorders and not only_relabels(op)):
             schedule.keep(op.operands[0])
         elif op.opcode == "broadcast" and not only_relabels(op):
             schedule.keep_if_costly(op.operands[0])
@@ -116,13 +117,12 @@ class Program:
 
     def _in_order(self, op: Op) -> None:
         """An op with loops of its own, after everything before it."""
-        tiles, lanes = self.tiles, self.tiles.arithmetic.host.lanes
+        tiles = self.tiles
         for operand in op.operands:
             if op.opcode == "dot" or len(self.recipes.users[operand]) > 1:
                 self.schedule.keep_if_costly(operand)
         self.schedule.flush()
         extents = extents_of(op.operands[0]) if op.operands else ()
-        vectors = Sweep(extents, vector_dim(extents), lanes) if extents else Sweep(())
         match op.opcode:
             case "atomic" | "atomic_cas":
                 emit_atomic(tiles, op, bool(self.recipes.users[op.result]))
@@ -131,16 +131,20 @@ class Program:
             case "dot":
                 emit_dot(tiles, op)
             case "scan":
-                emit_scan(tiles, vectors, op)
+                emit_scan(tiles, self._sweep_for(op), op)
             case "assert":
-                vectors.run(self.loops, lambda point: self._check(op, point))
+                self._sweep_for(op).run(self.loops, lambda point: self._check(op, point))
             case "load" if extents:
                 buffer = tiles.allocate(op.result)
-                Sweep(extents).run(self.loops, lambda point: tiles.write(buffer, point, tiles.at(op.result, point)))
+                tiles.fill(buffer, op.result, Sweep(extents))
                 tiles.held[op.result] = buffer
             case "load":
                 self.schedule.compute_scalar(op.result)
         tiles.scratch.tick()
+
+    def _sweep_for(self, op: Op) -> Sweep:
+        recipe = self.schedule.trace(*op.operands)
+        return choose_sweep(self.tiles, self.recipes, recipe, extents_of(op.operands[0]), [op])
 
     def _check(self, op: Op, point: Point) -> None:
         holds = self.tiles.accesses.all_true(self.tiles.at(op.operands[0], point))

@@ -48,6 +48,9 @@ class Recipes:
             elif not op.regions and not self.addressing.isdisjoint(op.results):
                 self.addressing.update(v for v in op.operands if v.element.is_ptr() or v.dtype.is_int())
 
+    def is_data(self, op: Op) -> bool:
+        return self.addressing.isdisjoint(op.results)
+
     def regions(self, access: Op) -> set[Hashable]:
         """The parts of global memory that an access may touch. Different parts never overlap."""
         origins = self._origins[access.operands[0]]

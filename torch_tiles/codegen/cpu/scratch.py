@@ -32,8 +32,10 @@ class Buffer:
     strides: Shape  # in elements, one for each extent
 
 
-def row_major(extents: Shape) -> Shape:
-    return tuple(math.prod(extents[dim + 1 :]) for dim in range(len(extents)))
+def row_major(extents: Shape, innermost: int | None = None) -> Shape:
+    """Dense strides, with one dimension moved last if asked."""
+    order = sorted(range(len(extents)), key=lambda dim: dim == innermost)
+    return tuple(math.prod(extents[d] for d in order[order.index(dim) + 1 :]) for dim in range(len(extents)))
 
 
 class Scratch:
@@ -42,12 +44,12 @@ class Scratch:
         self._slots: list[Slot] = []
         self._clock = 0
 
-    def allocate(self, element: ElementType, extents: Shape) -> Buffer:
+    def allocate(self, element: ElementType, extents: Shape, innermost: int | None = None) -> Buffer:
         size = -(-math.prod(extents) * element.itemsize // CACHE_LINE) * CACHE_LINE
         offset = I64(0)
         address = self._loops.entry.gep(self._base, [offset], inbounds=True, source_etype=I8)
         self._slots.append(Slot(size, address, offset, self._clock, self._clock))
-        return Buffer(self._slots[-1], element, row_major(extents))
+        return Buffer(self._slots[-1], element, row_major(extents, innermost))
 
     def address(self, buffer: Buffer) -> ll.Value:
         buffer.slot.last_used = self._clock

@@ -98,7 +98,8 @@ def _within_one_quotient(tiles: Tiles, op: Op, step: int, point: Point) -> Strid
 
     def guard() -> ll.Value:
         builder, zero = tiles.builder, constant(dividend.type, 0)
-        remainder = tiles.arithmetic.divide_integers("rem", dividend, divisor, op.result.dtype)
+        own = tiles.at(op.result, point.first)
+        remainder = own if op.opcode == "rem" else builder.sub(dividend, builder.mul(own, divisor))
         room = builder.icmp_signed(">", builder.sub(divisor, remainder), constant(dividend.type, span))
         signs = builder.and_(builder.icmp_signed(">=", dividend, zero), builder.icmp_signed(">", divisor, zero))
         return builder.and_(room, signs)

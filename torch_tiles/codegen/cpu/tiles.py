@@ -15,7 +15,7 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.accesses import Accesses
 from torch_tiles.codegen.cpu.loops import Loops
 from torch_tiles.codegen.cpu.numbers import HostArithmetic
-from torch_tiles.codegen.cpu.points import ZERO, Point, axes_of, extents_of, viewed
+from torch_tiles.codegen.cpu.points import ZERO, Point, Sweep, axes_of, extents_of, viewed
 from torch_tiles.codegen.cpu.scratch import Buffer, Scratch, row_major
 from torch_tiles.codegen.facts import Facts
 from torch_tiles.codegen.llvm import I32, I64
@@ -104,6 +104,9 @@ class Tiles:
 
     def allocate(self, value: Value) -> Buffer:
         return self.scratch.allocate(value.element, extents_of(value))
+
+    def fill(self, buffer: Buffer, value: Value, sweep: Sweep) -> None:
+        sweep.run(self.loops, lambda point: self.write(buffer, point, self.at(value, point)))
 
     def _address(self, buffer: Buffer, point: Point) -> ll.Value:
         address, stored = self.scratch.address(buffer), self.arithmetic.stored_type(buffer.element)
