@@ -1,0 +1,1 @@
+"""The loop IR: expression DAGs over named axes."""

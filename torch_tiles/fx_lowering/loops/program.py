@@ -1,0 +1,177 @@
+"""A lowered graph: buffers, and the loop nests and PyTorch calls that fill them, in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torch_tiles.fx_lowering.loops.expr import TRUE, Access, Expr, Rewriter, position, postorder
+from torch_tiles.fx_lowering.loops.index import Axis, Index
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, SizeValues
+
+_BLAND_OPS = ("to_copy", "convert_element_type", "clone", "copy", "scalar_tensor", "full", "lift_fresh_copy")
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """A tensor that exists at run time. Indices count elements from its first."""
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    shape: Shape
+    strides: Shape
+    owned: bool = True  # allocated by the module, rather than given to it or returned by PyTorch
+    aligned: bool = True  # known to start on 16 bytes
+    plain: bool = True  # dense memory of a type and device that kernels can read
+    aliases: tuple[Buffer, ...] = ()  # earlier buffers whose memory it may share
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @staticmethod
+    def of(buffer: Buffer) -> View:
+        return View(buffer, buffer.shape, buffer.strides)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op came from, for kernel names, comments and errors."""
+
+    node: str
+    op: str
+    source_line: str
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    index: Index
+    value: Expr
+    axes: tuple[Axis, ...]  # it happens once for each point of these
+    mask: Expr = TRUE
+    combine: str | None = None  # the atomic operation, for a scatter that accumulates
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        index, axes = rewrite.index(self.index), rewrite.axes(self.axes)
+        return replace(self, index=index, value=rewrite(self.value), axes=axes, mask=rewrite(self.mask))
+
+    def roots(self) -> tuple[Expr, ...]:
+        return self.value, self.mask, position(self.index, torch.int64)
+
+
+@dataclass(eq=False)
+class Nest:
+    """Stores under one set of loops. Every load sees memory as it was before the nest."""
+
+    device: torch.device
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    origins: tuple[Origin, ...] = ()
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return list(postorder(root for store in self.stores for root in store.roots()))
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return list(dict.fromkeys(expr.detail for expr in self.exprs if expr.op == "load"))
+
+    @cached_property
+    def folds(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op in ("reduce", "scan")]
+
+    @cached_property
+    def scalars(self) -> list[Expr]:
+        return [expr for expr in self.exprs if expr.op == "scalar"]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys([*self.reads(), *self.writes()]))
+
+    def reads(self) -> list[Buffer]:
+        return [access.buffer for access in self.loads]
+
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.stores]
+
+    @property
+    def name(self) -> str:
+        """After the ops that it fuses."""
+        ops = list(dict.fromkeys(origin.op for origin in self.origins))
+        telling = [op for op in ops if op not in _BLAND_OPS] or ops or ["copy"]
+        return "fused_" + re.sub(r"\W", "_", "_".join(telling[:4]), flags=re.ASCII)
+
+    def rewritten(self, visit: Callable[[Expr], Expr]) -> Nest:
+        rewrite = Rewriter(visit=visit)
+        return replace(self, stores=tuple(store.rewritten(rewrite) for store in self.stores))
+
+
+@dataclass(eq=False)
+class Call:
+    """An op that PyTorch runs. Its arguments hold Views and sympy expressions in place of tensors and sizes."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any  # shaped like what the op returns, with a Buffer, a sympy expression or None for each leaf
+    origin: Origin
+    reason: str | None = None  # why no kernel does this; None for library calls and for arithmetic on the host
+    mutated: tuple[Buffer, ...] = ()
+    ordered: bool = False  # has an effect, such as drawing random numbers, that keeps its place among others
+    barrier: bool = False  # nothing moves across it: it yields a size, or may touch anything
+    is_library: bool = False
+
+    @property
+    def op_name(self) -> str:
+        return str(self.target) if hasattr(self.target, "overloadpacket") else self.origin.op
+
+    def reads(self) -> list[Buffer]:
+        return list(buffers_in((self.args, self.kwargs)))
+
+    def writes(self) -> list[Buffer]:
+        return [*self.mutated, *buffers_in(self.result)]
+
+
+Step = Nest | Call
+
+
+@dataclass
+class Program:
+    inputs: list[Any] = field(default_factory=list)  # a Buffer, a sympy expression or an Opaque for each argument
+    constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    outputs: Any = ()
+    hints: dict[sympy.Symbol, int] = field(default_factory=dict)
+    refusals: list[str] = field(default_factory=list)  # why kernels that share data stayed apart
+
+    def hinted(self) -> SizeValues:
+        return SizeValues(self.hints)
+
+
+@dataclass(eq=False)
+class Opaque:
+    """A run-time object that is neither a tensor nor a number, which only passes between calls."""
+
+    name: str
+
+
+def buffers_in(tree: Any) -> Iterator[Buffer]:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, View | Buffer):
+            yield leaf.buffer if isinstance(leaf, View) else leaf

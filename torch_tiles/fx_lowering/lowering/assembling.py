@@ -1,0 +1,124 @@
+"""Ops that piece a tensor together from others, each piece under a condition on the position."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, guarded, nonnegative, where
+from torch_tiles.fx_lowering.loops.index import Index, coordinates
+from torch_tiles.fx_lowering.loops.sizes import Size, as_size
+from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.registry import aten, lowers
+from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, operand, rounded, scalar, with_entry
+from torch_tiles.fx_lowering.lowering.views import from_start, slice_bound
+
+_MOST_MASKED_PIECES = 8  # every element pays for every piece; past this, each piece is copied on its own
+
+
+def within(index: Index, size: Size) -> Expr:
+    return nonnegative(index) & ~nonnegative(index - size)
+
+
+def piece(source: Lazy, index: Sequence[Index], condition: Expr, otherwise: Expr, dtype: torch.dtype) -> Expr:
+    """`source[index]` where the condition holds. Elsewhere the index may be out of range."""
+    if 0 in source.shape:
+        return otherwise
+    value = guarded(source.at(index), condition)
+    return where(condition, value if source.dtype == dtype else rounded(value, dtype), otherwise)
+
+
+@lowers(aten.cat.default)
+def _cat(cx: Context, tensors: Sequence[Lazy], dim: int) -> Expr | Lazy:
+    tensors, dim = [x for x in tensors if 0 not in x.shape], dim % len(cx.shape)
+    starts = itertools.accumulate((x.shape[dim] for x in tensors), initial=0)
+    pieces = list(zip(tensors, starts, strict=False))
+    if len(tensors) > _MOST_MASKED_PIECES:
+        result = cx.empty(cx.result)
+        whole = cx.stored(result)
+        for x, start in pieces:
+            part = replace(whole, shape=x.shape, offset=as_size(start * whole.strides[dim]))
+            cx.write(part, operand(x, cx.dtype, x.shape))
+        return result
+    index, joined = coordinates(cx.shape), None
+    for x, start in reversed(pieces):
+        local = index[dim] - start
+        value = guarded(x.at(with_entry(index, dim, local)), within(local, x.shape[dim]))
+        value = value if x.dtype == cx.dtype else rounded(value, cx.dtype)
+        joined = value if joined is None else where(~nonnegative(local - x.shape[dim]), value, joined)
+    assert joined is not None
+    return joined
+
+
+@lowers(aten.constant_pad_nd)
+def _pad(cx: Context, x: Lazy, padding: Sequence[Size], fill: Scalar) -> Expr:
+    index, inside = coordinates(cx.shape), TRUE
+    for back, before in enumerate(padding[::2], start=1):
+        index[-back] -= before
+        inside &= within(index[-back], x.shape[-back])
+    return piece(x, index, inside, rounded(scalar(fill, cx.dtype), cx.dtype), cx.dtype)
+
+
+def _into_slice(cx: Context, base: Expr, source: Lazy, dim: int, start: Size | None, step: Size) -> Expr:
+    index = coordinates(cx.shape)
+    local = index[dim] - slice_bound(start, cx.shape[dim], 0)
+    inside = within(local, as_size((source.shape[dim] - 1) * step + 1))
+    if step != 1:
+        # Shifted by whole steps, so that the remainder is taken of a number that is never negative.
+        inside &= ~nonnegative((local + cx.shape[dim] * step) % step - 1)
+    return piece(source, with_entry(index, dim, local // step), inside, base, cx.dtype)
+
+
+def _into_row(cx: Context, base: Expr, source: Lazy, dim: int, offset: Size) -> Expr:
+    index = coordinates(cx.shape)
+    inside = within(index.pop(dim) - from_start(offset, cx.shape[dim]), 1)
+    return piece(source, index, inside, base, cx.dtype)
+
+
+@lowers(aten.slice_scatter)
+def _slice_scatter(cx: Context, x: Lazy, source: Lazy, dim: int, start: Size, end: Size, step: Size) -> Expr:
+    return _into_slice(cx, x.expr, source, x.dim(dim), start, step)
+
+
+@lowers(aten.slice_backward)
+def _slice_backward(cx: Context, grad: Lazy, sizes: object, dim: int, start: Size, end: Size, step: Size) -> Expr:
+    return _into_slice(cx, scalar(0, cx.dtype), grad, grad.dim(dim), start, step)
+
+
+@lowers(aten.select_scatter)
+def _select_scatter(cx: Context, x: Lazy, source: Lazy, dim: int, offset: Size) -> Expr:
+    return _into_row(cx, x.expr, source, x.dim(dim), offset)
+
+
+@lowers(aten.select_backward)
+def _select_backward(cx: Context, grad: Lazy, sizes: object, dim: int, offset: Size) -> Expr:
+    return _into_row(cx, scalar(0, cx.dtype), grad, dim % len(cx.shape), offset)
+
+
+@lowers(aten.flip)
+def _flip(cx: Context, x: Lazy, dims: Sequence[int]) -> Expr:
+    index = coordinates(x.shape)
+    for dim in x.dims(dims) if dims else ():
+        index[dim] = index[dim] * -1 + (x.shape[dim] - 1)
+    return x.at(index)
+
+
+@lowers(aten.repeat)
+def _repeat(cx: Context, x: Lazy, repeats: Sequence[Size]) -> Expr:
+    index = coordinates(cx.shape)[len(cx.shape) - x.rank :]
+    return x.at([entry % size for entry, size in zip(index, x.shape, strict=True)])
+
+
+@lowers(aten.tril)
+def _lower_triangle(cx: Context, x: Lazy, diagonal: Size) -> Expr:
+    *_, row, column = coordinates(x.shape)
+    return where(nonnegative(row - column + diagonal), x.expr, 0)
+
+
+@lowers(aten.triu)
+def _upper_triangle(cx: Context, x: Lazy, diagonal: Size) -> Expr:
+    *_, row, column = coordinates(x.shape)
+    return where(nonnegative(column - row - diagonal), x.expr, 0)

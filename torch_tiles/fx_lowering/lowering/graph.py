@@ -1,0 +1,238 @@
+"""Walks an ATen graph, giving each node to its rule or to PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torch_tiles import torch_internals
+from torch_tiles.errors import CompilationError
+from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
+from torch_tiles.fx_lowering.loops.program import Buffer, Call, Opaque, Origin, Program, View
+from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
+from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.demand import find_demands, worth_storing
+from torch_tiles.fx_lowering.lowering.registry import (
+    LOWERINGS,
+    VIEWS,
+    Unsupported,
+    apply_rule,
+    aten,
+    is_library_call,
+    is_view,
+)
+from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded, why_not_plain
+from torch_tiles.fx_lowering.options import Settings
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_REMEMBERED_ORIGINS = 12
+
+
+def lower_graph(module: fx.GraphModule, settings: Settings) -> Program:
+    return _Walker(module, settings).run()
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return as_size(value)
+    return value.node.expr if isinstance(value, _SYMBOLIC) else value
+
+
+def _symbols(meta: Any) -> set[sympy.Symbol]:
+    """The symbols in what an op returns."""
+    numbers = []
+    for leaf in tree_leaves(meta):
+        dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        numbers += [*leaf.shape, *leaf.stride()] if dense else [leaf]
+    return {symbol for n in numbers if isinstance(n, _SYMBOLIC) for symbol in n.node.expr.free_symbols}
+
+
+def _origin(node: fx.Node) -> Origin:
+    op = getattr(node.target, "overloadpacket", node.target)
+    return Origin(node.name, getattr(op, "__name__", node.name).strip("_"), torch_internals.source_line(node))
+
+
+class _Walker:
+    def __init__(self, module: fx.GraphModule, settings: Settings) -> None:
+        self.module = module
+        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        self.program = Program(hints=torch_internals.size_hints(inputs))
+        self.hinted = self.program.hinted()
+        self.cx = Context(self.program, find_demands(module.graph, self.hinted), settings)
+        self.known_symbols = _symbols(inputs)
+        self.values: dict[fx.Node, Any] = {}
+
+    def run(self) -> Program:
+        for node in self.module.graph.nodes:
+            try:
+                self.values[node] = self._visit(node)
+            except Exception as error:
+                where = f"{node.format_node()}\n  from {_origin(node).source_line or 'an unknown line'}"
+                raise CompilationError(f"internal error while lowering {where}\n  {error!r}") from error
+        return self.program
+
+    def _visit(self, node: fx.Node) -> Any:
+        cx, meta = self.cx, node.meta.get("val")
+        if node.op == "placeholder":
+            return self._input(meta)
+        if node.op == "get_attr":
+            return self._attribute(operator.attrgetter(str(node.target))(self.module))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Lazy)]
+        inherited = dict.fromkeys(origin for tensor in tensors for origin in tensor.origins)
+        cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], _origin(node))
+        if node.op == "output":
+            self.program.outputs = self._for_host(args[0])
+            return None
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+            return self._settled(args[0][args[1]])
+        if not _symbols(meta) <= self.known_symbols:
+            return self._call(args, kwargs, "its size depends on data")
+        if isinstance(meta, (*_SYMBOLIC, int, float)) and not torch_internals.has_side_effect(node.target):
+            return _number(meta)
+        try:
+            return self._settled(self._lower(tuple(args), dict(kwargs), tensors))
+        except Unsupported as reason:
+            return self._call(args, kwargs, str(reason))
+
+    def _input(self, meta: Any) -> Any:
+        if isinstance(meta, torch.Tensor):
+            buffer = self.cx.buffer_like(meta, "input", owned=False, aligned=False)
+            self.program.inputs.append(buffer)
+            return self.cx.in_memory(meta, View.of(buffer))
+        is_number = isinstance(meta, (*_SYMBOLIC, int, float))
+        self.program.inputs.append(_number(meta) if is_number else Opaque(self.cx.name("input")))
+        return self.program.inputs[-1]
+
+    def _attribute(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        buffer = self.cx.buffer_like(value, "constant", owned=False, aligned=False)
+        self.program.constants[buffer] = value
+        return self.cx.in_memory(value, View.of(buffer))
+
+    def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Lazy]) -> Any:
+        cx, target = self.cx, self.cx.node.target
+        if target not in LOWERINGS and not is_view(target) and target is not aten.copy_.default:
+            raise Unsupported("it has no lowering")
+        results = [leaf for leaf in tree_leaves(cx.result) if isinstance(leaf, torch.Tensor)]
+        for meta in (*results, *(tensor.meta for tensor in tensors)):
+            if reason := why_not_plain(meta):
+                raise Unsupported(reason)
+        if not results:
+            raise Unsupported("it returns no tensor")
+        cx.device = results[0].device
+        if target not in LOWERINGS and is_view(target):
+            return self._view(args, kwargs)
+        if any(tensor.device != cx.device for tensor in tensors):
+            args, kwargs = tree_map(self._on_device, (args, kwargs))
+        if target is aten.copy_.default:
+            return self._copy_in_place(*args[:2])
+        if all(0 in as_shape(meta.shape) for meta in results):
+            return tree_map(lambda meta: meta if meta is None else cx.empty(meta), cx.result)
+        lowered = apply_rule(LOWERINGS[target], cx, target, args, kwargs)
+        if isinstance(cx.result, torch.Tensor):
+            return self._tensor(cx.result, lowered)
+        return [self._tensor(meta, part) for meta, part in zip(cx.result, lowered, strict=True)]
+
+    def _tensor(self, meta: torch.Tensor | None, lowered: Expr | Lazy | None) -> Lazy | None:
+        if meta is None or not isinstance(lowered, Expr):
+            return lowered if isinstance(lowered, Lazy) else None
+        if 0 in as_shape(meta.shape):
+            return self.cx.empty(meta)
+        lowered = lowered.to(compute_dtype(meta.dtype))
+        return self.cx.deferred(meta, rounded(lowered, meta.dtype) if self.cx.settings.round_every_op else lowered)
+
+    def _settled(self, value: Any) -> Any:
+        if isinstance(value, Lazy) and value.view is None and value.base is None:
+            demand = self.cx.demands[self.cx.node]
+            if worth_storing(list(postorder([value.expr])), value.shape, value.dtype, demand, self.hinted):
+                self.cx.stored(value)
+        return value
+
+    def _on_device(self, value: Any) -> Any:
+        """A 0-d CPU tensor may join an op on another device. It travels as a launch argument."""
+        if not isinstance(value, Lazy) or value.device == self.cx.device:
+            return value
+        if value.rank or value.device.type != "cpu":
+            raise Unsupported("its tensors are on different devices")
+        if not any(expr.op == "load" for expr in postorder([value.expr])):
+            return replace(value, view=None, base=None)
+        symbol = sympy.Symbol(self.cx.name("number"))
+        self.program.steps.append(Call(torch.Tensor.item, (self.cx.stored(value),), {}, symbol, self.cx.origins[-1]))
+        passed = Expr("scalar", torch.float64 if value.dtype.is_floating_point else torch.int64, (), symbol)
+        return Lazy(value.meta, passed.to(compute_dtype(value.dtype)))
+
+    def _view(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cx, target, source = self.cx, self.cx.node.target, args[0]
+        metas = [cx.result] if isinstance(cx.result, torch.Tensor) else list(cx.result)
+        if target not in VIEWS:
+            counts_from_storage = target is aten.as_strided.default and not cx.stored(source).buffer.owned
+            if counts_from_storage or any((m.dtype, m.device) != (source.dtype, source.device) for m in metas):
+                raise Unsupported("it is a view that strides alone do not describe")
+            cx.stored(source)
+        places = [cx.view_by_strides(source, meta) for meta in metas]
+        if any(place and getattr(place.offset, "free_symbols", set()) - self.known_symbols for place in places):
+            raise Unsupported("its offset depends on data")
+        if all(places):
+            values = [cx.in_memory(meta, place) for meta, place in zip(metas, places, strict=True) if place]
+        elif target not in VIEWS:
+            raise Unsupported("its source overlaps itself")
+        elif 0 in source.shape or (len(metas) == 1 and 0 in as_shape(metas[0].shape)):
+            values = [cx.empty(meta) for meta in metas]
+        else:
+            cx.origins = source.origins
+            found = apply_rule(VIEWS[target], cx, target, args, kwargs)
+            indices = [found] if isinstance(cx.result, torch.Tensor) else found
+            values = [cx.deferred(meta, source.at(index), source) for meta, index in zip(metas, indices, strict=True)]
+        return values[0] if isinstance(cx.result, torch.Tensor) else values
+
+    def _copy_in_place(self, destination: Lazy, source: Lazy) -> Lazy:
+        cx = self.cx
+        view = cx.stored(destination)
+        if source.view != view:
+            cx.before_write(view.buffer)
+            value = operand(source, destination.dtype, destination.shape)
+            if any(e.op == "load" and e.detail.buffer is view.buffer for e in postorder([value])):
+                value = cx.stash(value, destination.shape)
+            cx.write(view, value)
+        return destination
+
+    def _for_host(self, tree: Any) -> Any:
+        return tree_map(lambda leaf: self.cx.stored(leaf) if isinstance(leaf, Lazy) else leaf, tree)
+
+    def _call(self, args: Any, kwargs: Any, reason: str) -> Any:
+        cx, target = self.cx, self.cx.node.target
+        assert callable(target)
+        host_args, host_kwargs = self._for_host((tuple(args), dict(kwargs)))
+        written, aliased = torch_internals.written_and_aliased(target, host_args, host_kwargs)
+        mutated = tuple(view.buffer for view in tree_leaves(written) if isinstance(view, View))
+        for buffer in mutated:
+            cx.before_write(buffer)
+        sources = [view.buffer for view in tree_leaves(aliased) if isinstance(view, View)]
+        aliases = tuple(dict.fromkeys(memory for buffer in sources for memory in (buffer, *buffer.aliases)))
+
+        def returned(meta: Any) -> Any:
+            if isinstance(meta, torch.Tensor):
+                return cx.buffer_like(meta, "result", owned=False, aligned=False, aliases=aliases)
+            return _number(meta) if isinstance(meta, (*_SYMBOLIC, int, float)) else meta and Opaque(cx.name("result"))
+
+        def value(meta: Any, result: Any) -> Any:
+            return cx.in_memory(meta, View.of(result)) if isinstance(result, Buffer) else result
+
+        result, new_symbols = tree_map(returned, cx.result), _symbols(cx.result) - self.known_symbols
+        self.known_symbols |= new_symbols
+        expected = is_library_call(target) or not any(
+            isinstance(v, View | Buffer) for v in tree_leaves((host_args, result))
+        )
+        call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if expected else reason, mutated)
+        call.ordered = torch_internals.has_side_effect(target)
+        call.barrier, call.is_library = bool(new_symbols), is_library_call(target)
+        self.program.steps.append(call)
+        return tree_map(value, cx.result, result)

@@ -1,0 +1,1 @@
+"""Chooses loop order, tiles and splits for a fused nest."""

@@ -1,0 +1,60 @@
+"""A plan: how a nest's axes become the dimensions of a tile, a grid and a loop."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+from torch_tiles.fx_lowering.loops.index import Axis, Index
+from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
+
+
+class Walk(enum.Enum):
+    SPREAD = "each program takes one block"
+    WHOLE = "one block holds it all"
+    LOOP = "each program steps through its blocks"
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Each row's tile starts early, on a multiple of `vector` elements, so that a ragged row keeps wide accesses."""
+
+    row_start: Index
+    vector: int
+
+
+@dataclass(frozen=True)
+class Dim:
+    name: str
+    axes: tuple[Axis, ...]  # flattened, outermost first
+    block: int
+    walk: Walk = Walk.SPREAD
+    parts: int = 1  # programs that share a looped dimension, block by block in turn
+    alignment: Alignment | None = None
+
+    @property
+    def size(self) -> Size:
+        return product(axis.size for axis in self.axes)
+
+    @property
+    def slack(self) -> int:
+        return self.alignment.vector - 1 if self.alignment else 0
+
+    def programs(self, sizes: SizeValues) -> int:
+        return -(-(sizes(self.size) + self.slack) // self.block) if self.walk is Walk.SPREAD else self.parts
+
+
+@dataclass(frozen=True)
+class Plan:
+    dims: tuple[Dim, ...]  # the contiguous one last
+    num_warps: int = 4
+    num_ctas: int = 1
+    wide: bool = False  # indices need 64 bits
+
+    @property
+    def looped(self) -> Dim | None:
+        return next((dim for dim in self.dims if dim.walk is Walk.LOOP), None)
+
+    def programs(self, sizes: SizeValues) -> int:
+        return math.prod(dim.programs(sizes) for dim in self.dims)

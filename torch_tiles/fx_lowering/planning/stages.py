@@ -1,0 +1,109 @@
+"""Rewrites a nest to suit its plan: compound reductions are spelt out, and split ones get a finishing nest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from torch_tiles.fx_lowering.loops.expr import Expr, load, postorder
+from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, reduce
+from torch_tiles.fx_lowering.loops.index import Axis, Index, Quotient, flattened
+from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Store
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, contiguous_strides
+from torch_tiles.fx_lowering.planning.plan import Dim, Plan
+
+_NARROW_LIMIT = 2**31 - 2**26  # leaves room for the lanes of a last, partly idle round of blocks
+
+
+@dataclass(frozen=True)
+class Stage:
+    nest: Nest
+    part: Axis | None = None  # which of the programs sharing the looped dimension this is
+    finish: Nest | None = None  # merges the parts
+    workspace: tuple[Buffer, ...] = ()
+
+
+def needs_wide_indices(nest: Nest, sizes: SizeValues) -> bool:
+    def reach(index: Index) -> int:
+        total = abs(sizes(index.constant))
+        for atom, coefficient in index.terms.items():
+            top = (
+                reach(atom.numerator) // max(1, sizes(atom.divisor))
+                if isinstance(atom, Quotient)
+                else sizes(atom.size) - 1
+            )
+            total += abs(sizes(coefficient)) * max(top, 1)
+        return total
+
+    indices = {flattened(nest.axes), *(expr.index for expr in nest.exprs if expr.index is not None)}
+    indices |= {atom.numerator for index in indices for atom in index.atoms() if isinstance(atom, Quotient)}
+    return any(reach(index) >= _NARROW_LIMIT for index in indices)
+
+
+def _folds_over(expr: Expr, dim: Dim | None) -> bool:
+    return expr.op == "reduce" and dim is not None and set(expr.detail.axes) == set(dim.axes)
+
+
+def halves(nest: Nest, row: tuple[Axis, ...]) -> list[Nest]:
+    """A nest that reduces both rows and columns, as one nest for each."""
+    by_column = tuple(store for store in nest.stores if set(store.axes) == set(row))
+    return [replace(nest, stores=by_column), replace(nest, stores=tuple(s for s in nest.stores if s not in by_column))]
+
+
+def stage_for(nest: Nest, plan: Plan) -> Stage:
+    looped = plan.looped
+
+    def spelt_out(expr: Expr) -> Expr:
+        if expr.op != "reduce" or expr.detail.kind in PLAIN_OPS or _folds_over(expr, looped):
+            return expr
+        return FOLDS[expr.detail.kind].direct(expr.operands, expr.detail.axes)[expr.detail.component]
+
+    if any(spelt_out(fold) is not fold for fold in nest.folds):
+        nest = nest.rewritten(spelt_out)
+    if looped is None:
+        return Stage(nest)
+    return _split(nest, plan, looped) if looped.parts > 1 else Stage(_with_online_softmax(nest, looped))
+
+
+def _with_online_softmax(nest: Nest, looped: Dim) -> Nest:
+    """Find max(x) and sum(exp(x - max(x))) in one pass over a streamed row, however the program spelt them."""
+    replacements: dict[Expr, Expr] = {}
+    for total in nest.folds:
+        if not _folds_over(total, looped) or total.detail.kind != "sum":
+            continue
+        (power,) = total.operands
+        if power.detail != "tl.exp" or power.operands[0].op != "sub":
+            continue
+        value, peak = power.operands[0].operands
+        is_peak = _folds_over(peak, looped) and peak.detail.kind == "max" and peak.operands == (value,)
+        if is_peak and not any(expr.op == "reduce" for expr in postorder([value])):
+            replacements[peak], rewritten_total = reduce("softmax", (value,), peak.detail.axes)
+            shifted = Expr("call", power.dtype, (value - replacements[peak],), power.detail)
+            replacements[Expr("reduce", total.dtype, (shifted,), total.detail)] = rewritten_total
+    return nest.rewritten(lambda expr: replacements.get(expr, expr)) if replacements else nest
+
+
+def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
+    part = Axis(looped.parts)
+    axes = (part, *(axis for dim in plan.dims if dim is not looped for axis in dim.axes))
+    shape, index = tuple(axis.size for axis in axes), flattened(axes)
+    partial_stores: list[Store] = []
+    merged: dict[tuple[str, State], State] = {}
+
+    def from_parts(expr: Expr) -> Expr:
+        if not _folds_over(expr, looped):
+            return expr
+        kind = expr.detail.kind
+        if (kind, expr.operands) not in merged:
+            state = reduce(kind, expr.operands, expr.detail.axes)
+            buffers = [Buffer("partial", value.dtype, nest.device, shape, contiguous_strides(shape)) for value in state]
+            partial_stores.extend(
+                Store(buffer, index, value, axes) for buffer, value in zip(buffers, state, strict=True)
+            )
+            merged[kind, expr.operands] = FOLDS[kind].merge(tuple(load(buffer, index) for buffer in buffers), (part,))
+        return merged[kind, expr.operands][expr.detail.component]
+
+    early = tuple(store for store in nest.stores if looped.axes[0] in store.axes)
+    late = tuple(store for store in nest.stores if store not in early)
+    finish = Nest(nest.device, axes, late, (Origin("", "finish", ""), *nest.origins)).rewritten(from_parts)
+    first = replace(nest, stores=(*early, *partial_stores))
+    return Stage(first, part, finish, tuple(store.buffer for store in partial_stores))

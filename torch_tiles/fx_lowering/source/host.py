@@ -1,0 +1,171 @@
+"""Writes the Python function that runs a program: it allocates, launches, and frees each buffer after its last use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from torch_tiles import torch_internals
+from torch_tiles.errors import CompilationError
+from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
+from torch_tiles.fx_lowering.schedule import ALIGNMENT, Schedule
+from torch_tiles.runtime import Target
+
+
+def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """What an op returned, laid out as tracing predicted. Libraries are free to choose otherwise."""
+    if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype) or tensor.shape != shape:
+        return tensor
+    if tensor.dtype == dtype and all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
+        return tensor
+    return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
+
+
+class HostWriter:
+    def __init__(self, program: Program, schedules: Mapping[Nest, Schedule]) -> None:
+        self.program, self.schedules = program, schedules
+        self.lines: list[str] = []
+        self.globals: dict[str, Any] = {
+            "torch": torch,
+            "math": math,
+            "conform": conform,
+            "empty_strided": torch.empty_strided,
+            "reinterpret": torch_internals.reinterpret_tensor,
+            **{buffer.name: tensor for buffer, tensor in program.constants.items()},
+        }
+        self._global_names: dict[int, str] = {}
+        self._defined: set[Buffer | sympy.Symbol] = set(program.constants)
+        self._last_use = {buffer: step for step in program.steps for buffer in (*step.reads(), *step.writes())}
+        self._kept = {*buffers_in(program.outputs), *program.constants}
+
+    def write(self) -> str:
+        self._inputs()
+        if any(nest.device.type == "cpu" for nest in self.schedules):
+            device = self._global(torch.device("cpu"), "cpu")
+            self.lines.append(f"cpu_target = {self._global(Target.for_device, 'target_of')}({device})")
+        for step in self.program.steps:
+            touched = list(dict.fromkeys([*step.reads(), *step.writes()]))
+            self._allocate(touched)
+            if isinstance(step, Nest):
+                self._launch(step)
+            else:
+                self._call(step)
+            self._free([buffer for buffer in touched if self._last_use[buffer] is step])
+        self._allocate(list(buffers_in(self.program.outputs)))
+        outputs = self.program.outputs
+        self.lines.append(f"return {self._code(tuple(outputs) if isinstance(outputs, list) else outputs)}")
+        return "\n    ".join(["def run(inputs):", *self.lines]) + "\n"
+
+    def _global(self, value: Any, stem: str) -> str:
+        if id(value) not in self._global_names:
+            name = stem if stem not in self.globals else f"{stem}_{len(self.globals)}"
+            self._global_names[id(value)], self.globals[name] = name, value
+        return self._global_names[id(value)]
+
+    def _code(self, value: Any) -> str:
+        match value:
+            case View(buffer, shape, strides, offset):
+                if value == View.of(buffer):
+                    return buffer.name
+                return f"reinterpret({buffer.name}, {self._code(shape)}, {self._code(strides)}, {self._code(offset)})"
+            case Buffer() | Opaque():
+                return value.name
+            case sympy.Basic():
+                if missing := value.free_symbols - self._defined:
+                    raise CompilationError(f"internal error: no input or result gives the value of {missing}")
+                return torch_internals.python_code(value)
+            case list():
+                return f"[{', '.join(map(self._code, value))}]"
+            case tuple():
+                return f"({', '.join(map(self._code, value))}{',' * (len(value) == 1)})"
+            case dict():
+                return f"{{{', '.join(f'{self._code(key)}: {self._code(item)}' for key, item in value.items())}}}"
+        if type(value) in (int, bool, str, type(None), torch.dtype) or (type(value) is float and math.isfinite(value)):
+            return repr(value)
+        return self._global(value, "device" if isinstance(value, torch.device) else "argument")
+
+    def _inputs(self) -> None:
+        inputs = self.program.inputs
+        names = [
+            value.name if isinstance(value, Buffer | Opaque) else f"argument{n}_" for n, value in enumerate(inputs)
+        ]
+        if names:
+            self.lines += [f"{', '.join(names)}, = inputs", "inputs.clear()"]
+        self._bind(list(zip(names, inputs, strict=True)))
+        self._free([value for value in inputs if isinstance(value, Buffer) and value not in self._last_use])
+
+    def _bind(self, values: list[tuple[str, Any]]) -> None:
+        """Give each new symbol its value, from a number or from a tensor's sizes and strides."""
+        sources = [(name, value) for name, value in values if isinstance(value, sympy.Basic)]
+        for name, value in values:
+            if isinstance(value, Buffer):
+                self._defined.add(value)
+                sources += [(f"{name}.size({dim})", size) for dim, size in enumerate(value.shape)]
+                sources += [(f"{name}.stride({dim})", step) for dim, step in enumerate(value.strides)]
+        symbolic = [(code, size) for code, size in sources if isinstance(size, sympy.Basic)]
+        for code, size in sorted(symbolic, key=lambda source: (not source[1].is_Symbol, len(source[1].free_symbols))):
+            if len(unknown := size.free_symbols - self._defined) != 1:
+                continue
+            (symbol,) = unknown
+            if size == sympy.Eq(symbol, 1, evaluate=False):
+                code = f"int({code})"  # how tracing names a boolean that depends on data
+            elif size != symbol:
+                if (
+                    not isinstance(size, sympy.Expr)
+                    or not size.is_polynomial(symbol)
+                    or sympy.degree(size, symbol) != 1
+                ):
+                    continue
+                code = f"({code} - ({self._code(size.subs(symbol, 0))})) // ({self._code(size.coeff(symbol))})"
+            self.lines.append(f"{symbol} = {code}")
+            self._defined.add(symbol)
+
+    def _allocate(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer.owned and buffer not in self._defined:
+                layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}"
+                self.lines.append(
+                    f"{buffer} = empty_strided({layout}, dtype={buffer.dtype}, device={self._code(buffer.device)})"
+                )
+                self._defined.add(buffer)
+
+    def _free(self, buffers: list[Buffer]) -> None:
+        if names := [buffer.name for buffer in buffers if buffer not in self._kept]:
+            self.lines.append(f"del {', '.join(names)}")
+
+    def _launch(self, nest: Nest) -> None:
+        schedule = self.schedules[nest]
+        # Nothing guards where an input starts, so its alignment is looked at each time.
+        addresses = [f"{buffer}.data_ptr()" for buffer in nest.buffers if not buffer.aligned]
+        misaligned = f"({' | '.join(addresses)}) % {ALIGNMENT}" if addresses else "0"
+        key = ["cpu_target" if nest.device.type == "cpu" else "None", misaligned, *map(self._code, schedule.symbols)]
+        arguments = map(self._code, [*nest.buffers, *(scalar.detail for scalar in nest.scalars)])
+        self.lines.append(f"{self._global(schedule, nest.name)}[{', '.join(key)}]({', '.join(arguments)})")
+
+    def _call(self, call: Call) -> None:
+        arguments = list(map(self._code, call.args))
+        if call.kwargs:
+            arguments.append(f"**{self._code(call.kwargs)}")
+        named: list[tuple[str, Any]] = []
+
+        def pattern(result: Any) -> str:
+            if isinstance(result, list | tuple):
+                return f"[{', '.join(map(pattern, result))}]"
+            named.append((result.name if isinstance(result, Buffer | Opaque) else f"number{len(named)}_", result))
+            return named[-1][0]
+
+        stem = "op_" + "".join(c if c.isascii() and c.isalnum() else "_" for c in call.origin.op)
+        self.lines.append(f"{pattern(call.result)} = {self._global(call.target, stem)}({', '.join(arguments)})")
+        self._bind(named)
+        for name, buffer in named:
+            if (
+                isinstance(buffer, Buffer)
+                and buffer.plain
+                and (buffer in self._kept or self._last_use[buffer] is not call)
+            ):
+                layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}, {buffer.dtype}"
+                self.lines.append(f"{name} = conform({name}, {layout})")

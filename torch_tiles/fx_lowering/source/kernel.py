@@ -1,0 +1,275 @@
+"""Writes a planned nest as a kernel in the tile language.
+
+With a looped dimension the kernel makes one pass for each depth of reductions over it:
+
+    for each block: step the reductions that need no other         (softmax: the maximum and the total)
+    merge their lanes
+    for each block: store what needed them                         (softmax: the result)
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, binary, postorder
+from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, identity
+from torch_tiles.fx_lowering.loops.index import Axis
+from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
+from torch_tiles.fx_lowering.loops.sizes import Size
+from torch_tiles.fx_lowering.planning.plan import Dim, Plan
+from torch_tiles.fx_lowering.planning.stages import Stage
+from torch_tiles.fx_lowering.source.body import AND, ATOM, Body, Code, infix
+from torch_tiles.fx_lowering.source.geometry import Geometry
+from torch_tiles.fx_lowering.source.spelling import dtype_name, filled, literal, spell
+
+_LONGEST_INLINE = 48
+_MOST_COMMENTS = 6
+_REDUCERS = {"sum": "tl.sum", "prod": "blocks.product", "max": "blocks.peak", "min": "blocks.least"}
+_SCANNERS = {"sum": "tl.cumsum", "prod": "tl.cumprod"}
+_STEMS = {"mul": "product", "add": "added", "sub": "difference", "div": "ratio", "divide": "ratio", "where": "chosen"}
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """The parameters are the sizes, then the buffers, then the scalars."""
+
+    name: str
+    comments: tuple[str, ...]
+    lines: tuple[str, ...]
+    sizes: dict[str, Size]
+    buffers: dict[str, Buffer]
+    scalars: dict[str, Expr]
+
+    def text(self, commented: bool = True) -> str:
+        header = f"def {self.name}({', '.join([*self.sizes, *self.buffers, *self.scalars])}):"
+        comments = [f"# {comment}" for comment in self.comments if commented]
+        return "\n    ".join([f"@tt.jit\n{header}", *comments, *self.lines]) + "\n"
+
+
+def write_kernel(stage: Stage, plan: Plan) -> KernelSource:
+    return _Writer(stage.nest, plan, stage.part).write()
+
+
+def _pointer_names(nest: Nest) -> dict[Buffer, str]:
+    read, written, counts = set(nest.reads()), set(nest.writes()), Counter[str]()
+    names = {}
+    for buffer in nest.buffers:
+        stem = "in" * (buffer in read) + "out" * (buffer in written)
+        names[buffer] = f"{stem}{counts[stem]}"
+        counts[stem] += 1
+    return names
+
+
+class _Writer:
+    def __init__(self, nest: Nest, plan: Plan, part: Axis | None) -> None:
+        self.nest, self.body = nest, Body()
+        self.pointers = _pointer_names(nest)
+        self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
+        self.geometry = Geometry(plan, part, self.body, self.typed)
+        self.looped = plan.looped
+        self.uses = Counter(child for expr in nest.exprs for child in expr.children)
+        self.uses.update(root for store in nest.stores for root in (store.value, store.mask))
+
+    def write(self) -> KernelSource:
+        stores = list(self.nest.stores)
+        if self.looped is not None:
+            inner = [store for store in stores if self.geometry.varies(store.axes)]
+            stores = [store for store in stores if store not in inner]
+            self._passes(inner)
+        self._stores(stores)
+        sources = dict.fromkeys(origin.source_line for origin in self.nest.origins if origin.source_line)
+        # The user's text stays inside its comment, whatever characters it holds.
+        comments = ("".join(c if c.isprintable() else " " for c in line)[:114] for line in sources)
+        return KernelSource(
+            self.nest.name,
+            tuple(comments)[:_MOST_COMMENTS],
+            tuple(self.body.lines),
+            {name: size for size, name in self.geometry.sizes.items()},
+            {name: buffer for buffer, name in self.pointers.items()},
+            {name: expr for expr, name in self.scalars.items()},
+        )
+
+    def _is_looped_fold(self, expr: Expr) -> bool:
+        return expr.op == "reduce" and self.geometry.varies(expr.detail.axes)
+
+    def _passes(self, stores: list[Store]) -> None:
+        depth: dict[Expr, int] = {}
+        for expr in self.nest.exprs:
+            depth[expr] = max((depth[child] for child in expr.children), default=0) + self._is_looped_fold(expr)
+        folds = [expr for expr in self.nest.folds if self._is_looped_fold(expr)]
+        ready = {store: max(depth[root] for root in store.roots()) for store in stores}
+        last = max([*ready.values(), *(depth[fold] - 1 for fold in folds)], default=-1)
+        ready.update({store: last for store in stores if store.buffer in self.nest.reads()})
+        for number in range(last + 1):
+            self._pass([fold for fold in folds if depth[fold] == number + 1], [s for s in stores if ready[s] == number])
+
+    def _pass(self, folds: list[Expr], stores: list[Store]) -> None:
+        dim = self.looped
+        assert dim is not None
+        keys = dict.fromkeys((fold.detail.kind, fold.operands) for fold in folds)
+        states = {key: self._initial_state(*key, dim) for key in keys}
+        with self.geometry.loop():
+            self._load_early([*(o for fold in folds for o in fold.operands), *(s.value for s in stores)])
+            for (kind, operands), state in states.items():
+                self._step(state, FOLDS[kind].step(state, operands), dim)
+            self._stores(stores)
+        for fold in folds:
+            merged = FOLDS[fold.detail.kind].merge(states[fold.detail.kind, fold.operands], dim.axes)
+            self.body.remember(fold, self.value(merged[fold.detail.component]))
+
+    def _initial_state(self, kind: str, operands: State, dim: Dim) -> State:
+        """A variable for each component, with a lane for each element of the tile that the component varies over."""
+        fold = FOLDS[kind]
+        initial, names = fold.initial(operands), [self.body.fresh(f"lane_{name}") for name in fold.names]
+        spans = [frozenset(dim.axes)] * len(names)
+        for _ in names:
+            state = tuple(map(_variable, names, initial, spans))
+            spans = [span | after.axes for span, after in zip(spans, fold.step(state, operands), strict=True)]
+        for name, start, span in zip(names, initial, spans, strict=True):
+            self.body.add(f"{name} = {filled(start, self.geometry.shape(span))}")
+        return tuple(map(_variable, names, initial, spans))
+
+    def _step(self, state: State, stepped: State, dim: Dim) -> None:
+        self.uses.update(stepped if len(state) == 1 else ())
+        codes, inside = [self.value(after) for after in stepped], self.geometry.own_mask(dim)
+        for variable, code in zip(state, codes, strict=True):
+            name = variable.detail.name
+            self.body.add(f"{name} = tl.where({inside}, {code}, {name})" if inside else f"{name} = {code}", varies=True)
+
+    def _load_early(self, roots: Iterable[Expr]) -> None:
+        """Start the loads that come from memory before any arithmetic waits for one. Shared rows can come later."""
+        for expr in list(postorder(roots, self.body.known)):
+            direct = expr.op == "load" and expr.detail.index.is_affine() and expr.operands[0] is TRUE
+            if direct and not any(
+                set(fold.detail.axes) >= expr.axes for fold in self.nest.folds if expr.axes != set(self.nest.axes)
+            ):
+                self.value(expr)
+
+    def _stores(self, stores: list[Store]) -> None:
+        self._load_early(store.value for store in stores)
+        # A buffer that the kernel also reads changes last.
+        in_place = [store for store in stores if store.buffer in self.nest.reads()]
+        for batch in (*([store] for store in stores if store not in in_place), in_place):
+            for store, line in [(store, self._store(store)) for store in batch]:
+                self.body.add(line, self.geometry.varies(store.axes))
+
+    def _store(self, store: Store) -> str:
+        geometry, value = self.geometry, self.typed(store.value)
+        address = geometry.address(self.pointers[store.buffer], store.index)
+        if geometry.shape(store.index.axes) != geometry.shape(store.axes):
+            address = Code(f"{address} + tl.zeros({geometry.shape(store.axes)}, tl.int32)")
+        mask = self._mask_keyword(store.axes, store.mask)
+        if store.combine:
+            return f'tl.atomic_{store.combine}({address}, {value}{mask}, sem="relaxed")'
+        return f"tl.store({address}, {value}{mask})"
+
+    def _mask_keyword(self, axes: Iterable[Axis], condition: Expr = TRUE) -> str:
+        mask = self.geometry.mask(axes)
+        if condition is not TRUE:
+            mask = infix(mask, "&", self.typed(condition), AND) if mask else self.typed(condition)
+        return f", mask={mask}" if mask else ""
+
+    def typed(self, expr: Expr) -> Code:
+        return filled(expr) if expr.op == "constant" else self.value(expr)
+
+    def value(self, root: Expr) -> Code:
+        for expr in postorder([root], self.body.known):
+            varies = self.geometry.varies(expr.axes)
+            code, stem = self._code(expr)
+            is_leaf = code.text.isidentifier() or expr.op == "constant"
+            is_simple = stem is None and self.uses[expr] == 1 and len(code.text) <= _LONGEST_INLINE
+            if not is_leaf and not is_simple:
+                code = self.body.assign(stem or _stem(expr), code, varies)
+            self.body.remember(expr, code, varies)
+        return self.body.known[root]
+
+    def _code(self, expr: Expr) -> tuple[Code, str | None]:
+        """The expression's code, and the stem of its name if it must have a line of its own."""
+        geometry, codes = self.geometry, [self.body.known[operand] for operand in expr.operands]
+        match expr.op:
+            case "constant":
+                return literal(expr.detail), None
+            case "variable":
+                return Code(expr.detail.name), None
+            case "scalar":
+                return Code(self.scalars[expr]), None
+            case "index":
+                code = geometry.index(expr.detail)
+                return code if expr.dtype == geometry.dtype else Code(
+                    f"{code.within(ATOM)}.to({dtype_name(expr.dtype)})"
+                ), None
+            case "nonnegative":
+                return geometry.is_nonnegative(expr.detail), None
+            case "load":
+                pointer = self.pointers[expr.detail.buffer]
+                address = geometry.address(pointer, expr.detail.index)
+                return Code(f"tl.load({address}{self._mask_keyword(expr.axes, *expr.operands)})"), pointer.replace(
+                    "in", "x", 1
+                )
+            case "checked":
+                value, condition = expr.operands
+                line = f"tl.device_assert({self.typed(condition)}, {expr.detail!r}{self._mask_keyword(condition.axes)})"
+                self.body.add(line, geometry.varies(condition.axes))
+                return self.typed(value), None
+            case "reduce":
+                return self._reduction(expr), FOLDS[expr.detail.kind].names[0]
+            case "scan":
+                return self._scan(expr), "running"
+        return spell(expr, codes), None
+
+    def _folded_operand(self, expr: Expr, masked: bool) -> Code:
+        """A fold's operand with a lane for each element of the row, and the identity in lanes past its end."""
+        (value,), geometry = expr.operands, self.geometry
+        if masked and (inside := geometry.own_mask(geometry.dim_of(expr.detail.axes[0]))):
+            return Code(
+                f"tl.where({inside}, {self.typed(value)}, {literal(identity(expr.detail.kind, expr.dtype).detail)})"
+            )
+        shape = geometry.shape([*value.axes, *expr.detail.axes])
+        return (
+            self.typed(value)
+            if shape == geometry.shape(value.axes)
+            else Code(f"tl.broadcast_to({self.typed(value)}, {shape})")
+        )
+
+    def _reduced(self, kind: str, operand: Code, dim: Dim, kept: frozenset[Axis]) -> Code:
+        """A result with no axes left is a scalar, like every other value without them."""
+        tiled = self.geometry.tiled
+        if dim not in tiled:
+            return operand
+        if len(tiled) > 1 and (self.geometry.dims(kept) or dim.alignment):
+            return Code(f"{_REDUCERS[kind]}({operand}, {tiled.index(dim)}, keep_dims=True)")
+        return Code(f"{_REDUCERS[kind]}({operand if len(tiled) == 1 else f'tl.ravel({operand})'}, 0)")
+
+    def _reduction(self, expr: Expr) -> Code:
+        dim = self.geometry.dim_of(expr.detail.axes[0])
+        return self._reduced(expr.detail.kind, self._folded_operand(expr, dim is not self.looped), dim, expr.axes)
+
+    def _scan(self, expr: Expr) -> Code:
+        geometry, kind = self.geometry, expr.detail.kind
+        dim = geometry.dim_of(expr.detail.axes[0])
+        operand = self._folded_operand(expr, masked=dim.alignment is not None)
+        code = Code(f"{_SCANNERS[kind]}({operand}, {geometry.tiled.index(dim)})") if dim in geometry.tiled else operand
+        if dim is not self.looped:
+            return code
+        kept = expr.axes - set(dim.axes)
+        carry = self.body.assign("carry", filled(identity(kind, expr.dtype), geometry.shape(kept)))
+        combine = binary(PLAIN_OPS[kind], expr, expr)
+        result = self.body.assign("running", spell(combine, [code, carry]), varies=True)
+        self.body.add(f"{carry} = {spell(combine, [carry, self._reduced(kind, operand, dim, kept)])}", varies=True)
+        return result
+
+
+def _variable(name: str, like: Expr, axes: frozenset[Axis]) -> Expr:
+    return Expr("variable", like.dtype, (), Variable(name, axes))
+
+
+def _stem(expr: Expr) -> str:
+    if expr.op == "call":
+        return expr.detail.rpartition(".")[2]
+    if expr.dtype == torch.bool:
+        return "holds"
+    return _STEMS.get(expr.op, f"{expr.op}_of" if expr.op in ("max", "min", "abs", "and", "or", "not") else expr.op)
