@@ -15,7 +15,7 @@ import torch
 
 from torch_tiles.ir import Options
 from torch_tiles.runtime.arguments import ALIGNMENT, Formal, constant_key
-from torch_tiles.runtime.grid import checked_grid
+from torch_tiles.runtime.grid import GRID_LIMITS, checked_grid
 from torch_tiles.runtime.source import define
 from torch_tiles.runtime.target import emulation
 
@@ -62,14 +62,14 @@ def make_binder(
         f"    _tt_start = _tt_prepare(_tt_key, {{{by_name}, **_tt_unknown}}, _tt_extra)",
         "if _tt_callable(_tt_grid):",
         f"    _tt_grid = _tt_grid({{{by_name}}})",
+        "if _tt_type(_tt_grid) is _tt_tuple and _tt_len(_tt_grid) == 1:",
+        f"    if _tt_type(_tt_x := _tt_grid[0]) is _tt_int and 0 <= _tt_x <= {GRID_LIMITS[0]}:",
+        f"        return _tt_start(_tt_x, 1, 1, {', '.join(names)})",
         "_tt_x, _tt_y, _tt_z = _tt_checked_grid(_tt_grid)",
         f"return _tt_start(_tt_x, _tt_y, _tt_z, {', '.join(names)})",
     ]
     helpers = {
-        "type": type,
-        "int": int,
-        "getattr": getattr,
-        "callable": callable,
+        **{builtin.__name__: builtin for builtin in (type, int, tuple, len, getattr, callable)},
         "tensors": frozenset([torch.Tensor, torch.nn.Parameter]),
         "unspecialized": frozenset([float, bool, type(None)]),
         "errors": (KeyError, TypeError, RuntimeError),
