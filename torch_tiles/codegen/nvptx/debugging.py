@@ -48,15 +48,17 @@ def emit_print(context: Context, op: Op) -> None:
 
     def line(when: ll.Value, form: str, arguments: Sequence[ll.Value]) -> None:
         arguments = [*program, *arguments]
+        fields = ll.LiteralStructType([argument.type for argument in arguments])
         if form not in forms:
             with appending_to(builder, thread.entry):
-                record = builder.alloca(ll.LiteralStructType([argument.type for argument in arguments]))
+                record = builder.alloca(fields)
+            record.type = POINTER  # vprintf is declared once, for records of every type
             forms[form] = _text(context, f"pid (%d, %d, %d) {form}\n"), record
         text, record = forms[form]
         with builder.if_then(when):
             for index, argument in enumerate(arguments):
-                builder.store(argument, builder.gep(record, [I32(0), I32(index)]))
-            llvm.call(builder, "vprintf", I32, text, builder.bitcast(record, POINTER))
+                builder.store(argument, builder.gep(record, [I32(0), I32(index)], source_etype=fields))
+            llvm.call(builder, "vprintf", I32, text, record)
 
     if not op.operands:
         line(thread.is_first(range(len(context.team.radices))), "%s", [prefix])
