@@ -20,6 +20,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.points import Point
+from torch_tiles.codegen.cpu.scratch import CACHE_LINE
 from torch_tiles.codegen.cpu.strides import Stride, stride_of
 from torch_tiles.codegen.llvm import I1, I32, I64
 from torch_tiles.ir import DType, ElementType, Op, Value
@@ -90,6 +91,12 @@ class Accesses:
             self.write(tiles.at(pointer, point.first), dtype, stride.step, numbers)
 
         self._by_mask(stride, mask, point, all_lanes, lambda: None, some_lanes)
+
+    def prefetch(self, pointer: Value, point: Point, ahead: int) -> None:
+        start, size = self.tiles.at(pointer, point.first), pointer.dtype.itemsize
+        for offset in range(0, (point.lanes or 1) * size, CACHE_LINE):
+            address = self._moved(start, llvm.I8, ahead * size + offset)
+            llvm.call(self.builder, "llvm.prefetch.p0", llvm.VOID, address, I32(0), I32(2), I32(1))  # read, to L2, data
 
     def _by_mask(self, stride: Stride, mask: Value | None, point: Point, on: Emit, off: Emit, mixed: Emit) -> ll.Value:
         guards, first_on = list(stride.guards), None

@@ -31,6 +31,7 @@ class Nest:
     extents: Shape
     axis: int | None  # that its reductions run along
     tasks: list[Task]
+    prefetches: list[tuple[Value, int]] = field(default_factory=list)  # pointers, and how many elements past them
 
 
 def emit_nest(tiles: Tiles, recipes: Recipes, nest: Nest) -> None:
@@ -40,7 +41,8 @@ def emit_nest(tiles: Tiles, recipes: Recipes, nest: Nest) -> None:
     reductions = [task.op for task in nest.tasks if task.op and task.kind == "reduce"]
 
     def body(point: Point) -> None:
-        # Reductions read their operands first, since a copy may overwrite them.
+        for pointer, ahead in nest.prefetches:
+            tiles.accesses.prefetch(pointer, point, ahead)
         for task in nest.tasks:
             if task.op and task.kind == "store":
                 tiles.accesses.store(task.op, point)

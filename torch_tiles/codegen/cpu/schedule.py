@@ -15,6 +15,7 @@ from collections.abc import Hashable, Sequence
 
 from torch_tiles.codegen.cpu.nests import Nest, Task, emit_nest
 from torch_tiles.codegen.cpu.points import axes_of, extents_of
+from torch_tiles.codegen.cpu.prefetch import plan_prefetches
 from torch_tiles.codegen.cpu.recipes import WORTH_KEEPING, Recipe, Recipes
 from torch_tiles.codegen.cpu.scratch import Buffer
 from torch_tiles.codegen.cpu.tiles import Tiles
@@ -100,6 +101,7 @@ class Schedule:
 
     def flush(self) -> None:
         nests, self._nests = self._nests, []
+        plan_prefetches(self.tiles, self.recipes, nests, self._promised)
         self._promised.clear()
         for nest in nests:
             nest.tasks[:0] = [Task("keep", [value]) for value in self._wanted_again(nest)]
