@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.emulator.harness import aligned, emulate, kernel
+from tests.emulator.idioms import IDIOMS
 from torch_tiles.emulator import Buffer, Program
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError
 
@@ -89,10 +90,17 @@ def test_division_by_zero_faults_where_its_result_matters(use, matters):
         assert emulate(ptx, 1, x=words())["x"][[0, 63]].tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("work", ["", "ld.volatile.global.b32 %r0, [%x];"])
+@pytest.mark.parametrize("work", ["", "ld.volatile.global.b32 %r0, [%x]; add.u32 %r1, %r1, 1;"])
 def test_an_endless_loop_ends_at_the_step_limit(work):
     with pytest.raises(KernelFault, match="step limit of 1,000 instructions"):
         emulate(kernel(f"again: {work} bra again;"), 300, x=words(), options={"step_limit": 1000})
+
+
+def test_waiting_for_a_block_that_cannot_start_is_a_deadlock(monkeypatch):
+    monkeypatch.setattr("torch_tiles.emulator.program.RESIDENT_THREADS", 256 * 64)
+    idiom = IDIOMS["flag from the last block"]
+    with pytest.raises(KernelFault, match=r"deadlock.*\n.*\n  at ld\.acquire"):
+        emulate(idiom.ptx, idiom.blocks, **idiom.arrays)
 
 
 def test_a_fault_names_its_kernel_line_program_and_thread(tmp_path):

@@ -149,3 +149,11 @@ def test_ldmatrix_and_mma_multiply_row_major_matrices():
     a, b = both = np.random.default_rng(0).integers(-8, 8, (2, 16, 16)).astype(np.float16)
     result = emulate(kernel(body, "a x"), 1, a=both, x=np.zeros((16, 16), np.float32))["x"]
     np.testing.assert_array_equal(result, a @ b + 1)
+
+
+@pytest.mark.parametrize(("scale", "kept"), [(1.0, True), (2.0**-140, False)])
+def test_contended_float_atomics_add_in_turn_and_flush_subnormals(scale, kept):
+    terms = (np.random.default_rng(0).random(128) * scale).astype(np.float32)
+    body = "ld.global.f32 %r0, [%y_i]; atom.global.add.f32 %r1, [%x], %r0; st.global.f32 [%y_i], %r1;"
+    result = emulate(kernel(body, "x y"), 2, x=np.zeros(1, np.float32), y=terms)
+    np.testing.assert_array_equal([*result["y"], *result["x"]], [0, *np.cumsum(terms) * kept])

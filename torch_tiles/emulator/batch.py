@@ -7,6 +7,7 @@ changed in place. Arithmetic is done for every thread, and kept for those that a
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ from torch_tiles.emulator.kernel import UNSIGNED, Array, Fault
 from torch_tiles.emulator.launch import Launch
 from torch_tiles.emulator.memory import LocalMemory, Place, SharedMemory, Spaces
 from torch_tiles.emulator.poison import Poison
+from torch_tiles.errors import KernelFault
 
 UNSET = np.zeros(1, np.uint64)
 POLLS_PER_TURN = 8  # After this many fruitless rounds of polling, other batches get to run.
@@ -52,7 +54,7 @@ class Batch:
             SharedMemory(span.start, len(span), kernel.static_shared_bytes + launch.shared_bytes, self.ordering),
             LocalMemory(span.start * self.block_size, self.size, kernel.local_bytes),
         )
-        self.poison = Poison(self)
+        self.poison = Poison(weakref.proxy(self))  # A cycle would keep finished batches in memory.
         self.copies: list[tuple[Array, int, Place]] = []  # Asynchronous ones in flight: groups, width, destination.
         self.alive = self.mask = np.ones(self.size, bool)
         self.living = self.count = self.size  # `mask` and `count` tell the threads that are running.
@@ -120,10 +122,13 @@ class Batch:
         for slot in slots:
             self.registers[slot] = np.array([time.time_ns()], np.uint64)
 
-    def run(self) -> Iterator[None]:
-        """Run all threads to their end, yielding whenever they seem to wait for another batch."""
+    def run(self) -> Iterator[KernelFault | None]:
+        """Run all threads to their end, yielding whenever they seem to wait for another batch.
+
+        If nothing at all has changed since the last turn, yield the fault to raise should no other batch help.
+        """
         try:
-            polls, living = 0, self.living
+            polls, living, before = 0, self.living, None
             while self.ready:
                 rank = min(self.ready)
                 self._run_block(self.blocks[rank], self.ready.pop(rank))
@@ -131,7 +136,9 @@ class Batch:
                     self.ready, self.polling = self.polling, {}
                     polls, living = (polls + 1 if living == self.living else 0), self.living
                     if polls and polls % POLLS_PER_TURN == 0:
-                        yield
+                        state = self._state()
+                        yield self._deadlock() if state == before else None
+                        before = state
             if self.waiting:
                 rank = min(self.waiting)
                 self.instruction = self.blocks[rank].instructions[0]
@@ -215,6 +222,17 @@ class Batch:
         for rank, mask in self.waiting.items():
             _join(self.ready, rank, mask)
         self.waiting = {}
+
+    def _state(self) -> tuple[object, ...]:
+        masks = [{rank: mask.tobytes() for rank, mask in groups.items()} for groups in (self.ready, self.waiting)]
+        arrays = (*self.registers, self.memory.shared.data, self.memory.local.data)
+        return self.launch.memory.changes, masks, [array.tobytes() for array in arrays]
+
+    def _deadlock(self) -> KernelFault:
+        rank = min(self.ready)
+        thread = self.all_threads[self.ready[rank].argmax()]
+        fault = Fault("deadlock: every running program waits for memory that none will change", thread)
+        return self.launch.error(fault, self.blocks[rank].polls or self.instruction)
 
     def _stranded(self, mask: Array) -> Fault:
         first = int(mask.argmax())

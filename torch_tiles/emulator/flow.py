@@ -29,7 +29,7 @@ class BasicBlock:
     successors: list[BasicBlock] = field(default_factory=list)
     rank: int = 0
     gate: Callable[[Batch, Array], Array] | None = None  # Holds threads until the first instruction may run.
-    polls: bool = False  # Heads a loop that may wait for other threads, which must then get their turn.
+    polls: Instruction | None = None  # If it heads a loop that may wait for other threads: what the loop reads.
     steps: list[tuple[Instruction, Step, list[int]]] = field(default_factory=list)  # With the slots that die there.
     expired: list[int] = field(default_factory=list)  # Slots that are dead once all threads have come this far.
 
@@ -39,7 +39,8 @@ def build_blocks(kernel: Kernel) -> list[BasicBlock]:
     loops = _loops(blocks)
     headers = defaultdict(list)
     for header, body in loops.items():
-        header.polls = any(_polls(instruction) for block in body for instruction in block.instructions)
+        instructions = (each for block in sorted(body, key=lambda block: block.rank) for each in block.instructions)
+        header.polls = next(filter(_polls, instructions), None)
         for block in body:
             headers[block].append(header.rank)
     blocks.sort(key=lambda block: (*sorted(headers[block]), block.rank))

@@ -98,6 +98,7 @@ class GlobalMemory:
             end = max(end, buffer.address + buffer.nbytes)
         self.storages = [Storage(group) for group in groups]
         self.starts = np.array([storage.start for storage in self.storages], np.int64)
+        self.changes = 0  # Counts the instructions that may have changed it.
         self.pointed_at: dict[int | None, Storage] = {}
         for index, (parameter, argument) in enumerate(zip(kernel.parameters, arguments, strict=True)):
             address = int.from_bytes(argument, "little")

@@ -16,7 +16,7 @@ from torch_tiles.emulator.launch import MULTIPROCESSORS, Launch
 from torch_tiles.emulator.memory import Buffer
 from torch_tiles.emulator.parser import parse
 from torch_tiles.emulator.pointers import trace_pointers
-from torch_tiles.errors import LaunchError
+from torch_tiles.errors import KernelFault, LaunchError
 
 DEFAULT_STEP_LIMIT = 5_000_000
 BATCH_THREADS = 8192  # Enough to hide NumPy's cost per call, while a register still fits the cache.
@@ -51,12 +51,16 @@ class Program:
         size = max(1, fitting // launch.cluster_size) * launch.cluster_size
         blocks = range(math.prod(grid))
         unstarted = deque(blocks[start : start + size] for start in blocks[::size])
-        running: deque[Iterator[None]] = deque()
+        running: list[Iterator[KernelFault | None]] = []
         with np.errstate(all="ignore"):
+            # A batch runs to its end unless it waits for another. Then one more starts, and all take turns.
             while unstarted or running:
                 if unstarted and len(running) * size * launch.block_size < RESIDENT_THREADS:
                     running.append(Batch(launch, self._blocks, self._registers, unstarted.popleft()).run())
-                running = deque(batch for batch in running if next(batch, True) is None)
+                outcomes = [next(batch, False) for batch in running]
+                if all(outcomes) and isinstance(outcomes[0], KernelFault):
+                    raise outcomes[0]
+                running = [batch for batch, outcome in zip(running, outcomes, strict=True) if outcome is not False]
 
     def _check(self, grid: Dim3, arguments: Sequence[bytes]) -> None:
         kernel = self._kernel

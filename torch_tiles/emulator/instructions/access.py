@@ -66,6 +66,7 @@ def synchronize(batch: Batch, form: Form, access: Access, place: Place, writes: 
     region, ordering, reads = place.region, batch.ordering, form.opcode != "st"
     if not region.shadow:
         return
+    batch.launch.memory.changes += isinstance(region, Storage) and bool(changes.any())
     order = form.pick(ORDERS)
     acquires, releases = order in ("acquire", "acq_rel"), order in ("release", "acq_rel")
     if acquires or releases or batch.launch.kernel.has_fence:
@@ -101,6 +102,7 @@ def deposit(batch: Batch, access: Access, place: Place, values: Array, asynchron
     if not place.region.shadow:
         place.region.items(access.width)[place.offsets // access.width] = values
         return
+    batch.launch.memory.changes += isinstance(place.region, Storage)
     try:
         place.region.shadow.write(place.offsets, access.width, place.threads, values, asynchronous)
     except Conflict as conflict:
@@ -149,7 +151,7 @@ def _load(form: Form, instruction: Instruction) -> Step:
         for index, slot in enumerate(outputs):
             batch.write_running(slot, values[index :: len(outputs)])
         for place in places if batch.poison.active else ():
-            batch.poison.load(place, len(outputs), dtype.itemsize)
+            batch.poison.load(place, dtype.itemsize)
 
     return step
 

@@ -44,13 +44,24 @@ def _update(form: Form, is_global: bool) -> Function:
     return lambda old, value: add(old, value).view(old.dtype)
 
 
-def _in_turn(cells: Array, indices: Array, update: Function, operands: list[Array]) -> tuple[Array, Array]:
+def _in_turn(
+    cells: Array, indices: Array, update: Function, operands: list[Array], likely: Function
+) -> tuple[Array, Array]:
     """Update the cells in the order given, and give each update's old and new value."""
     old, new = np.empty(indices.size, cells.dtype), np.empty(indices.size, cells.dtype)
     order = np.argsort(indices, kind="stable")
     ranked = indices[order]
     # A cell's first update is made in the first round, its second in the second, and so on.
     rounds = np.arange(indices.size) - np.searchsorted(ranked, ranked)
+    starts = np.flatnonzero(rounds == 0)
+    if isinstance(likely, np.ufunc) and starts.size < rounds.max():
+        # Few cells with many updates: NumPy scans each at once, which stands unless the GPU would round otherwise.
+        for run in np.split(order, starts[1:]):
+            totals = likely.accumulate(np.append(cells[indices[run[0]]], operands[0][run]), dtype=cells.dtype)
+            old[run], new[run] = totals[:-1], totals[1:]
+        if update(old, operands[0]).tobytes() == new.tobytes():
+            cells[indices] = new
+            return old, new
     for turn in np.split(order[np.argsort(rounds, kind="stable")], np.cumsum(np.bincount(rounds))[:-1]):
         places = indices[turn]
         old[turn] = before = cells[places]
@@ -73,7 +84,8 @@ def _atomic(form: Form, instruction: Instruction) -> Step:
             for index, parts in enumerate(results):
                 operands = [value[place.chosen] for value in (values if length == 1 else [values[index]])]
                 update = updates[isinstance(place.region, Storage)]
-                old, new = _in_turn(cells, place.offsets // dtype.itemsize + index, update, operands)
+                indices = place.offsets // dtype.itemsize + index
+                old, new = _in_turn(cells, indices, update, operands, UPDATES[form.pick(UPDATES)])
                 changes |= old.view(bits) != new.view(bits)
                 parts.append(old)
             writes = old == operands[0] if "cas" in form else np.ones_like(changes)

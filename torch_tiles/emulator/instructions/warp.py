@@ -59,8 +59,6 @@ def _shuffle(form: Form, instruction: Instruction) -> Step:
         batch.write(instruction.outputs[0], batch.read_all(value, U32).take(indices))
         for slot in instruction.outputs[1:]:
             batch.write(slot, np.broadcast_to(valid, (batch.size // WARP, WARP)).ravel())
-        if (marks := batch.poison.of(value)).size > 1:
-            batch.poison.result = marks[indices]
 
     return step
 
