@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import fx
 
-from torch_tiles import torch_internals
 from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import parse_settings
+from torch_tiles.torch_internals import compilation
+from torch_tiles.torch_internals import ops as op_info
 
 
 def compile_graph(
@@ -28,5 +29,5 @@ def through_autograd(
     graph: fx.GraphModule, example_inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], CompiledGraph]
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
-    partition = torch_internals.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
-    return torch_internals.aot_compile(graph, example_inputs, compiler, decompositions(), partition)
+    partition = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
+    return compilation.aot_compile(graph, example_inputs, compiler, decompositions(), partition)

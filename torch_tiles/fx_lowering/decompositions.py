@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_tiles import torch_internals
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, aten, is_library_call
+from torch_tiles.torch_internals import ops as op_info
 
 _BEYOND_CORE = (
     aten._native_batch_norm_legit,
@@ -39,8 +39,8 @@ def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    whole = {overload for op in _KEPT_WHOLE for overload in torch_internals.overloads_of(op)}
-    table = torch_internals.standard_decompositions(_BEYOND_CORE)
+    whole = {overload for op in _KEPT_WHOLE for overload in op_info.overloads_of(op)}
+    table = op_info.standard_decompositions(_BEYOND_CORE)
     table = {
         op: rule
         for op, rule in table.items()

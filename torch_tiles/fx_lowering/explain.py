@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tiles import torch_internals
 from torch_tiles.fx_lowering.backend import through_autograd
+from torch_tiles.fx_lowering.launches import PRELUDE, Launch
 from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import parse_settings
-from torch_tiles.fx_lowering.schedule import PRELUDE, Launch, Schedule
+from torch_tiles.fx_lowering.schedule import Schedule
 from torch_tiles.runtime import CompiledKernel, Target
+from torch_tiles.torch_internals import compilation
 
 
 class Kernel:
@@ -109,7 +110,7 @@ def _recording_backend(
         compiled.append(CompiledGraph(aten_graph, settings))
         return compiled[-1]
 
-    with torch_internals.backward_compiled_eagerly():
+    with compilation.backward_compiled_eagerly():
         function = through_autograd(graph, example_inputs, compiler)
 
     def run(*args: Any) -> Any:
@@ -124,7 +125,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     graphs: dict[CompiledGraph, None] = {}
     token = _graphs_run.set(graphs)
     try:
-        with torch_internals.unlimited_recompiles():
+        with compilation.unlimited_recompiles():
             torch.compile(function, backend=_recording_backend, dynamic=False)(*args, **kwargs)
     finally:
         _graphs_run.reset(token)

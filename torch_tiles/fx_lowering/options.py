@@ -10,6 +10,8 @@ from typing import Any
 @dataclass(frozen=True)
 class Settings:
     round_every_op: bool = False  # 16-bit results are rounded after each op, as in eager, even inside a kernel
+    eager_random: bool = False  # random numbers are drawn by PyTorch, and so match eager's
+    autotune: bool = False  # a few neighbouring plans are timed at a kernel's first launch
 
 
 _MODES: dict[str, dict[str, bool]] = {"default": {}}

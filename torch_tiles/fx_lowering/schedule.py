@@ -1,80 +1,19 @@
-"""The kernels that compute one nest. They are planned, written and compiled when a launch first needs them."""
+"""Binds a nest's kernels to the sizes and the device of a launch, compiling them on first need."""
 
 from __future__ import annotations
 
-import hashlib
-import linecache
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import sympy
 import torch
 
-import torch_tiles.language as tl
-from torch_tiles.fx_lowering.loops.index import Quotient
-from torch_tiles.fx_lowering.loops.program import Buffer, Nest
+from torch_tiles.fx_lowering.launches import Launch, NestKernels
+from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
-from torch_tiles.fx_lowering.planning.footprint import Footprint
-from torch_tiles.fx_lowering.planning.plan import Plan
-from torch_tiles.fx_lowering.planning.planner import choose_plan, row_fits
-from torch_tiles.fx_lowering.planning.stages import Stage, halves, needs_wide_indices, stage_for
-from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
-from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
+from torch_tiles.runtime import Target
 
-ALIGNMENT = 16
-PRELUDE = """import torch_tiles as tt
-import torch_tiles.language as tl
-from torch_tiles.kernels import blocks
-from torch_tiles.language.extra import libdevice
-
-"""
 _MOST_REMEMBERED_SIZES = 4096
-
-
-@cache
-def _kernel_function(text: str, name: str) -> JITFunction:
-    """Kernels with the same source, as in the layers of a model, are one function and compile once."""
-    source = f"{PRELUDE}\n{text}"
-    path = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    namespace: dict[str, Any] = {"__name__": name}
-    exec(compile(source, path, "exec"), namespace)
-    return namespace[name]
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One kernel at given sizes."""
-
-    source: KernelSource
-    plan: Plan
-    sizes: SizeValues
-    workspace: tuple[Buffer, ...]
-
-    @property
-    def programs(self) -> int:
-        return self.plan.programs(self.sizes)
-
-    @property
-    def options(self) -> Options:
-        return Options(self.plan.num_warps, self.plan.num_ctas, enable_fp_fusion=False)
-
-    def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
-        source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
-        parameters = [Parameter(name, integer, _divisor(self.sizes(size))) for name, size in source.sizes.items()]
-        for name, buffer in source.buffers.items():
-            divisor = buffer.dtype.itemsize if misaligned and not buffer.aligned else ALIGNMENT
-            alone = not any(other.aliases for other in source.buffers.values())
-            parameters.append(Parameter(name, tl.pointer_type(dtype_of(buffer.dtype)), divisor, alone))
-        parameters += [Parameter(name, dtype_of(scalar.dtype)) for name, scalar in source.scalars.items()]
-        function = _kernel_function(source.text(commented=False), source.name)
-        return function.specialize({parameter.name: parameter for parameter in parameters}, self.options, target)
-
-
-def _divisor(number: int) -> int:
-    return min(number & -number or ALIGNMENT, ALIGNMENT)
 
 
 class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
@@ -82,25 +21,8 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
 
     def __init__(self, nest: Nest) -> None:
         super().__init__()
-        self.nest, self.symbols = nest, _symbols_of(nest)
-        self._written: dict[tuple[Nest, Plan], tuple[Stage, KernelSource]] = {}
-        self._halves: list[Nest] = []
-
-    def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
-        nests, footprint = [self.nest], Footprint.of(self.nest, sizes)
-        if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
-            nests = self._halves = self._halves or halves(self.nest, footprint.row_axes)
-        return [launch for nest in nests for launch in self._launches_of(nest, target, sizes)]
-
-    def _launches_of(self, nest: Nest | None, target: Target, sizes: SizeValues) -> Iterator[Launch]:
-        while nest is not None:
-            plan = replace(choose_plan(Footprint.of(nest, sizes), target), wide=needs_wide_indices(nest, sizes))
-            if (nest, plan) not in self._written:
-                stage = stage_for(nest, plan)
-                self._written[nest, plan] = stage, write_kernel(stage, plan)
-            stage, source = self._written[nest, plan]
-            yield Launch(source, plan, sizes, stage.workspace)
-            nest = stage.finish
+        self.nest, self.kernels = nest, NestKernels(nest)
+        self.symbols, self.launches = self.kernels.symbols, self.kernels.launches
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
         target, misaligned, *values = key
@@ -135,14 +57,3 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
                 launch(*[values[place] for place in pick])
 
         return run
-
-
-def _symbols_of(nest: Nest) -> list[sympy.Symbol]:
-    sizes = [axis.size for axis in nest.axes]
-    pending = [expr.index for expr in nest.exprs if expr.index is not None]
-    while pending:
-        index = pending.pop()
-        sizes += [index.constant, *index.terms.values()]
-        sizes += [atom.divisor if isinstance(atom, Quotient) else atom.size for atom in index.terms]
-        pending += [atom.numerator for atom in index.terms if isinstance(atom, Quotient)]
-    return sorted({symbol for size in sizes if type(size) is not int for symbol in size.free_symbols}, key=str)

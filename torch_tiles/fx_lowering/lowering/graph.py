@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_tiles import torch_internals
 from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Opaque, Origin, Program, View
@@ -29,6 +28,7 @@ from torch_tiles.fx_lowering.lowering.registry import (
 )
 from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded, why_not_plain
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.torch_internals import ops as op_info
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REMEMBERED_ORIGINS = 12
@@ -55,14 +55,14 @@ def _symbols(meta: Any) -> set[sympy.Symbol]:
 
 def _origin(node: fx.Node) -> Origin:
     op = getattr(node.target, "overloadpacket", node.target)
-    return Origin(node.name, getattr(op, "__name__", node.name).strip("_"), torch_internals.source_line(node))
+    return Origin(node.name, getattr(op, "__name__", node.name).strip("_"), op_info.source_line(node))
 
 
 class _Walker:
     def __init__(self, module: fx.GraphModule, settings: Settings) -> None:
         self.module = module
         inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self.program = Program(hints=torch_internals.size_hints(inputs))
+        self.program = Program(hints=op_info.size_hints(inputs))
         self.hinted = self.program.hinted()
         self.cx = Context(self.program, find_demands(module.graph, self.hinted), settings)
         self.known_symbols = _symbols(inputs)
@@ -94,7 +94,7 @@ class _Walker:
             return self._settled(args[0][args[1]])
         if not _symbols(meta) <= self.known_symbols:
             return self._call(args, kwargs, "its size depends on data")
-        if isinstance(meta, (*_SYMBOLIC, int, float)) and not torch_internals.has_side_effect(node.target):
+        if isinstance(meta, (*_SYMBOLIC, int, float)) and not op_info.has_side_effect(node.target):
             return _number(meta)
         try:
             return self._settled(self._lower(tuple(args), dict(kwargs), tensors))
@@ -211,7 +211,7 @@ class _Walker:
         cx, target = self.cx, self.cx.node.target
         assert callable(target)
         host_args, host_kwargs = self._for_host((tuple(args), dict(kwargs)))
-        written, aliased = torch_internals.written_and_aliased(target, host_args, host_kwargs)
+        written, aliased = op_info.written_and_aliased(target, host_args, host_kwargs)
         mutated = tuple(view.buffer for view in tree_leaves(written) if isinstance(view, View))
         for buffer in mutated:
             cx.before_write(buffer)
@@ -232,7 +232,7 @@ class _Walker:
             isinstance(v, View | Buffer) for v in tree_leaves((host_args, result))
         )
         call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if expected else reason, mutated)
-        call.ordered = torch_internals.has_side_effect(target)
+        call.ordered = op_info.has_side_effect(target)
         call.barrier, call.is_library = bool(new_symbols), is_library_call(target)
         self.program.steps.append(call)
         return tree_map(value, cx.result, result)

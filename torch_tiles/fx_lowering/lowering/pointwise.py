@@ -26,7 +26,7 @@ from torch_tiles.fx_lowering.loops.expr import (
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import AnyRule, Rule, Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, operand, rounded
-from torch_tiles.torch_internals import schema_of
+from torch_tiles.torch_internals.ops import schema_of
 
 _NUMERIC_TYPES = ("Tensor", "number", "Optional[Tensor]", "Optional[number]")
 

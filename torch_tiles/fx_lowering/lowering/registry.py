@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_tiles.torch_internals import OpOverload, overloads_of, schema_of
+from torch_tiles.torch_internals.ops import OpOverload, overloads_of, schema_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Rule = Callable[..., Any]

@@ -20,7 +20,7 @@ _MOST_WARPS = 16
 def choose_plan(footprint: Footprint, target: Target) -> Plan:
     planner = _Planner(footprint, budget_of(target))
     if not footprint.folded:
-        return planner.transposing() or planner.pointwise()
+        return (len(footprint.axes) > 1 and planner.transposing()) or planner.pointwise()
     if len(footprint.folded) == 2:
         return planner.rows_and_columns()
     return planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns()

@@ -9,11 +9,12 @@ from typing import Any
 import sympy
 import torch
 
-from torch_tiles import torch_internals
 from torch_tiles.errors import CompilationError
+from torch_tiles.fx_lowering.launches import ALIGNMENT
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
-from torch_tiles.fx_lowering.schedule import ALIGNMENT, Schedule
+from torch_tiles.fx_lowering.schedule import Schedule
 from torch_tiles.runtime import Target
+from torch_tiles.torch_internals import compilation
 
 
 def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
@@ -34,7 +35,7 @@ class HostWriter:
             "math": math,
             "conform": conform,
             "empty_strided": torch.empty_strided,
-            "reinterpret": torch_internals.reinterpret_tensor,
+            "reinterpret": compilation.reinterpret_tensor,
             **{buffer.name: tensor for buffer, tensor in program.constants.items()},
         }
         self._global_names: dict[int, str] = {}
@@ -77,7 +78,7 @@ class HostWriter:
             case sympy.Basic():
                 if missing := value.free_symbols - self._defined:
                     raise CompilationError(f"internal error: no input or result gives the value of {missing}")
-                return torch_internals.python_code(value)
+                return compilation.python_code(value)
             case list():
                 return f"[{', '.join(map(self._code, value))}]"
             case tuple():

@@ -1,21 +1,18 @@
-"""All use of PyTorch's private and experimental API. Heavy modules are imported only when a graph is compiled."""
+"""What PyTorch knows of ops and graphs."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 OpOverload = torch._ops.OpOverload
-reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -69,22 +66,6 @@ def size_hints(inputs: Iterable[Any]) -> dict[Any, int]:
     return {node.expr: int(node.hint) for node in nodes if node.expr.is_Symbol and node.hint is not None}
 
 
-def python_code(expr: Any) -> str:
-    """A sympy expression, with PyTorch's own functions in it, as Python that needs `math` and `torch`."""
-    from torch.utils._sympy.printers import PythonPrinter
-
-    return PythonPrinter().doprint(expr)
-
-
-def outside_tracing() -> AbstractContextManager[Any]:
-    """Makes tensors real again while a compiler is called under fake mode."""
-    return _disable_current_modes()
-
-
-def mark_boxed(function: Any) -> None:
-    function._boxed_call = True
-
-
 def standard_decompositions(beyond_core: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
@@ -104,33 +85,3 @@ def min_cut_partitioner(fusible: Iterable[Any], recomputable: Iterable[Any]) -> 
             return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
 
     return partition
-
-
-def aot_compile(
-    graph: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    compiler: Callable[[fx.GraphModule], Any],
-    decompositions: Mapping[Any, Callable[..., Any]],
-    partition: Callable[..., Any],
-) -> Callable[..., Any]:
-    from torch._dynamo.backends.common import aot_autograd
-
-    backend = aot_autograd(
-        fw_compiler=lambda aten_graph, inputs: compiler(aten_graph),
-        decompositions=decompositions,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    return backend(graph, example_inputs)
-
-
-def backward_compiled_eagerly() -> AbstractContextManager[Any]:
-    from torch._functorch import config
-
-    return config.patch(force_non_lazy_backward_lowering=True)
-
-
-def unlimited_recompiles() -> AbstractContextManager[Any]:
-    from torch._dynamo import config
-
-    return config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
