@@ -17,10 +17,10 @@ import torch
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, types
 from torch_tiles.language.constants import unwrap
-from torch_tiles.runtime import torch_internals
 from torch_tiles.runtime.arguments import Reinterpreted
 from torch_tiles.runtime.binder import OPTION_DEFAULTS
 from torch_tiles.runtime.grid import padded_grid
+from torch_tiles.torch_internals import compilation, launching
 
 if TYPE_CHECKING:
     from torch_tiles.runtime.launchable import Launchable
@@ -75,10 +75,10 @@ def _encode(value: Any, fixed: bool) -> tuple[str, Any]:
     if isinstance(value, Reinterpreted):
         return "tensor", (value.base.dtype, value.dtype.name)
     if isinstance(value, (bool, torch.SymBool)):
-        return "plain", torch_internals.fix_value(value)
+        return "plain", launching.fix_value(value)
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        if fixed or torch_internals.has_one_value(value):
-            return "plain", torch_internals.fix_value(value)
+        if fixed or launching.has_one_value(value):
+            return "plain", launching.fix_value(value)
         return "int" if isinstance(value, (int, torch.SymInt)) else "float", None
     if isinstance(value, (tuple, list)):
         return "tuple", tuple([_encode(unwrap(item), True) for item in value])
@@ -92,7 +92,8 @@ def _encode(value: Any, fixed: bool) -> tuple[str, Any]:
 def _decode(kind: str, detail: Any) -> Any:
     """The constant, or an example of an operand that tells the compiler nothing but its type."""
     if kind == "tensor":
-        return _as_declared(torch_internals.example_tensor(detail[0]), detail[1])
+        with compilation.outside_tracing():
+            return _as_declared(torch.empty(0, dtype=detail[0], device="cpu"), detail[1])
     if kind in ("int", "float"):
         return 3 if kind == "int" else 0.0
     if kind == "tuple":
@@ -156,7 +157,7 @@ class _Site:
         self.traces = traces
 
 
-@torch_internals.run_at_trace_time
+@launching.run_at_trace_time
 def _register_site(token: str, layout: Layout, candidates: tuple[Layout, ...]) -> tuple[str, tuple[str, ...]]:
     site = _Site(_kernels[token], layout, candidates)
     written = tuple(sorted(site.written))

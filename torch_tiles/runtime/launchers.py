@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_tiles.ir import ElementType, Parameter, types
-from torch_tiles.runtime import driver, torch_internals
+from torch_tiles.runtime import driver
 from torch_tiles.runtime.launch_stub import PACKET_HEADER, launch_stub
 from torch_tiles.runtime.source import define
 from torch_tiles.runtime.target import emulation
+from torch_tiles.torch_internals import launching
 
 if TYPE_CHECKING:
     from torch_tiles.codegen.cpu import CpuKernel
@@ -63,7 +64,7 @@ def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Paramete
         packed=True,
         stub=launch_stub(),
         pack=struct.Struct(PACKET_HEADER + "".join(_slot_format(parameter.type) for parameter in parameters)).pack,
-        current_stream=torch_internals.current_stream_getter(),
+        current_stream=launching.current_stream_getter(),
         failure=driver.failure,
         action=f"launching {kernel.name} on cuda:{device_index} with grid ",
     )

@@ -57,28 +57,3 @@ def unlimited_recompiles() -> AbstractContextManager[Any]:
     from torch._dynamo import config
 
     return config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
-
-
-def current_stream_getter() -> Callable[[int], int]:
-    """A function from a device index to its current stream's handle, which builds no Stream object."""
-    return torch._C._cuda_getCurrentRawStream
-
-
-def run_at_trace_time(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
-    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return fn
-
-
-def has_one_value(number: Any) -> bool:
-    """Whether a number that is being traced is the same in every run of the graph."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return has_static_value(number)
-
-
-def fix_value(number: Any) -> Any:
-    """The present value of a number that is being traced. The graph is compiled again when it changes."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-    return guard_scalar(number)
