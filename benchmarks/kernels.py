@@ -21,11 +21,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch_tiles.fx_lowering.backend import compile_graph
 
 from benchmarks import report
 from benchmarks.timing import DEVICE, count_launches, device_name, microseconds, use_side_stream
 from benchmarks.workloads import WORKLOADS, Inputs
+from torch_tiles.fx_lowering.backend import compile_graph
 
 BACKENDS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda fn: fn,

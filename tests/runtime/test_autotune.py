@@ -143,3 +143,10 @@ def test_do_bench_reports_milliseconds():
 def test_do_bench_waits_for_the_gpu(gpu):
     x = torch.zeros(2**28, device=gpu)
     assert tt.testing.do_bench(x.neg_, return_mode="min") > 2 * x.nbytes / 20e9  # no memory moves 20 TB/s
+
+
+def test_a_users_own_timer_decides():
+    times = [2, 3, 1]
+    kernel = tuned(do_bench=lambda call, quantiles: [times.pop(0)] * len(quantiles))
+    kernel[blocks](torch.zeros(8), 8)
+    assert kernel.best_config is CONFIGS[2]

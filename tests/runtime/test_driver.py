@@ -10,7 +10,8 @@ import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.runtime.fake_driver import ATTRIBUTE, STATUS, FakeDriver, Launch
 from tests.runtime.samples import increment, put
-from torch_tiles.runtime import Target, driver, launch_stub, torch_internals
+from torch_tiles.runtime import Target, driver, launch_stub
+from torch_tiles.torch_internals import launching
 
 STREAM = 0x7F00_0000_3000
 
@@ -23,7 +24,7 @@ def fake(monkeypatch):
 
     stand_in = FakeDriver()
     monkeypatch.setattr(driver, "api", lambda: stand_in)
-    monkeypatch.setattr(torch_internals, "current_stream_getter", lambda: lambda index: STREAM + index)
+    monkeypatch.setattr(launching, "current_stream_getter", lambda: lambda index: STREAM + index)
     forget()
     yield stand_in
     forget()

@@ -161,3 +161,13 @@ triple.register_autograd(lambda ctx, grad: triple(grad))
 def test_a_custom_op_passes_opcheck(device):
     results = torch.library.opcheck(triple, (torch.randn(100, device=device, requires_grad=True),))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_a_launch_in_a_frame_that_dynamo_gives_up_on():
+    def fn(x):
+        for _ in range(3):
+            torch._dynamo.graph_break()
+            increment[blocks](x, x.numel(), BLOCK=4)
+        return x * 2
+
+    assert torch.compile(fn, backend="aot_eager")(torch.zeros(6)).eq(6).all()

@@ -228,3 +228,13 @@ def test_specialize_compiles_from_descriptions(device):
 def test_grid_arithmetic():
     assert [tt.cdiv(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
     assert [tt.next_power_of_2(n) for n in (1, 2, 3, 1024, 1025)] == [1, 2, 4, 1024, 2048]
+
+
+def test_grid_arithmetic_works_on_constants_inside_a_kernel():
+    @tt.jit
+    def sizes(out, N: tl.constexpr):
+        tl.store(out + tl.arange(0, tt.next_power_of_2(N)), tt.cdiv(N, 2))
+
+    out = torch.zeros(9)
+    sizes[(1,)](out, 5)
+    assert out.tolist() == [3] * 8 + [0]

@@ -159,18 +159,25 @@ def _scalar_annotation(annotation: Any) -> DType | None:
 def jit(fn: Callable[..., Any]) -> JITFunction: ...
 @overload
 def jit(
-    *, do_not_specialize: Iterable[str | int] = (), do_not_specialize_on_alignment: Iterable[str | int] = ()
+    *,
+    do_not_specialize: Iterable[str | int] = (),
+    do_not_specialize_on_alignment: Iterable[str | int] = (),
+    debug: bool | None = None,
+    noinline: bool | None = None,
 ) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
     *,
     do_not_specialize: Iterable[str | int] = (),
     do_not_specialize_on_alignment: Iterable[str | int] = (),
+    debug: bool | None = None,
+    noinline: bool | None = None,
 ) -> Any:
     """Make a function of the tile language launchable.
 
     A kernel is compiled anew when an integer argument becomes or stops being 1 or a multiple of 16, and when a tensor
     becomes or stops being aligned to 16 bytes. The two lists, of names or positions, turn that off.
+    `debug` and `noinline`, from Triton, change nothing: asserts are always on, and helpers always inline.
     """
 
     def decorate(fn: Callable[..., Any]) -> JITFunction:

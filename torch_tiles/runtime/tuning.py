@@ -35,10 +35,10 @@ class Config:
 
     def all_kwargs(self) -> dict[str, Any]:
         options = {"num_warps": self.num_warps, "num_stages": self.num_stages, "num_ctas": self.num_ctas}
-        return {**options, "maxnreg": self.maxnreg, **self.kwargs}
+        return {**options, **({"maxnreg": self.maxnreg} if self.maxnreg else {}), **self.kwargs}
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.all_kwargs().items() if value is not None)
+        return ", ".join(f"{name}={value}" for name, value in self.all_kwargs().items())
 
 
 @dataclass(eq=False, repr=False)
@@ -55,6 +55,7 @@ class Autotuner(Launchable):
     post_hook: Callable[..., Any] | None
     warmup: float
     rep: float
+    do_bench: Callable[..., Any] | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.inner, Launchable):
@@ -167,6 +168,8 @@ class Autotuner(Launchable):
                 self.post_hook({**values, **config.all_kwargs()}, exception=None)
 
         def milliseconds(config: Config) -> float:
+            if self.do_bench:
+                return self.do_bench(lambda: trial(config), quantiles=(0.5, 0.2, 0.8))[0]
             return bench.do_bench(lambda: trial(config), self.warmup, self.rep, return_mode="median", device=device)
 
         try:
@@ -204,12 +207,16 @@ def autotune(
     post_hook: Callable[..., Any] | None = None,
     warmup: float | None = None,
     rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = True,
 ) -> Callable[[Launchable], Autotuner]:
     """Launch with the fastest of `configs`, chosen anew when an argument in `key`, a dtype or the device changes.
 
     Choices are kept on disk, and configurations that do not fit the device are skipped. Trial runs leave no trace in
     tensors that the kernel updates in place or that `restore_value` names; those in `reset_to_zero` are zeroed before
-    each. `warmup` and `rep` are the milliseconds spent on each configuration.
+    each. `warmup` and `rep` are the milliseconds spent on each configuration, unless `do_bench` times it instead.
+    `use_cuda_graph` and `cache_results` are accepted for kernels ported from Triton, and change nothing.
     """
     return lambda kernel: Autotuner(
         kernel,
@@ -222,4 +229,5 @@ def autotune(
         post_hook,
         5 if warmup is None else warmup,
         25 if rep is None else rep,
+        do_bench,
     )
