@@ -4,6 +4,7 @@ import linecache
 import re
 
 import pytest
+import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
@@ -18,6 +19,10 @@ PRELUDE = [
     "window = tl.make_block_ptr(p, (n,), (1,), (0,), (8,), (0,))",
 ]
 HELPERS = """
+import numpy
+
+TABLE = numpy.zeros(4)
+
 def plain(a):
     return a
 
@@ -156,7 +161,7 @@ CONTROL_FLOW = {
     "for _ in «x»:\n    pass": "cannot loop over a run-time fp32[8]",
     "for _ in «tl.static_range(n)»:\n    pass": "each bound of static_range must be a compile-time integer",
     "for _ in «tl.static_range(10**30)»:\n    pass": "more than the limit of 4096 iterations",
-    "for _ in tl.static_range(4096):\n    x += «tl.rand(0, i)»": "more than the limit of 200000 statements",
+    "for _ in tl.static_range(4096):\n    x += «tl.rand(0, i)»": "more than the limit of 100000 statements",
 }
 SYNTAX = {
     "for _ in range(n):\n    «break»": "`break` is not supported in a kernel",
@@ -179,6 +184,7 @@ SYNTAX = {
     "'é' + «sqare»": "did you mean square?",
     "«tl.lod»(p)": "did you mean load?",
     "«x.size»": "a run-time fp32[8] has no attribute 'size'",
+    "y = «TABLE»[0]": "a kernel cannot read the contents of this ndarray",
     "«plain(x)»": "plain is a plain Python function",
     "«identity(x, x)»": "cannot call identity: too many positional arguments",
     "«tl.load(p, maks=None)»": "unexpected keyword argument 'maks'",
@@ -259,6 +265,17 @@ def test_endless_recursion_is_refused(n, message):
             ping(n)
         """)
     assert message in error_of(module["ping"], n=n).message
+
+
+def test_too_much_shared_memory_is_reported_at_the_op_that_needs_it():
+    lines = [
+        "a = tl.load(p + tl.arange(0, 16)[:, None] * 4096 + tl.arange(0, 4096)[None, :])",
+        "product = tl.dot(a, a.T)",
+        "tl.store(p + tl.arange(0, 256).reshape(16, 16), product)",
+    ]
+    with pytest.raises(tt.CompilationError, match="shared memory") as caught:
+        make_kernel(["p"], lines).compile(torch.zeros(1), target="sm_90", num_warps=32)
+    assert caught.value.location.line == 4 and caught.value.hint
 
 
 def test_a_missing_name_says_so_on_the_host_too():

@@ -44,7 +44,7 @@ def test_assembly_that_does_not_assemble_is_reported_at_its_call():
     assert caught.value.location.line == 3 and caught.value.hint
 
 
-def test_the_cpu_refuses_assembly_and_points_to_the_emulator():
+def test_the_cpu_refuses_assembly():
     kernel = make_kernel(["p"], ["tl.store(p, cuda.smid())"])
     with pytest.raises(tt.CompilationError, match=r"tt\.emulate\(\)"):
         kernel.compile(torch.zeros(1, dtype=torch.int32), target="cpu")

@@ -45,6 +45,13 @@ def test_every_axis_of_awkward_shapes(device, shape, num_warps):
     check(device, {"x": x}, expected, num_warps=num_warps)
 
 
+@pytest.mark.parametrize("num_ctas", [2, 4])
+def test_reductions_cross_a_cluster(device, num_ctas):
+    x = integers(-1000, 1000, 4096)
+    expected = {"x - tl.sum(x, 0)": x - x.sum().int(), "tl.argmax(x, 0)": x.argmax().int()}
+    check(device, {"x": x}, expected, num_ctas=num_ctas)
+
+
 def test_bit_reductions_and_products(device):
     x, factors = integers(0, 2**31, 4, 50), 2.0 ** integers(-1, 2, 4, 50)
     expected = {

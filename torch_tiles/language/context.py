@@ -9,7 +9,7 @@ from typing import Any
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import Block, Builder, Op, Value
 
-MAX_STEPS = 200_000
+MAX_STEPS = 100_000
 
 
 class KernelBuilder(Builder):

@@ -51,9 +51,9 @@ def dot(
     if a.dtype != b.dtype:
         raise CompilationError(f"dot needs one dtype, not {a.dtype} and {b.dtype}", hint="cast one side with .to()")
     total_type = result_type = _accumulator_type(a.dtype)
+    if total_type == float32 and out_dtype not in (float16, float32):
+        raise ArgumentError("out_dtype", f"dot cannot give {out_dtype}", "take fp32 and cast it with .to()")
     if a.dtype == float16 or a.dtype.is_fp8():
-        if out_dtype not in (float16, float32):
-            raise ArgumentError("out_dtype", f"dot cannot give {out_dtype}", "take fp32 and cast it with .to()")
         result_type = out_dtype
     if acc is None:
         acc = zeros(shape, total_type)

@@ -16,6 +16,11 @@ MISSING_NAMES = {
     "topk": "use tl.sort and tl.gather",
     "bitonic_merge": "use tl.sort",
     "map_elementwise": "call the function on whole tiles, with tl.where for its branches",
+    "add": "use the operator +",
+    "sub": "use the operator -",
+    "mul": "use the operator *",
+    "const": "drop the annotation; which arguments a kernel writes is inferred",
+    "core": "take the name from tl itself",
     "float8e4b8": _AMD_FLOAT8,
     "float8e5b16": _AMD_FLOAT8,
 }

@@ -92,7 +92,7 @@ def test_every_overload_that_the_cpu_has(batch):
     check_overloads("cpu", [overload for overload in OVERLOADS[batch::BATCHES] if not needs_ptx(overload[0])])
 
 
-def test_the_cpu_refuses_the_rest_and_points_to_the_emulator():
+def test_the_cpu_refuses_the_rest():
     for overload in filter(lambda overload: needs_ptx(overload[0]), OVERLOADS):
         with pytest.raises(tt.CompilationError, match=r"tt\.emulate\(\)"):
             check_overloads("cpu", [overload])

@@ -1,6 +1,7 @@
 import enum
 import math
 
+import numpy
 import pytest
 import torch
 
@@ -90,6 +91,11 @@ def test_helpers(device):
 )
 def test_compile_time_expressions_follow_python(fact):
     translate(make_kernel(["n"], [f"tl.static_assert({fact})"], **globals()), n=tl.int32)
+
+
+def test_numpy_scalars_are_constants():
+    lines = ["tl.static_assert(tl.arange(0, N).shape == [4] and SCALE * 2 == 1)"]
+    translate(make_kernel(["N"], lines, SCALE=numpy.float32(0.5)), N=numpy.int64(4))
 
 
 def test_wrapped_constants_compute_on_the_host():

@@ -42,6 +42,7 @@ def kernel(p):
         ("SCALE = tl.constexpr(5)", 26),
         ("helper = other", 311),
         ("helper.fn.__code__ = other.fn.__code__", 311),
+        ("helper.fn = other.fn", 311),
         ("SHIFTS[0][0] = 4", 20),
         ("settings.bias = 20", 27),
         ("limits.text = '5'", 5),

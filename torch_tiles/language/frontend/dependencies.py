@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 import enum
+import numbers
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch_tiles.errors import CompilationError
 from torch_tiles.ir import DType, PointerType, TileType
 from torch_tiles.language.block_pointer import BlockPointer
 from torch_tiles.language.constants import constexpr
@@ -67,12 +69,19 @@ class Dependencies:
 
     def read_function(self, function: DSLFunction) -> None:
         if not belongs_to_language(function.fn.__module__):
-            self.read_attribute(function.fn, "__code__")
+            self.read_attribute(self.read_attribute(function, "fn"), "__code__")
 
     def adopt(self, value: Any) -> Any:
         """A value from the host in the form that kernels use: no `constexpr` wrappers, and tuples for lists."""
         if isinstance(value, constexpr):
             return self.adopt(value.value)
+        if isinstance(value, _IMMUTABLE) and not isinstance(value, tuple):
+            return value
+        if isinstance(value, numbers.Real):  # such as NumPy's scalars
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        if hasattr(type(value), "__array__") and hasattr(type(value), "__setitem__"):
+            message = f"a kernel cannot read the contents of this {type(value).__name__} while it compiles"
+            raise CompilationError(message, hint="pass it as a tensor argument, and read it with tl.load")
         if isinstance(value, list | dict | set):
             self._containers[id(value)] = (value, repr(value))
         if isinstance(value, tuple | list):

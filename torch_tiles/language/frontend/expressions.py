@@ -142,6 +142,7 @@ class Evaluator:
     def _name(self, node: ast.Name) -> Any:
         value = self.scope.get(node.id, UNDEFINED)
         if value is UNDEFINED and (value := self.outer_names.get(node.id, UNDEFINED)) is UNDEFINED:
+            self.kernel.location = self.locate(node)
             value = self.outer_names[node.id] = self.dependencies.read_name(self.function.fn, node.id)
             if value is UNDEFINED:
                 known = [*self.scope, *self.function.fn.__globals__]
@@ -153,12 +154,13 @@ class Evaluator:
 
     def _attribute(self, node: ast.Attribute) -> Any:
         owner = self.evaluate(node.value)
-        if isinstance(owner, tensor):
-            self.kernel.location = self.locate(node)
+        self.kernel.location = self.locate(node)
         try:
             return self.dependencies.read_attribute(owner, node.attr)
         except AttributeError:
-            self.kernel.location = self.locate(node)
+            return self._absent_attribute(node, owner)
+
+    def _absent_attribute(self, node: ast.Attribute, owner: Any) -> Any:
         if isinstance(owner, ModuleType):
             if owner.__name__ == "torch_tiles.language" and node.attr in MISSING_NAMES:
                 raise self.error(node, describe_missing(node.attr), MISSING_NAMES[node.attr])
