@@ -268,13 +268,9 @@ def test_endless_recursion_is_refused(n, message):
 
 
 def test_too_much_shared_memory_is_reported_at_the_op_that_needs_it():
-    lines = [
-        "a = tl.load(p + tl.arange(0, 16)[:, None] * 4096 + tl.arange(0, 4096)[None, :])",
-        "product = tl.dot(a, a.T)",
-        "tl.store(p + tl.arange(0, 256).reshape(16, 16), product)",
-    ]
+    lines = ["i = tl.arange(0, 16384)", "x = tl.gather(tl.load(p + i), i ^ 1, 0)", "tl.store(p + i, x)"]
     with pytest.raises(tt.CompilationError, match="shared memory") as caught:
-        make_kernel(["p"], lines).compile(torch.zeros(1), target="sm_90", num_warps=32)
+        make_kernel(["p"], lines).compile(torch.zeros(1).double(), target="sm_86", num_warps=32)
     assert caught.value.location.line == 4 and caught.value.hint
 
 

@@ -40,7 +40,7 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
     emitted = emit_kernel(function, code, name, team, target.number)
     if emitted.shared.size > target.shared_bytes:
         message = f"{name} needs {emitted.shared.size} bytes of shared memory, and sm_{arch} has {target.shared_bytes}"
-        raise ResourceError(message, hint="use smaller tiles")
+        raise ResourceError(message, emitted.shared.grown_at, "use smaller tiles")
 
     machine, context = targets.target_machine(target), binding.create_context()
     source, calls = emitted.builder.module, emitted.arithmetic.library_calls

@@ -13,6 +13,7 @@ from torch_tiles.codegen.nvptx.packing import Register, itemsize, pack, unpack
 from torch_tiles.codegen.nvptx.ptx import TRUE, Address
 from torch_tiles.codegen.nvptx.registers import Registers
 from torch_tiles.codegen.nvptx.thread import Thread, appending_to
+from torch_tiles.errors import Location
 
 SYMBOL = "shared$memory"  # no kernel's name has a dollar sign
 BANK_ROW_BYTES = 128
@@ -25,6 +26,7 @@ class SharedMemory:
     def __init__(self, thread: Thread, registers: Registers, barriers: Barriers) -> None:
         self._thread, self._builder, self._registers, self._barriers = thread, thread.builder, registers, barriers
         self.size = 0
+        self.grown_at: Location | None = None  # the op that last needed more
         self._start: ll.Value | None = None
         self._peers_started = False
 
