@@ -81,7 +81,7 @@ def report(case, index, lanes, ours, theirs):
 
 
 @pytest.mark.parametrize("cases", CHUNKS, ids=lambda cases: cases[0].name)
-def test_forms_agree(cases):
+def test_forms_agree_with_the_gpu(cases):
     ptx, arguments = build(cases)
     emulated, real = emulate(ptx, BLOCKS, **arguments), run_on_gpu(ptx, BLOCKS, THREADS, **arguments)
     outputs = [(case, index, name) for case in cases for index, name in enumerate(case.outputs)]

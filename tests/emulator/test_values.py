@@ -157,3 +157,22 @@ def test_contended_float_atomics_add_in_turn_and_flush_subnormals(scale, kept):
     body = "ld.global.f32 %r0, [%y_i]; atom.global.add.f32 %r1, [%x], %r0; st.global.f32 [%y_i], %r1;"
     result = emulate(kernel(body, "x y"), 2, x=np.zeros(1, np.float32), y=terms)
     np.testing.assert_array_equal([*result["y"], *result["x"]], [0, *np.cumsum(terms) * kept])
+
+
+@pytest.mark.parametrize(
+    ("instruction", "expected"),
+    [
+        ("rcp.approx.ftz.f64 %d0, 0dFFF0000000000001", 0x8000000000000000),
+        ("bfe.u64 %d0, 1, 0, 0x100", 1),
+        ("bfe.u64 %d0, 7, 0x40000000, 0x18", 0),
+        ("bfe.s64 %d0, 0x21, 0x8001, 0x7f", 0),
+        ("bfe.s64 %d0, 0x99d61739e4def8e3, 0xa78331d, 0x9c0ff544", 2**64 - 1),
+        ("bfi.b64 %d0, 1, 0, 0x100, 0x41", 0),
+        ("bfi.b64 %d0, 2, 0x41, 0x1000001, 0x40", 0x41),
+        ("cvt.rm.ftz.f16.f32 %d0, 0f80000001", 0x8001),
+        ("cvt.rp.ftz.sat.f16.f32 %d0, 0f007FFFFF", 1),
+    ],
+)
+def test_results_of_an_h200_that_the_isa_does_not_predict(instruction, expected):
+    result = emulate(kernel(f"{instruction}; st.global.b64 [%x], %d0;"), 1, x=np.zeros(1, np.uint64))
+    assert result["x"].item() == expected

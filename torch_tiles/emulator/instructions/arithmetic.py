@@ -143,7 +143,7 @@ def _upper_word_only(form: Form) -> Function:
     def upper(values: Array) -> Array:
         return FORMATS["f64"].flush((values.view(np.int64) & -(2**32)).view(np.float64))
 
-    return lambda a: upper(canonical(NEAREST[form.opcode](np.where(np.isnan(a), a, upper(a)))))
+    return lambda a: upper(canonical(NEAREST[form.opcode](upper(a))))
 
 
 @pure(f"{{min,max}}{{,.ftz}}{{,.NaN}}.{{f32,f16,f16x2}} {{min,max}}{{,.NaN}}.{BF16} {{min,max}}.f64", "T = T T")

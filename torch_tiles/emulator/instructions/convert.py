@@ -43,7 +43,9 @@ def _integer_to_float(form: Form) -> Function:
 
 def _source_values(form: Form) -> Function:
     source = format_of(form.types[1])
-    return (lambda a: source.flush(source.decode(a))) if "ftz" in form and source.name == "f32" else source.decode
+    # On the way to f16 the hardware ignores .ftz, which shows when rounding up or down.
+    flushes = "ftz" in form and source.name == "f32" and form.types[0] != "f16"
+    return (lambda a: source.flush(source.decode(a))) if flushes else source.decode
 
 
 @pure(

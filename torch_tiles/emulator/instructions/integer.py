@@ -58,6 +58,11 @@ def _reverse(value: Array) -> Array:
     return np.packbits(np.unpackbits(value.byteswap().view(np.uint8)), bitorder="little").view(value.dtype)
 
 
+def _field_bound(bound: Array, value: Array) -> Array:
+    """The ISA takes the low byte of a field's start and length. The hardware does so only for 32 bits."""
+    return bound & 0xFF if value.itemsize == 4 else bound
+
+
 def _ones(count: Array, like: Array) -> Array:
     return (1 << _count(count, like)) - 1
 
@@ -160,7 +165,7 @@ def _find_bit(form: Form) -> Function:
 @pure("bfe.{s,u}{32,64}", "T = T u32 u32")
 def _extract_field(form: Form) -> Function:
     def run(a: Array, start: Array, length: Array) -> Array:
-        field, length = a >> _count(start & 0xFF, a), length & 0xFF
+        field, length = a >> _count(_field_bound(start, a), a), _field_bound(length, a)
         spare = _count(8 * a.itemsize - np.minimum(length, 8 * a.itemsize), a)
         return field << spare >> spare
 
@@ -170,8 +175,8 @@ def _extract_field(form: Form) -> Function:
 @pure("bfi.b{32,64}", "T = T T u32 u32")
 def _insert_field(form: Form) -> Function:
     def run(field: Array, base: Array, start: Array, length: Array) -> Array:
-        shift = _count(start & 0xFF, base)
-        mask = _ones(length & 0xFF, base) << shift
+        shift = _count(_field_bound(start, base), base)
+        mask = _ones(_field_bound(length, base), base) << shift
         return base & ~mask | field << shift & mask
 
     return run
