@@ -117,3 +117,12 @@ def test_loads_see_exactly_the_stores_before_them(kernel):
     k.run()
     assert torch.equal(out, 41 - torch.arange(40.0))
     assert x[0] == -5
+
+
+def test_an_unsigned_index_may_wrap_in_a_lane_that_is_off(kernel):
+    x, out = torch.randn(40), torch.empty(64)
+    k = kernel(x, out)
+    before = k.sub(k.cast(k.iota(64), to=types.uint32), 3)
+    k.write(1, k.load(k.offset(k.parameters[0], before), k.lt(before, 40), 0))
+    k.run()
+    assert torch.equal(out, torch.nn.functional.pad(x, (3, 21)))

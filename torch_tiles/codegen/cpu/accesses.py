@@ -31,6 +31,14 @@ if TYPE_CHECKING:
 Emit = Callable[[], ll.Value | None]
 
 
+class _WholeStore(ll.StoreInstr):
+    """Volatile, or LLVM would make `x = where(c, y, x)` a masked store, which some processors are slow at."""
+
+    def descr(self, buffer: list[str]) -> None:
+        super().descr(buffer)
+        buffer[-1] = buffer[-1].replace("store", "store volatile", 1)
+
+
 class Accesses:
     def __init__(self, tiles: Tiles) -> None:
         self.tiles, self.loops, self.builder, self.arithmetic = tiles, tiles.loops, tiles.builder, tiles.arithmetic
@@ -157,7 +165,7 @@ class Accesses:
     def write(self, address: ll.Value, element: ElementType, step: int, numbers: ll.Value) -> None:
         stored, lanes = self._to_memory(numbers, element), llvm.lanes_of(numbers)
         if lanes is None or step == 1:
-            self.builder.store(stored, address, align=1)
+            self.builder.store(stored, address, align=1).__class__ = _WholeStore
             return
         for lane in range(lanes) if step else [lanes - 1]:
             place = self._moved(address, stored.type.element, step * lane)

@@ -44,10 +44,10 @@ class Program:
         base, self._fault, *rest = self.function.args
         self._ids, self._grid = rest[:3], rest[3:6]
         arithmetic = LibdeviceArithmetic(self.builder, host)
-        self.tiles = Tiles(self.loops, arithmetic, Scratch(self.loops, base), analyze(kernel))
+        self.recipes = Recipes(kernel)
+        self.tiles = Tiles(self.loops, arithmetic, Scratch(self.loops, base), analyze(kernel), self.recipes.addressing)
         for value, argument in zip(kernel.body.arguments, rest[6:], strict=True):
             self.tiles.held[value] = arithmetic.from_argument(argument, value.element)
-        self.recipes = Recipes(kernel)
         self.schedule = Schedule(self.tiles, self.recipes)
         self.asserts = [op for op in kernel.body.walk() if op.opcode == "assert"]  # fault n is asserts[n - 1]
         self._chain_lengths: dict[Value, int] = {}

@@ -23,9 +23,11 @@ from torch_tiles.ir import Op, Value
 
 
 class Tiles:
-    def __init__(self, loops: Loops, arithmetic: HostArithmetic, scratch: Scratch, facts: Facts) -> None:
+    def __init__(
+        self, loops: Loops, arithmetic: HostArithmetic, scratch: Scratch, facts: Facts, addressing: set[Value]
+    ) -> None:
         self.loops, self.builder, self.arithmetic = loops, loops.builder, arithmetic
-        self.scratch, self.facts = scratch, facts
+        self.scratch, self.facts, self._addressing = scratch, facts, addressing
         self.held: dict[Value, ll.Value | Buffer] = {}
         self.accesses = Accesses(self)
 
@@ -49,11 +51,17 @@ class Tiles:
     def lower(self, op: Op, operands: list[ll.Value]) -> ll.Value:
         """An elementwise op on any mix of scalars and vectors."""
         lanes = next(filter(None, map(llvm.lanes_of, operands)), None)
-        return self.arithmetic.lower(op, [self.spread(operand, lanes) for operand in operands])
+        condition = operands[:1] if op.opcode == "select" else []  # stays a scalar if it is one, and may be a branch
+        return self.arithmetic.lower(op, condition + [self.spread(x, lanes) for x in operands[len(condition) :]])
 
     def _compute(self, value: Value, point: Point) -> ll.Value:
         if value in self.held:
             return self.read(self.held[value], point)
+        is_uniform = point.dim is not None and self.facts[value].constancy(axes_of(value)[point.dim]) >= (
+            point.lanes or 1
+        )
+        if is_uniform and value in self._addressing:
+            return self.at(value, point.first)
         if view := viewed(value, point):
             return self.at(*view)
         op = value.producer
