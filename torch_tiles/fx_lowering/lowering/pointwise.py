@@ -204,15 +204,40 @@ def _dropout_backward(cx: Context, grad: Lazy, mask: Lazy, scale: Scalar) -> Exp
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-def _gelu_gate(x: Expr, approximate: str) -> Expr:
+# Minimax fits of log2(normal_cdf(-|x|)), lowest power first, by the result's size in bytes. They are 2e-6 and 6e-8 off.
+_NORMAL_TAILS = {
+    2: (-1, -1.1509817, -0.4597793, -0.051828522, 0.007016468, -0.00045557195),
+    4: (
+        -1,
+        -1.1511103,
+        -0.4591554,
+        -0.052672833,
+        0.0073327813,
+        -0.00034876738,
+        -9.764012e-5,
+        2.0782614e-5,
+        -1.298013e-6,
+    ),
+}
+
+
+def _gelu_gate(x: Expr, approximate: str, cx: Context) -> Expr:
     if approximate == "tanh":
         return sigmoid(x * fma(x * x, 2 * _GELU_SLOPE * _GELU_CUBIC, 2 * _GELU_SLOPE))  # (1 + tanh(u)) / 2
-    return fma(call("tl.erf", x * math.sqrt(0.5)), 0.5, 0.5)
+    if cx.dtype.itemsize not in _NORMAL_TAILS:
+        return fma(call("tl.erf", x * math.sqrt(0.5)), 0.5, 0.5)
+    # Half the instructions of erf, which would bound the kernel, and no cancellation below zero.
+    *rest, highest = _NORMAL_TAILS[cx.dtype.itemsize]
+    exponent = x.lift(highest)
+    for coefficient in reversed(rest):
+        exponent = fma(abs(x), exponent, coefficient)
+    tail = call("tl.exp2", exponent)
+    return where(x < 0, tail, 1 - tail)
 
 
 @pointwise(aten.gelu_backward.default)
-def _gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
-    gate = _gelu_gate(x, approximate)
+def _gelu_backward(grad: Expr, x: Expr, approximate: str, *, cx: Context) -> Expr:
+    gate = _gelu_gate(x, approximate, cx)
     if approximate == "tanh":
         slope = gate * (1 - gate) * fma(x * x, 6 * _GELU_SLOPE * _GELU_CUBIC, 2 * _GELU_SLOPE)
     else:
@@ -268,7 +293,7 @@ _FORMULAS: dict[Any, Rule] = {
     aten.tanh_backward: lambda grad, y: grad * fma(-y, y, 1),
     aten.silu: lambda x: x * sigmoid(x),
     aten.silu_backward: lambda grad, x: grad * sigmoid(x) * fma(x, 1 - sigmoid(x), 1),
-    aten.gelu: lambda x, approximate: x * _gelu_gate(x, approximate),
+    aten.gelu: lambda x, approximate, cx: x * _gelu_gate(x, approximate, cx),
 }
 for _ops, _formula in _FORMULAS.items():
     pointwise(*(_ops if isinstance(_ops, tuple) else [_ops]))(_formula)
