@@ -11,6 +11,7 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.arithmetic import Arithmetic
 from torch_tiles.codegen.llvm import F16, F32, I1, I16, I32
 from torch_tiles.codegen.nvptx import intervals, libdevice, ptx
+from torch_tiles.codegen.nvptx.erf import erf
 from torch_tiles.codegen.nvptx.intervals import Interval
 from torch_tiles.codegen.nvptx.packing import Part, Register, from_bits, pack, scalar, unpack
 from torch_tiles.codegen.nvptx.ptx import FALSE, TRUE, known
@@ -51,6 +52,12 @@ class GpuArithmetic(Arithmetic):
             return self.widen_16(register, bfloat16)
         builder, word = self.builder, register.word
         return builder.bitcast(builder.and_(word, I32(-65536)) if register.place else builder.shl(word, I32(16)), F32)
+
+    def widen_anew(self, part: Part, zero: ll.Value) -> ll.Value:
+        """A 16-bit float as fp32, by way of a zero that keeps the assembler from reusing an earlier result."""
+        if part.type == F16:
+            return self.widen_16(scalar(self.builder, part._replace(word=self.builder.xor(part.word, zero))), float16)
+        return ptx.compute(self.builder, "prmt.b32", F32, part.word, zero, I32(0x3244 if part.place else 0x1044))
 
     # Two elements in one instruction.
 
@@ -160,6 +167,8 @@ class GpuArithmetic(Arithmetic):
     # Floats.
 
     def math(self, function: str, value: ll.Value, dtype: DType) -> ll.Value:
+        if dtype == float32 and function == "erf":
+            return erf(self.builder, value)
         if dtype == float32 and function == "exp":
             function, value = "exp2", self.builder.fmul(value, llvm.constant(F32, math.log2(math.e)))
         if dtype == float32 and function in _APPROXIMATE:
@@ -184,6 +193,8 @@ class GpuArithmetic(Arithmetic):
     def divide_floats(self, a: ll.Value, b: ll.Value, dtype: DType, exact: bool) -> ll.Value:
         if dtype != float32 or exact:
             return self.builder.fdiv(a, b)
+        if isinstance(a, ll.Constant) and a.constant == 1:
+            return ptx.compute(self.builder, "rcp.approx.ftz.f32", F32, b)  # one instruction where div.full takes six
         return ptx.compute(self.builder, "div.full.f32", F32, a, b)
 
     def float_remainder(self, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.llvm import I16, I64
+from torch_tiles.codegen.llvm import I16
 from torch_tiles.codegen.nvptx import ptx
 from torch_tiles.codegen.nvptx.context import Context
 from torch_tiles.codegen.nvptx.convert import copy_to_replicas
 from torch_tiles.codegen.nvptx.memory import Footprint, order_access
 from torch_tiles.codegen.nvptx.packing import from_bits, to_bits
 from torch_tiles.codegen.nvptx.ptx import Address
+from torch_tiles.errors import CompilationError
 from torch_tiles.ir import Op, make_op
 from torch_tiles.ir.types import bfloat16, float16
 
@@ -57,8 +57,10 @@ class _Atomic:
             old = self._instruction(name, address, words, when, self.word(0), reduces=kind not in ("xchg", "cas"))
         elif kind in ("min", "max") and dtype.bits >= 32:
             old = self._float_extremum(address, values[0], when)
+        elif dtype.bits == 16 and kind != "xchg":
+            old = self._retry(address, values[0], when)
         else:
-            old = self._retry(address, when, lambda seen: self._updated(seen, values))
+            raise CompilationError(f"a GPU has no atomic {kind} on {dtype}", self.op.location, "use a wider type")
         return from_bits(self.builder, old, self.type)
 
     def _native_name(self) -> str | None:
@@ -97,31 +99,17 @@ class _Atomic:
             old = self._instruction(name, address, [word], arithmetic.all_of(when, applies), old, reduces=True)
         return old
 
-    def _updated(self, seen: ll.Value, values: list[ll.Value]) -> ll.Value:
-        builder = self.builder
-        if self.kind == "cas":
-            matches = builder.icmp_unsigned("==", to_bits(builder, seen), to_bits(builder, values[0]))
-            return builder.select(matches, values[1], seen)
-        if self.kind == "xchg":
-            return values[0]
-        return self.context.arithmetic.lower(make_op(self.kind, [self.op.result] * 2), [seen, values[0]])
-
-    def _retry(self, address: Address, when: ll.Value, update: Callable[[ll.Value], ll.Value]) -> ll.Value:
-        """Compare-and-swap on 16 bits until the guess was right. A byte shares them with its neighbour."""
-        builder, shift, own = self.builder, I16(0), I16(-1)
-        if self.dtype.itemsize == 1:
-            exact = builder.add(builder.ptrtoint(address.base, I64), I64(address.offset))
-            shift = builder.shl(builder.and_(builder.trunc(exact, I16), I16(1)), I16(3))
-            address, own = Address(builder.and_(exact, I64(-2))), builder.shl(I16(0xFF), shift)
+    def _retry(self, address: Address, value: ll.Value, when: ll.Value) -> ll.Value:
+        """Compare-and-swap on 16 bits, until the guess at the old value was right."""
+        builder, step = self.builder, make_op(self.kind, [self.op.result] * 2)
         before, retry, done = builder.block, builder.append_basic_block("retry"), builder.append_basic_block("swapped")
         builder.branch(retry)
         builder.position_at_end(retry)
         guess = builder.phi(I16)
-        updated = to_bits(builder, update(from_bits(builder, builder.lshr(guess, shift), self.type)), I16)
-        proposal = builder.or_(builder.and_(guess, builder.not_(own)), builder.shl(updated, shift))
+        proposal = to_bits(builder, self.context.arithmetic.lower(step, [from_bits(builder, guess, self.type), value]))
         seen = self._instruction("cas.b16", address, [guess, proposal], when, guess, reduces=False)
         guess.add_incoming(I16(0), before)
         guess.add_incoming(seen, retry)
         builder.cbranch(builder.icmp_unsigned("==", seen, guess), done, retry)
         builder.position_at_end(done)
-        return builder.lshr(seen, shift)
+        return seen

@@ -48,7 +48,7 @@ def _candidates(team: Team, shape: Shape, dim: int, run: int, itemsize: int) -> 
     others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
     fewest_lane_digits = min(LANE_DIGITS, (_CACHE_LINE_BYTES // (run * itemsize) - 1).bit_length())
     lane_choices = [team.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
-    choices = [lane_choices, _subsets(team, team.warps), _subsets(team, team.blocks)]
+    choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(team, team.warps), _subsets(team, team.blocks)]
     for groups in itertools.product(*choices) if others else [(team.lanes, team.warps, team.blocks)]:
         builder, along = LayoutBuilder(team, shape), set(itertools.chain(*groups))
         builder.add_registers(dim, run)

@@ -14,6 +14,7 @@ from torch_tiles.codegen.nvptx.lines import LineTable
 from torch_tiles.codegen.nvptx.registers import Registers
 from torch_tiles.codegen.nvptx.shared import SharedMemory
 from torch_tiles.codegen.nvptx.thread import Thread
+from torch_tiles.codegen.nvptx.trust import hinted_values
 from torch_tiles.ir import Block, Effect, Function, Op, Value
 from torch_tiles.ir.provenance import accessed_parameters
 
@@ -32,12 +33,12 @@ class Context:
     ) -> None:
         self.team, self.arch, self._emit_op = team, arch, emit_op
         self.layouts, self.facts, self.dots, self._origins = code.layouts, code.facts, code.dots, code.origins
-        self.uses = code.body.use_counts()
+        self.uses, self.hinted = code.body.use_counts(), hinted_values(code.body)
         self.builder = ll.IRBuilder(entry)
         self.lines = LineTable(self.builder, next((op.location for op in code.body.walk() if op.location), None))
         self.arithmetic = GpuArithmetic(self.builder, arch)
         self.thread = Thread(self.arithmetic, team, entry)
-        self.registers = Registers(self.thread, code.layouts, self.lines)
+        self.registers = Registers(self.thread, code, self.lines)
         self.barriers = Barriers(self.builder)
         self.shared = SharedMemory(self.thread, self.registers, self.barriers)
         self._groups = [i if parameter.distinct else _MAY_ALIAS for i, parameter in enumerate(function.parameters)]

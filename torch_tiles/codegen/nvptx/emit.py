@@ -47,12 +47,14 @@ _EMITTERS: dict[str, Callable[[Context, Op], None]] = {
 def _emit_op(context: Context, op: Op) -> None:
     registers = context.registers
     if op.opcode in _EMITTERS:
+        shared, size, grown_at = context.shared, context.shared.size, context.shared.grown_at
         _EMITTERS[op.opcode](context, op)
+        if shared.size > size and shared.grown_at is grown_at:  # else an op in its regions did it
+            shared.grown_at = op.location
     elif op.opcode in ("program_id", "num_programs"):
         registers.define(op.result, [getattr(context.thread, op.opcode)(op.attributes["axis"])])
     else:
-        for result in op.results:
-            registers.define(result)
+        registers.defer(op)
         if op.opcode == "extern" and not op.attributes.get("pure", True):
             registers.all(op.result)
 

@@ -173,6 +173,17 @@ class Layout:
             elif at[dim] % width == 0:
                 yield [self.register_at[(*at[:dim], at[dim] + step, *at[dim + 1 :])] for step in range(width)]
 
+    def leaders(self, lengths: Sequence[int]) -> list[int]:
+        """For each register, the thread's first that lies in the same aligned run of every dimension."""
+        found, weight = [0], 1
+        for size, dim, stride in self.registers:
+            assert dim is not None
+            steps, uneven = divmod(lengths[dim], stride)
+            within = size if lengths[dim] >= self.extent(dim) else 1 if uneven else math.gcd(size, steps)
+            found = [leader + (step - step % within) * weight for step in range(size) for leader in found]
+            weight *= size
+        return found
+
     def _relabel(self, shape: Shape, rename: Callable[[int], int | None]) -> Layout:
         def renamed(digits: Sequence[Digit]) -> list[Digit]:
             return [digit if digit.dim is None else digit._replace(dim=rename(digit.dim)) for digit in digits]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32
 from torch_tiles.errors import Location
 
+_UNQUOTABLE = re.compile(r'["\x00-\x1f\ud800-\udfff]')  # the assembler's strings have no escape for these
 _WARN_ON_CONFLICT = 2
 _METADATA_VERSION = 3
 
@@ -33,7 +35,7 @@ class LineTable:
         self.point_at(first)
 
     def _file(self, location: Location) -> ll.DIValue:
-        directory, name = os.path.split(location.file.encode(errors="backslashreplace").decode())
+        directory, name = os.path.split(_UNQUOTABLE.sub("_", location.file))
         return self._module.add_debug_info("DIFile", {"filename": name, "directory": directory})
 
     def point_at(self, location: Location | None) -> None:

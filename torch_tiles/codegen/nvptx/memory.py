@@ -9,7 +9,6 @@ Where a mask may change inside a vector, as in `cols < 1001`, the vectors that a
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,7 +19,7 @@ from torch_tiles.codegen.nvptx import ptx
 from torch_tiles.codegen.nvptx.barriers import BLOCK, CLUSTER, Access
 from torch_tiles.codegen.nvptx.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.context import Context
-from torch_tiles.codegen.nvptx.layout import Layout, power_of_two_in
+from torch_tiles.codegen.nvptx.layout import power_of_two_in
 from torch_tiles.codegen.nvptx.packing import Register, identity, pack, unpack, zero
 from torch_tiles.codegen.nvptx.ptx import FALSE, Address, known
 from torch_tiles.errors import CompilationError
@@ -32,18 +31,6 @@ _LARGEST_IMMEDIATE = 1 << 28
 _FIRST_THREAD = "first thread"
 
 
-def leaders(layout: Layout, lengths: Sequence[int]) -> list[int]:
-    """For each register, the first of the thread's that lies in the same aligned run of every dimension."""
-    found, weight = [0], 1
-    for size, dim, stride in layout.registers:
-        assert dim is not None
-        length = lengths[dim]
-        within = size if length >= UNBOUNDED else math.gcd(size, length // stride) if length % stride == 0 else 1
-        found = [leader + (step - step % within) * weight for step in range(size) for leader in found]
-        weight *= size
-    return found
-
-
 class Footprint:
     """The addresses and predicates of one memory op."""
 
@@ -52,15 +39,18 @@ class Footprint:
         self.layout = layout = context.layouts[pointer]
         self.itemsize = pointer.dtype.itemsize
         dims, runs = range(len(layout.shape)), context.facts[pointer].runs
-        near = [abs(runs[d].step) * layout.extent(d) * self.itemsize < _LARGEST_IMMEDIATE for d in dims]
-        self._bases = leaders(layout, [runs[d].length if near[d] else 1 for d in dims])
         self._steady = [power_of_two_in(layout.shape[d]) if layout.has_excess(d) else UNBOUNDED for d in dims]
         if mask is not None:
             self._steady = [min(self._steady[d], context.facts[mask].constancy(d)) for d in dims]
-        self._masks = leaders(layout, self._steady)
+        self._masks = layout.leaders(self._steady)
         self._predicates: dict[int, ll.Value] = {}
         self.width, self.dim = max(((self._width_along(dim, widest), dim) for dim in dims), default=(1, 0))
         self.vectors = list(layout.vectors(self.dim, self.width))
+        near = [abs(runs[d].step) * layout.extent(d) * self.itemsize < _LARGEST_IMMEDIATE for d in dims]
+        believed = [near[d] and (pointer not in context.hinted or runs[d].step == 0) for d in dims]
+        self._bases = layout.leaders(
+            [runs[d].length if believed[d] else self.width if d == self.dim else 1 for d in dims]
+        )
 
     def _width_along(self, dim: int, widest: int) -> int:
         aligned = self.context.facts[self.pointer].aligned_run(dim)
@@ -167,7 +157,8 @@ def emit_load(context: Context, op: Op) -> None:
     assert pointer is not None
     builder, registers, type_ = context.builder, context.registers, context.type_of(op.result)
     footprint, groups = Footprint(context, pointer, mask), context.alias_groups(pointer)
-    name = _instruction(op, read_only=not groups & context.written_groups)
+    # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
+    name = _instruction(op, read_only=not groups & context.written_groups and context.team.num_ctas == 1)
     order_access(context, groups, footprint.keys(writes=False), writes=False)
     nothing = zero(type_)
 

@@ -7,7 +7,7 @@ loaded and stored is never taken apart.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir as ll
 
@@ -21,7 +21,7 @@ class Part(NamedTuple):
     type: ll.Type
 
 
-Register = ll.Value | Part
+Register: TypeAlias = ll.Value | Part
 
 
 def itemsize(type_: ll.Type) -> int:

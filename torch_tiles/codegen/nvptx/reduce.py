@@ -80,7 +80,7 @@ class _Reduction:
         if len(offsets) == 1:
             if self.identity is None:
                 return fetch(offsets[0])
-            return [self.context.arithmetic.choose(exists(offsets[0]), *fetch(offsets[0]), self.identity)]
+            return [self.context.arithmetic.choose(exists(offsets[0]), fetch(offsets[0])[0], self.identity)]
         half = 1 << (len(offsets) - 1).bit_length() - 1
         left, right = self._tree(offsets[:half], fetch, exists), self._tree(offsets[half:], fetch, exists)
         return self._combine(left, right, exists(offsets[half]) if self.identity is None else TRUE)
@@ -181,3 +181,4 @@ class _Reduction:
 def emit_reduce(context: Context, op: Op) -> None:
     for result, registers in zip(op.results, zip(*_Reduction(context, op).run(), strict=True), strict=True):
         context.registers.define(result, registers)
+    context.registers.make_room(context.registers.scalar(op.results[0]))

@@ -14,10 +14,13 @@ from contextlib import contextmanager
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.nvptx.layout import Layout, Offsets, row_major_strides
+from torch_tiles.codegen.nvptx.assign import LaidOut
+from torch_tiles.codegen.nvptx.layout import Offsets, row_major_strides
 from torch_tiles.codegen.nvptx.lines import LineTable
-from torch_tiles.codegen.nvptx.packing import Register, identity, scalar, zero
+from torch_tiles.codegen.nvptx.packing import Part, Register, identity, scalar, zero
+from torch_tiles.codegen.nvptx.pressure import Pressure
 from torch_tiles.codegen.nvptx.thread import Thread
+from torch_tiles.codegen.nvptx.trust import steady_comparisons
 from torch_tiles.ir import Op, Value
 
 VIEWS = frozenset({"broadcast", "expand_dims", "permute", "reshape", "join", "split", "relabel"})
@@ -26,9 +29,15 @@ Place = tuple[Value, int]
 
 
 class Registers:
-    def __init__(self, thread: Thread, layouts: dict[Value, Layout], lines: LineTable) -> None:
+    def __init__(self, thread: Thread, code: LaidOut, lines: LineTable) -> None:
         self._thread, self._arithmetic, self._builder = thread, thread.arithmetic, thread.builder
-        self._layouts, self._lines = layouts, lines
+        self._layouts, self._lines, self._pressure = code.layouts, lines, Pressure(code.layouts)
+        self._leaders = {
+            value: code.layouts[value].leaders([code.facts[value].constancy(dim) for dim in range(len(value.shape))])
+            for value in steady_comparisons(code.body)
+        }
+        self._visible: list[list[Value]] = [[]]  # what each open region computes on demand
+        self._zeros: dict[Value, ll.Value] = {}  # for the widened values that are computed again
         self._held: dict[Value, dict[Hashable, Register]] = {}  # by register, and by the operands that gave it
         self._depths: dict[Value, int] = {}
         self._paused: list[ll.Block] = []  # where the code of each enclosing region stops for now
@@ -41,15 +50,33 @@ class Registers:
     def depth_of(self, value: Value) -> int:
         return self._depths[value]
 
-    def define(self, value: Value, registers: Sequence[Register] = ()) -> None:
-        """With no registers, the value's op will compute them on demand."""
+    def define(self, value: Value, registers: Sequence[Register]) -> None:
         self._held[value], self._depths[value] = dict(enumerate(registers)), self.depth
+
+    def defer(self, op: Op) -> None:
+        """The op's results will be computed on demand."""
+        for result in op.results:
+            self.define(result, ())
+        self._visible[-1] += op.results
+        if self._pressure.note(op):
+            self.all(op.result)
+
+    def make_room(self, reduced: ll.Value) -> None:
+        """Forget the values that are better computed again after a reduction than kept through it."""
+        forgotten = self._pressure.worth_forgetting([value for value in self._visible[-1] if self._held[value]])
+        after = self._thread.zero_after(reduced) if forgotten else None
+        for value in forgotten:
+            self._held[value] = {}
+            if value.producer is not None and value.producer.opcode == "cast":
+                self._zeros[value] = after
 
     @contextmanager
     def region(self, paused: ll.Block) -> Iterator[None]:
         """Inside, values from outside are computed at the end of `paused`, which the caller closes afterwards."""
         self._paused.append(paused)
+        self._visible.append([])
         yield
+        self._visible.pop()
         self._paused.pop()
 
     def outermost(self) -> ll.Block:
@@ -100,11 +127,16 @@ class Registers:
         """The registers that one register is computed from."""
         op = value.producer
         assert op is not None
+        if self._follows(value, register):
+            return [(value, self._leaders[value][register])]
         if op.opcode not in VIEWS:
             return [(operand, index) for index in self._together(op, register) for operand in op.operands]
         source, offsets = self._viewed(op, value, self._layouts[value].offsets[register])
         index = self._layouts[source].register_at.get(offsets)
         return [] if index is None else [(source, index)]
+
+    def _follows(self, value: Value, register: int) -> bool:
+        return value in self._leaders and self._leaders[value][register] != register
 
     def _together(self, op: Op, register: int) -> list[int]:
         low = register & ~1
@@ -135,7 +167,7 @@ class Registers:
     def _compute(self, value: Value, register: int, inputs: list[Register]) -> None:
         op, arithmetic = value.producer, self._arithmetic
         assert op is not None
-        if op.opcode in VIEWS:
+        if op.opcode in VIEWS or self._follows(value, register):
             # A register that the source lacks can only be excess.
             self._keep(value, register, inputs[0] if inputs else zero(arithmetic.type_of(value.element)))
             return
@@ -151,6 +183,8 @@ class Registers:
             count = len(op.operands)
             if len(together) == 2:
                 results = arithmetic.lower_pair(op, inputs[:count], inputs[count:])
+            elif value in self._zeros and isinstance(inputs[0], Part):
+                results = [arithmetic.widen_anew(inputs[0], self._zeros[value])]
             else:
                 results = [arithmetic.lower_registers(op, inputs)]
             for place, result in enumerate(results):

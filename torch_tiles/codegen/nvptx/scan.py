@@ -68,15 +68,18 @@ class _Scan:
         return [values for _, values in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])]
 
     def _levels(self) -> list[_Level]:
-        layout, levels = self.layout, []
-        digits = [(digit.stride, digit.size, None) for digit in layout.registers if digit.dim == self.axis]
-        threads = [(layout.threads[p].stride, 0, p) for p in layout.positions(self.axis)]
-        ordered = sorted([*digits, *threads], key=lambda entry: entry[0])
-        for in_warp, group in itertools.groupby(ordered, lambda e: None if e[2] is None else e[2] in self.team.lanes):
-            if in_warp is None:
-                levels += [size for _, size, _ in group]
+        layout = self.layout
+        sizes = {digit.stride: digit.size for digit in layout.registers if digit.dim == self.axis}
+        positions = {layout.threads[position].stride: position for position in layout.positions(self.axis)}
+        levels: list[_Level] = []
+        for stride in sorted([*sizes, *positions]):
+            last = levels[-1] if levels else None
+            if stride in sizes:
+                levels.append(sizes[stride])
+            elif isinstance(last, list) and (last[0] in self.team.lanes) == (positions[stride] in self.team.lanes):
+                last.append(positions[stride])
             else:
-                levels.append([position for _, _, position in group])
+                levels.append([positions[stride]])
         return levels
 
     def _join(self, earlier: _Span, later: _Span) -> _Span:

@@ -141,7 +141,8 @@ def _matrix_side(layout: Layout, fastest: int, itemsize: int) -> Side | None:
     else:
         return None
     words = {layout.offsets[vector[0]]: vector for vector in layout.vectors(dim, per_word)}
-    groups, halves = [[at] for at in words], []
+    groups = [[at] for at in words]
+    halves: list[Digit] = []
     for digit in layout.registers:
         size, stride = digit.size, digit.stride
         while size % 2 == 0 and len(halves) < 2:

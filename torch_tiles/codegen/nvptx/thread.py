@@ -32,7 +32,6 @@ class Thread:
     def __init__(self, arithmetic: GpuArithmetic, team: Team, entry: ll.Block) -> None:
         self.arithmetic, self.builder, self.team = arithmetic, arithmetic.builder, team
         self.entry = entry  # stays open, so that what is computed once there is seen everywhere
-        self._program = "clusterid" if team.num_ctas > 1 else "ctaid"
         self._special: dict[str, ll.Value] = {}
         self._sums: dict[Weights, ll.Value] = {(): I32(0)}
 
@@ -46,10 +45,21 @@ class Thread:
         return self._special[name]
 
     def program_id(self, axis: int) -> ll.Value:
-        return self.special(f"{self._program}.{'xyz'[axis]}", _GRID_LIMITS[axis])
+        return self._in_programs("ctaid", axis, _GRID_LIMITS[axis])
 
     def num_programs(self, axis: int) -> ll.Value:
-        return self.special(f"n{self._program}.{'xyz'[axis]}", _GRID_LIMITS[axis] + 1)
+        return self._in_programs("nctaid", axis, _GRID_LIMITS[axis] + 1)
+
+    def _in_programs(self, name: str, axis: int, limit: int) -> ll.Value:
+        """Reading %clusterid instead would cost a division by a number that the assembler takes for unknown."""
+        blocks = self.special(f"{name}.{'xyz'[axis]}", limit)
+        return blocks if axis or self.team.num_ctas == 1 else self.arithmetic.index("div", blocks, self.team.num_ctas)
+
+    def zero_after(self, value: ll.Value) -> ll.Value:
+        """A zero that the assembler cannot know for one, so what uses it stays behind `value`."""
+        builder = self.builder
+        (size,) = ptx.assembly(builder, "mov.u32 $0, %dynamic_smem_size;", [I32], [], pure=True)
+        return builder.and_(builder.lshr(size, I32(31)), builder.trunc(to_bits(builder, value, I64), I32))
 
     def weighted(self, weights: Iterable[tuple[int, int]]) -> ll.Value:
         """The sum of this thread's digits, given as (position, weight)."""
