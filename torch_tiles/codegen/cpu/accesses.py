@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
+from torch_tiles.codegen.cpu.loops import Index
 from torch_tiles.codegen.cpu.points import Point
 from torch_tiles.codegen.cpu.scratch import CACHE_LINE
 from torch_tiles.codegen.cpu.strides import Stride, stride_of
@@ -100,10 +101,12 @@ class Accesses:
 
         self._by_mask(stride, mask, point, all_lanes, lambda: None, some_lanes)
 
-    def prefetch(self, pointer: Value, point: Point, ahead: int) -> None:
-        start, size = self.tiles.at(pointer, point.first), pointer.dtype.itemsize
+    def prefetch(self, point: Point, pointer: Value, dim: int, ahead: int) -> None:
+        here, size = point.coordinates[dim], pointer.dtype.itemsize
+        later = self.loops.once((here, ahead), here.depth, lambda: self.builder.add(here.value, I64(ahead)))
+        start = self.tiles.at(pointer, point.first.moved(dim, Index(later, here.depth)))
         for offset in range(0, (point.lanes or 1) * size, CACHE_LINE):
-            address = self._moved(start, llvm.I8, ahead * size + offset)
+            address = self._moved(start, llvm.I8, offset)
             llvm.call(self.builder, "llvm.prefetch.p0", llvm.VOID, address, I32(0), I32(2), I32(1))  # read, to L2, data
 
     def _by_mask(self, stride: Stride, mask: Value | None, point: Point, on: Emit, off: Emit, mixed: Emit) -> ll.Value:

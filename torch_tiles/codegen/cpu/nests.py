@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch_tiles.codegen.cpu.folds import emit_reductions
 from torch_tiles.codegen.cpu.points import Point, Sweep, axes_of, extents_of, only_relabels
@@ -26,12 +26,23 @@ class Task:
     reads: dict[Hashable, bool] = field(default_factory=dict)  # as in a Recipe
 
 
+class Prefetch(NamedTuple):
+    """What the pointers will be `ahead` places further along a dimension."""
+
+    pointer: Value
+    dim: int
+    ahead: int
+
+
 @dataclass(slots=True)
 class Nest:
     extents: Shape
     axis: int | None  # that its reductions run along
     tasks: list[Task]
-    prefetches: list[tuple[Value, int]] = field(default_factory=list)  # pointers, and how many elements past them
+    prefetches: list[Prefetch] = field(default_factory=list)
+
+    def inputs(self) -> list[Value]:
+        return [value for task in self.tasks for value in task.inputs]
 
 
 def emit_nest(tiles: Tiles, recipes: Recipes, nest: Nest) -> None:
@@ -41,8 +52,8 @@ def emit_nest(tiles: Tiles, recipes: Recipes, nest: Nest) -> None:
     reductions = [task.op for task in nest.tasks if task.op and task.kind == "reduce"]
 
     def body(point: Point) -> None:
-        for pointer, ahead in nest.prefetches:
-            tiles.accesses.prefetch(pointer, point, ahead)
+        for prefetch in nest.prefetches:
+            tiles.accesses.prefetch(point, *prefetch)
         for task in nest.tasks:
             if task.op and task.kind == "store":
                 tiles.accesses.store(task.op, point)
@@ -51,7 +62,7 @@ def emit_nest(tiles: Tiles, recipes: Recipes, nest: Nest) -> None:
                 for buffer, number in zip(task.buffers, numbers, strict=True):
                     tiles.write(buffer, point, number)
 
-    recipe = recipes.trace((value for task in nest.tasks for value in task.inputs), tiles.held)
+    recipe = recipes.trace(nest.inputs(), tiles.held)
     sweep = choose_sweep(tiles, recipes, recipe, nest.extents, [task.op for task in nest.tasks if task.op], nest.axis)
     turned = _transpose_inputs(tiles, recipe, sweep)
     if nest.axis is None:

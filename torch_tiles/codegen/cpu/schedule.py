@@ -115,7 +115,7 @@ class Schedule:
     def _wanted_again(self, nest: Nest) -> list[Value]:
         """The costly tiles that this nest computes and that ops outside it use too."""
         recipes, held = self.recipes, self.tiles.held
-        recipe = recipes.trace((value for task in nest.tasks for value in task.inputs), held)
+        recipe = recipes.trace(nest.inputs(), held)
         inside = {*recipe.ops(), *(task.op for task in nest.tasks)}
         kept = {task.inputs[0] for task in nest.tasks if task.kind == "keep"}
         wanted = []
