@@ -18,7 +18,8 @@ def logits_and_gradients(model: torch.nn.Module, tokens: Tensor) -> dict[str, Te
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).eval()  # no dropout, so both runs compute the same
+    # Plain PyTorch layers rather than kernels from the hub, and no dropout, so that both runs compute the same.
+    model = AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False).to(device).eval()
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids.to(device)
 
     expected = logits_and_gradients(model, tokens)

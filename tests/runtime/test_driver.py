@@ -142,3 +142,11 @@ def test_a_kernel_with_more_than_48_kb_of_shared_memory(ptx_device):
     out = torch.empty_like(x)
     assert shuffle[(1,)](x, order.int(), out, num_warps=16).shared_bytes > 48 << 10
     assert torch.equal(out, x[order])
+
+
+def test_the_launcher_for_addresses_sends_the_same_bytes(fake):
+    out, fake.argument_sizes = torch.zeros(1), [8, 4]
+    kernel, device = tt.jit(put.fn).compile(out, 2.5, target="sm_90"), torch.device("cuda:0")
+    kernel.launcher(device)(2, 1, 1, out, 2.5)
+    kernel.address_launcher(device)(2, 1, 1, out.data_ptr(), 2.5)
+    assert fake.launches[0] == fake.launches[1]

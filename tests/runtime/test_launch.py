@@ -238,3 +238,14 @@ def test_grid_arithmetic_works_on_constants_inside_a_kernel():
     out = torch.zeros(9)
     sizes[(1,)](out, 5)
     assert out.tolist() == [3] * 8 + [0]
+
+
+def test_a_launch_is_never_mistaken_for_the_one_before(device):
+    x, y, out = (torch.randn(65, device=device) for _ in range(3))
+    usual = {"x": x, "y": y, "out": out, "a": 2.0, "n": 64}
+    changes = [{"x": x[1:]}, {"x": x.half()}, {"out": x}, {"a": 2}, {"n": 1}, {"n": 63}, {"n": 2**31}, {"BLOCK": 64}]
+    changes += [{"num_warps": 2}, {"y": torch.nn.Parameter(y)}, {"y": torch.from_dlpack(out[4:])}]
+    kernel = tt.jit(axpy.fn)
+    for change in changes * 2:  # the second time, each is already prepared
+        for arguments in (usual, usual | change, usual | change):
+            assert kernel[(0,)](**arguments) is kernel.compile(**arguments)

@@ -63,6 +63,7 @@ def test_tensors_on_two_devices(gpu, good):
     ("grid", "message"),
     [
         (4, "tuple of one to three integers"),
+        (None, "tuple of one to three integers"),
         ((), "tuple of one to three integers"),
         ((1, 1, 1, 1), "tuple of one to three integers"),
         (lambda meta: None, "tuple of one to three integers"),

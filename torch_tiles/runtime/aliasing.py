@@ -15,7 +15,7 @@ from torch_tiles.runtime.target import Target
 from torch_tiles.runtime.trace import Trace
 
 
-def _conflicts(trace: Trace) -> list[tuple[str, str]]:
+def conflicting_pairs(trace: Trace) -> list[tuple[str, str]]:
     """The pairs of pointers whose overlap would matter: those of which at least one is written."""
     pointers = [parameter.name for parameter in trace.parameters if parameter.type.is_ptr()]
     return [pair for pair in itertools.combinations(pointers, 2) if not trace.written.isdisjoint(pair)]
@@ -24,7 +24,7 @@ def _conflicts(trace: Trace) -> list[tuple[str, str]]:
 def _distinct(trace: Trace, overlapping: Sequence[bool]) -> frozenset[str]:
     if trace.forges_pointers:
         return frozenset()
-    shared = itertools.chain.from_iterable(itertools.compress(_conflicts(trace), overlapping))
+    shared = itertools.chain.from_iterable(itertools.compress(conflicting_pairs(trace), overlapping))
     return frozenset(parameter.name for parameter in trace.parameters if parameter.type.is_ptr()).difference(shared)
 
 
@@ -34,7 +34,7 @@ def distinct_parameters(trace: Trace, values: dict[str, Any]) -> frozenset[str]:
     def overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
         return -a.nbytes() < a.data_ptr() - b.data_ptr() < b.nbytes() and a.device.type != "meta"
 
-    pairs = [(values[a].untyped_storage(), values[b].untyped_storage()) for a, b in _conflicts(trace)]
+    pairs = [(values[a].untyped_storage(), values[b].untyped_storage()) for a, b in conflicting_pairs(trace)]
     return _distinct(trace, [overlap(*pair) for pair in pairs])
 
 
@@ -47,7 +47,7 @@ def make_starter(trace: Trace, names: list[str], device: torch.device) -> Callab
             kernel = trace.kernel(_distinct(trace, overlapping), target)
             return self.setdefault(overlapping, (kernel, kernel.launcher(device)))
 
-    pairs = [(position[a], position[b]) for a, b in _conflicts(trace)]
+    pairs = [(position[a], position[b]) for a, b in conflicting_pairs(trace)]
     body = [
         f"storage = a{i}.untyped_storage(); start{i} = storage.data_ptr(); end{i} = start{i} + storage.nbytes()"
         for i in sorted({i for pair in pairs for i in pair})

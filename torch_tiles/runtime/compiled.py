@@ -23,7 +23,7 @@ class CompiledKernel:
         self.name, self.target, self.options = function.name, target, function.options
         self.parameters = tuple(function.parameters)
         self.ir = ir.print_function(function)
-        self._launchers: dict[int | None, launchers.Launcher] = {}
+        self._launchers: dict[int | None, launchers.Launchers] = {}
         ops = list(function.body.walk())
         # Generated code quotes source locations, so they belong in the key.
         key = (self.ir, [op.location for op in ops])
@@ -36,7 +36,7 @@ class CompiledKernel:
             raise ResourceError(
                 f"{self.name} needs {self.shared_bytes} bytes of shared memory, and {target} has {target.shared_bytes}",
                 next((op.location for op in ops if op.opcode == "dot"), ops[0].location),
-                "use smaller tiles or a lower num_stages",
+                "use smaller tiles",
             )
         if inline_assembly:
             self._check_inline_assembly(inline_assembly)
@@ -67,19 +67,27 @@ class CompiledKernel:
 
     def launcher(self, device: torch.device) -> launchers.Launcher:
         """`launch(grid_x, grid_y, grid_z, *run_time_arguments)` on the current stream. It checks no argument."""
+        return self._launchers_on(device).for_tensors
+
+    def address_launcher(self, device: torch.device) -> launchers.Launcher | None:
+        """The same with addresses in place of tensors, or None for the emulator."""
+        make = self._launchers_on(device).make_for_addresses
+        return make() if make else None
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} compiled for {self.target}>"
+
+    def _launchers_on(self, device: torch.device) -> launchers.Launchers:
         if device.type != ("cuda" if self.target.kind == "cuda" else "cpu"):
             raise LaunchError(f"{self.name} was compiled for {self.target} and cannot run on {device}")
         index = None
         if device.type == "cuda":
             index = torch.cuda.current_device() if device.index is None else device.index
         if index not in self._launchers:
-            self._launchers[index] = self._make_launcher(index)
+            self._launchers[index] = self._make_launchers(index)
         return self._launchers[index]
 
-    def __repr__(self) -> str:
-        return f"<kernel {self.name} compiled for {self.target}>"
-
-    def _make_launcher(self, gpu_index: int | None) -> launchers.Launcher:
+    def _make_launchers(self, gpu_index: int | None) -> launchers.Launchers:
         if gpu_index is not None:
             return launchers.cuda_launcher(self._code, self._cubin.result().image, self.parameters, gpu_index)
         if self.target.kind == "emulator":

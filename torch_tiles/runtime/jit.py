@@ -6,16 +6,18 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import MethodType
 from typing import Any, overload
 
 import torch
+from torch.compiler import is_compiling
 
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, Options, Parameter, types
 from torch_tiles.language.function import DSLFunction
 from torch_tiles.runtime.aliasing import distinct_parameters, make_starter
 from torch_tiles.runtime.arguments import Formal, Reinterpreted, constant_key
-from torch_tiles.runtime.binder import MISSING, OPTION_DEFAULTS, make_binder
+from torch_tiles.runtime.binder import MISSING, OPTION_DEFAULTS, Binder, Key, Prepared
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.options import checked_options
@@ -51,12 +53,19 @@ class JITFunction(Launchable, DSLFunction):
             for name, parameter in parameters.items()
         ]
         self._traces: dict[Hashable, Trace] = {}
-        self._prepared: dict[Hashable, tuple[Callable[[], bool], Callable[..., Any]]] = {}
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if grid is None or is_compiling():
+            return Launchable.__getitem__(self, grid)
+        return MethodType(self._binder.latest, grid)  # the cheapest way to bind a first argument, unless it is None
+
+    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
+        return self._binder.latest(grid, *arguments, **keywords)
 
     @functools.cached_property
-    def launch(self) -> Callable[..., CompiledKernel]:  # type: ignore[override]
-        """`launch(grid, *arguments, **keywords)`. Made on first use, since most DSL functions are only helpers."""
-        return make_binder(self.formals, self.defaults, self._prepare, self._prepared)
+    def _binder(self) -> Binder:
+        """Made on first use, since most DSL functions are only helpers."""
+        return Binder(self.formals, self.defaults, self._prepare)
 
     def compile(self, /, *arguments: Any, target: str | Target | None = None, **keywords: Any) -> CompiledKernel:
         """Compile as a launch with these arguments would, for any target. Tensors may be on any device, or meta."""
@@ -118,14 +127,15 @@ class JITFunction(Launchable, DSLFunction):
                 raise LaunchError(f"{self.name}: argument {name!r} is on {device}, but {first!r} is on {expected}")
         return expected
 
-    def _prepare(self, key: Hashable, values: dict[str, Any], extra: tuple[Any, ...]) -> Callable[..., Any]:
+    def _prepare(self, key: Key | None, values: dict[str, Any], extra: tuple[Any, ...]) -> Prepared:
         self._check_count(len(self.arg_names) + len(extra))
         device, trace = self.device_of(values), self.trace_for(values)
         start = make_starter(trace, self.arg_names, device)
-        # With no tensor in it, a key does not tell which GPU is current.
-        if key is not None and (device.type == "cpu" or device.index is not None):
-            self._prepared[key] = trace.is_stale, start
-        return start
+        if key is None or (device.type == "cuda" and device.index is None):  # with no tensor, a key names no GPU
+            return Prepared(trace.is_stale, start, self._binder.general)
+        kernel = trace.kernel(distinct_parameters(trace, values), Target.for_device(device))
+        self._binder.prepared[key] = Prepared(trace.is_stale, start, self._binder.shortcut(key, values, trace, kernel))
+        return self._binder.prepared[key]
 
     def _check_count(self, given: int) -> None:
         if given > len(self.arg_names):

@@ -1,6 +1,6 @@
 """A few host instructions, compiled once, that turn one packet of bytes into a kernel launch.
 
-Packing bytes and making a one-argument foreign call is far cheaper than converting eleven Python arguments.
+Packing bytes and calling a built-in function of one argument is far cheaper than converting eleven Python arguments.
 The stub keeps no state, so any number of threads may call it.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable
 
 import llvmlite.binding as llvm
@@ -18,10 +19,23 @@ from torch_tiles.runtime import driver
 # Context, function, stream; grid x, y, z; threads, shared bytes, argument count. Each argument follows in 8 bytes.
 PACKET_HEADER = "QQQ6I"
 
+_METH_O = 8  # CPython's flag for a function of one argument
+
 _SOURCE = """
 %Packet = type { ptr, ptr, ptr, i32, i32, i32, i32, i32, i32, [0 x i64] }
 
-define i32 @launch(ptr %packet) {
+; The driver blocks when its queue is full, so other Python threads may run meanwhile.
+define ptr @method(ptr %self, ptr %bytes) {
+  %packet = call ptr @PyBytes_AsString(ptr %bytes)
+  %thread = call ptr @PyEval_SaveThread()
+  %status = call i32 @launch(ptr %packet)
+  call void @PyEval_RestoreThread(ptr %thread)
+  %wide = sext i32 %status to i64
+  %result = call ptr @PyLong_FromLongLong(i64 %wide)
+  ret ptr %result
+}
+
+define internal i32 @launch(ptr %packet) {
 entry:
   %header = load %Packet, ptr %packet, align 1
   %context = extractvalue %Packet %header, 0
@@ -80,16 +94,28 @@ done:
 """
 
 
+class _MethodDefinition(ctypes.Structure):
+    """CPython's PyMethodDef."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
 @functools.cache
 def launch_stub() -> Callable[[bytes], int]:
-    """The stub, which returns the driver's status."""
-    source = _SOURCE
-    for name in ("cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel"):
-        source = source.replace(f"@{name}", f"inttoptr (i64 {driver.entry_point(name)} to ptr)")
+    """The stub, as a built-in function that returns the driver's status."""
+
+    def address_of(call: re.Match[str]) -> str:
+        name = call[1]
+        if name.startswith("cu"):
+            return f"inttoptr (i64 {driver.entry_point(name)} to ptr)"
+        return f"inttoptr (i64 {ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value} to ptr)"
+
     initialize()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(re.sub(r"@((?:cu|Py)\w+)", address_of, _SOURCE)), machine)
     engine.finalize_object()
-    stub = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(engine.get_function_address("launch"))
-    stub.engine = engine  # type: ignore[attr-defined]  # it owns the code
-    return stub
+    method = _MethodDefinition(b"launch", engine.get_function_address("method"), _METH_O, None)
+    # CPython reads the definition even while it frees the function at exit, so this reference is never dropped.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, method)))
+    new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new_function(ctypes.addressof(method), None, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 Launcher = Callable[..., None]
 
+
+class Launchers(NamedTuple):
+    for_tensors: Launcher
+    make_for_addresses: Callable[[], Launcher] | None  # the emulator needs the tensors, to know their storages
+
+
 _HALF_TYPES: dict[ElementType, torch.dtype] = {types.float16: torch.float16, types.bfloat16: torch.bfloat16}
 
 
@@ -36,22 +42,24 @@ def _slot_format(element: ElementType) -> str:
     return "q" if isinstance(element, types.DType) and element.is_int_signed() else "Q"
 
 
-def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool, **names: Any) -> Launcher:
-    """A launch function around one statement, in which {arguments} stands for the addresses and numbers."""
-    values = []
+def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool, **names: Any) -> Launchers:
+    """Launch functions around one statement, in which {arguments} stands for the addresses and numbers."""
+    formals = [f"a{i}" for i in range(len(parameters))]
+    numbers = list(formals)
     for i, parameter in enumerate(parameters):
-        if parameter.type.is_ptr():
-            values.append(f"a{i}.data_ptr()")
-        elif packed and parameter.type in _HALF_TYPES:
+        if packed and parameter.type in _HALF_TYPES:
             names[f"bits{i}"] = functools.partial(_half_bits, dtype=_HALF_TYPES[parameter.type])
-            values.append(f"bits{i}(a{i})")
-        else:
-            values.append(f"a{i}")
-    body = ["if x and y and z:", "    " + statement.format(arguments=", ".join(values))]
-    return define("launch", ["x", "y", "z", *(f"a{i}" for i in range(len(parameters)))], body, names)
+            numbers[i] = f"bits{i}(a{i})"
+
+    def launcher(address: str) -> Launcher:
+        values = [value + address if p.type.is_ptr() else value for p, value in zip(parameters, numbers, strict=True)]
+        body = ["if x and y and z:", "    " + statement.format(arguments=", ".join(values))]
+        return define("launch", ["x", "y", "z", *formals], body, names)
+
+    return Launchers(launcher(".data_ptr()"), lambda: launcher(""))
 
 
-def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int) -> Launcher:
+def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int) -> Launchers:
     loaded = driver.load_function(image, kernel.name, device_index, kernel.shared_bytes, kernel.num_ctas)
     blocks = "x" if kernel.num_ctas == 1 else f"x * {kernel.num_ctas}"
     header = (
@@ -70,12 +78,12 @@ def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Paramete
     )
 
 
-def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter]) -> Launcher:
+def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter]) -> Launchers:
     statement = "run(x, y, z, threads(), {arguments})"
     return _define_launch(parameters, statement, packed=False, run=kernel.load(), threads=torch.get_num_threads)
 
 
-def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter]) -> Launcher:
+def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter]) -> Launchers:
     from torch_tiles import emulator
 
     program = emulator.Program(kernel.ptx)
@@ -101,4 +109,4 @@ def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter]) -> Lau
             step_limit=(current and current.step_limit) or emulator.DEFAULT_STEP_LIMIT,
         )
 
-    return launch
+    return Launchers(launch, None)

@@ -112,7 +112,8 @@ class Autotuner(Launchable):
                 return next(self._fitting(configs, values, target))  # nothing can be timed during a capture
             index = configs.index(self._fastest(configs, grid, values, device))
             cache.store("autotune", disk_key, index)
-        return self.cache.setdefault(key, configs[index])
+        # A choice from disk may predate a change to a helper, and no longer fit.
+        return self.cache.setdefault(key, next(self._fitting([configs[index], *configs], values, target)))
 
     def _pruned(self, values: dict[str, Any]) -> list[Config]:
         early_prune, model, top_k = map(self.prune_configs_by.get, _PRUNING_KEYS)
