@@ -85,6 +85,9 @@ def load(form):
 
 
 def store(form):
+    if "async" in form:  # It needs a real cluster, so the tests of cluster reductions are what run it.
+        value = f"%{'r' if form.types[0] == 'b32' else 'd'}0"
+        return around(f"mov.{form.types[0]} {value}, 0; @never {form.name} [in_shared], {value}, [in_shared+8]")
     length, (space, address) = vector_length(form), space_of(form)
     code = f"""st{space}.v2.b64 [{address}], {{a{length}, a{length}}}; {form.name} [{address}], {vector("a", length)};
         ld{space}.v2.b64 {{z0, z1}}, [{address}];"""
@@ -206,6 +209,15 @@ def copy(form):
     return code, ["b64"] * count, ["b64"] * 2
 
 
+def mailbox(form):
+    """The whole life of one mbarrier for each thread."""
+    label = f"poll_{form.name.split('.')[1]}"
+    code = f"""mbarrier.init.shared.b64 [in_shared], 1; mbarrier.arrive.expect_tx.shared.b64 %d0, [in_shared], 0;
+        {label}: mbarrier.try_wait.parity.acquire.cluster.shared.b64 %p0, [in_shared], 0; @!%p0 bra {label};
+        selp.b32 z0, a0, 0, %p0; mbarrier.inval.shared.b64 [in_shared];"""
+    return code, ["b32"], ["b32"]
+
+
 def around(instruction):
     """For an instruction with no result: what is stored before it is still there after it."""
     return f"st.global.b32 [in_global], a0; {instruction}; ld.global.b32 z0, [in_global];", ["b32"], ["b32"]
@@ -227,6 +239,7 @@ TEMPLATES = {
     "mma": multiply,
     "ldmatrix": load_matrices,
     "cp": copy,
+    "mbarrier": mailbox,
     "lop3": lambda form: (
         "".join(f"lop3.b32 z{index}, a0, a1, a2, {table};" for index, table in enumerate((0, 0xEA, 0x96, 0x1B, 0xFF))),
         ["b32"] * 5,

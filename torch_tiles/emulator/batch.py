@@ -71,6 +71,11 @@ class Batch:
         return np.zeros(self.size, np.int64)
 
     @cached_property
+    def mailboxes(self) -> Array:
+        """The state of an mbarrier at each 8 bytes of shared memory."""
+        return np.zeros((3, self.memory.shared.data.size // 8), np.int64)
+
+    @cached_property
     def cluster_barrier(self) -> ClusterBarrier:
         return ClusterBarrier(self.size)
 

@@ -9,6 +9,7 @@ from torch_tiles.emulator.instructions import (  # noqa: F401
     convert,
     host,
     integer,
+    mailbox,
     matrix,
     warp,
 )
