@@ -6,6 +6,7 @@ import torch
 import torch_tiles as tt
 import torch_tiles.language as tl
 from torch_tiles.codegen.nvptx.barriers import Barriers
+from torch_tiles.codegen.nvptx.cluster import Mailbox
 from torch_tiles.codegen.nvptx.thread import Thread
 
 
@@ -100,10 +101,10 @@ def total_then_count(x, count, N: tl.constexpr):
     tl.atomic_add(count, tl.sum(tl.load(x + tl.arange(0, N)), 0))
 
 
-def run_afresh(monkeypatch, tmp_path, kernel, *arguments):
+def run_afresh(monkeypatch, tmp_path, kernel, *arguments, **options):
     monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path))
     with tt.emulate():
-        tt.jit(kernel.fn)[(1,)](*arguments)
+        tt.jit(kernel.fn)[(1,)](*arguments, **options)
 
 
 def test_the_emulator_notices_a_missing_barrier(monkeypatch, tmp_path):
@@ -116,6 +117,17 @@ def test_the_emulator_notices_a_missing_mask_on_the_excess(monkeypatch, tmp_path
     monkeypatch.setattr(Thread, "inside", lambda self, *place: self.arithmetic.all_of())
     with pytest.raises(tt.KernelFault, match="out-of-bounds"):
         run_afresh(monkeypatch, tmp_path, total_then_count, torch.ones(100), torch.zeros(1), 100)
+
+
+def test_the_emulator_notices_a_missing_wait_for_a_peers_sum(monkeypatch, tmp_path):
+    monkeypatch.setattr(Mailbox, "wait", lambda self: None)
+    with pytest.raises(tt.KernelFault, match="race"):
+        run_afresh(monkeypatch, tmp_path, total_then_count, torch.ones(512), torch.zeros(1), 512, num_ctas=2)
+
+
+def test_a_cluster_sums_with_no_barrier_but_the_one_at_entry():
+    ptx = total_then_count.compile(torch.ones(512), torch.zeros(1), 512, num_ctas=4, target="sm_90").ptx
+    assert (ptx.count("barrier.cluster.arrive"), ptx.count("barrier.cluster.arrive.relaxed")) == (1, 1)
 
 
 def test_only_the_first_replica_does_an_atomic(ptx_device, num_ctas):

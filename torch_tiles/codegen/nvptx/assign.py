@@ -84,7 +84,7 @@ class _Placer:
             return [self._place_control_flow(op)]
         if op.opcode == "assume" or not (wanted or effect_of(op) & ~Effect.READ):
             return []
-        if op.opcode in ("assert", "print", "barrier"):
+        if op.opcode in ("assert", "print", "barrier", "prefetch"):
             return [_Placement([homes.first([value], value.shape) for value in op.operands], [])]
         if op.opcode in ("store", "atomic", "atomic_cas"):
             offered = [layout for value in (*op.operands[1:], op.operands[0]) for layout in homes[value]]

@@ -20,6 +20,7 @@ from torch_tiles.codegen.nvptx.inline_asm import emit_inline_asm
 from torch_tiles.codegen.nvptx.layout import Team
 from torch_tiles.codegen.nvptx.memory import emit_load, emit_store
 from torch_tiles.codegen.nvptx.packing import from_bits
+from torch_tiles.codegen.nvptx.prefetch import emit_prefetch
 from torch_tiles.codegen.nvptx.reduce import emit_reduce
 from torch_tiles.codegen.nvptx.scan import emit_scan
 from torch_tiles.ir import DType, Function, Op
@@ -27,6 +28,7 @@ from torch_tiles.ir import DType, Function, Op
 _EMITTERS: dict[str, Callable[[Context, Op], None]] = {
     "load": emit_load,
     "store": emit_store,
+    "prefetch": emit_prefetch,
     "atomic": emit_atomic,
     "atomic_cas": emit_atomic,
     "convert": emit_convert,
@@ -70,6 +72,7 @@ def emit_kernel(function: Function, code: LaidOut, name: str, team: Team, arch: 
         type_ = context.type_of(value)
         context.registers.define(value, [argument if argument.type == type_ else from_bits(builder, argument, type_)])
     context.emit_block(code.body)
+    context.shared.finish()
     context.barriers.finish()
     builder.ret_void()
     builder.position_at_end(entry)

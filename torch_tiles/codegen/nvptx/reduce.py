@@ -4,7 +4,7 @@ Summing [4096] on 8 warps of 2 blocks, with 8 elements a thread:
 
     registers   7 adds, as a tree
     lanes       5 butterfly shuffles, which leave the warp's sum in every lane
-    warps       lanes 0 and 1 store that sum to block 0 and block 1; one barrier; 16 lanes load one sum each
+    warps       lanes 0 and 1 store that sum to block 0 and block 1, which wait; 16 lanes load one sum each
     lanes       4 more shuffles
 
 Every thread ends with the same bits. A combiner that is one plain op has an identity, which stands in for the
@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32
+from torch_tiles.codegen.nvptx.cluster import Mailbox
 from torch_tiles.codegen.nvptx.context import Context
 from torch_tiles.codegen.nvptx.packing import itemsize, scalar
 from torch_tiles.codegen.nvptx.ptx import TRUE, Address, known
@@ -120,6 +121,9 @@ class _Reduction:
         apart, parts = self._apart(), self.team.count(self.beyond)
         row, types = self.team.count(apart), [value.type for value in totals[0]]
         sizes = [len(totals) * parts * row * itemsize(type_) for type_ in types]
+        remote = max(self.beyond) in self.team.blocks
+        offset = shared.take_mailbox(sizes) if remote and min(map(itemsize, types)) >= 4 else None
+        mailbox = None if offset is None else Mailbox(thread, shared, self.context.barriers, offset, sum(sizes))
         starts = shared.allocate(sizes)
 
         def addresses(part: ll.Value, block: ll.Value | None = None) -> Callable[[int, int], list[Address]]:
@@ -130,13 +134,18 @@ class _Reduction:
                 for base, start, type_ in zip(bases, starts, types, strict=True)
             ]
 
-        remote = max(self.beyond) in self.team.blocks
-        shared.begin(starts, sizes, writes=True, remote=remote)
+        if mailbox is None:
+            shared.begin(starts, sizes, writes=True, remote=remote)
         for block, when in self._destinations():
             place = addresses(thread.number(self.beyond), block)
             for result, total in enumerate(totals):
                 for address, value in zip(place(result, 0), total, strict=True):
-                    shared.write(address, [value], when, remote)
+                    if mailbox is None:
+                        shared.write(address, [value], when, remote)
+                    else:
+                        mailbox.send(block, address, value, when)
+        if mailbox is not None:
+            mailbox.wait()
         shared.begin(starts, sizes, writes=False)
 
         present = sum(origin < self.layout.shape[self.axis] for origin in self._part_origins())

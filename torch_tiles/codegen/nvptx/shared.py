@@ -19,6 +19,7 @@ SYMBOL = "shared$memory"  # no kernel's name has a dollar sign
 BANK_ROW_BYTES = 128
 ROUND_BYTES = 32 * 1024  # a larger exchange goes in rounds where it can, to leave room for more blocks
 _SHARED_SPACE = 3
+_MAILBOX_BYTES = 8
 _SPARE_BYTES = 8 * 1024  # this much costs no occupancy, and a buffer of its own saves an exchange a barrier
 
 
@@ -28,35 +29,53 @@ class SharedMemory:
         self.size = 0
         self.grown_at: Location | None = None  # the op that last needed more
         self._start: ll.Value | None = None
-        self._peers_started = False
+        self._peers_started = self._arrives_at_entry = False
+        self._reserved = BANK_ROW_BYTES if thread.team.num_ctas > 1 else 0
+        self._free_mailboxes = list(range(0, self._reserved, _MAILBOX_BYTES))
 
     def allocate(self, sizes: Sequence[int]) -> list[int]:
         """The offsets of buffers that are in use together."""
         sizes = [-(-size // BANK_ROW_BYTES) * BANK_ROW_BYTES for size in sizes]
         total = sum(sizes)
-        start = self.size
+        start = max(self.size, self._reserved)
         if start + total > _SPARE_BYTES:
             busy = [a for a in self._barriers.accesses(BLOCK) if isinstance(a.memory, range)]
             ends = sorted(access.memory.stop for access in busy if isinstance(access.memory, range))
-            room = [at for at in (0, *ends) if at + total <= max(self.size, _SPARE_BYTES)]
-            start = next((at for at in room if not any(a.overlaps(range(at, at + total)) for a in busy)), 0)
+            room = [at for at in (self._reserved, *ends) if at + total <= max(self.size, _SPARE_BYTES)]
+            start = next(
+                (at for at in room if not any(a.overlaps(range(at, at + total)) for a in busy)), self._reserved
+            )
         self.size = max(self.size, start + total)
         return [start + sum(sizes[:index]) for index in range(len(sizes))]
+
+    def take_mailbox(self, sizes: Sequence[int]) -> int | None:
+        """The offset of an unused mailbox, if `allocate` will also find these buffers bytes that were never used."""
+        end = max(self.size, self._reserved) + sum(sizes) + BANK_ROW_BYTES * len(sizes)
+        usable = self._free_mailboxes and end <= _SPARE_BYTES and self._registers.depth == 0
+        return self._free_mailboxes.pop(0) if usable else None
 
     def begin(self, offsets: Sequence[int], sizes: Sequence[int], *, writes: bool, remote: bool = False) -> None:
         """Call this ahead of writing buffers and again ahead of reading them."""
         stop = -(-(offsets[-1] + sizes[-1]) // BANK_ROW_BYTES) * BANK_ROW_BYTES
-        if writes and remote and not self._peers_started:
-            self._wait_for_peers()
+        if writes and remote:
+            self.wait_for_peers()
         self._barriers.before(Access(range(offsets[0], stop), writes, CLUSTER if remote else BLOCK))
 
-    def _wait_for_peers(self) -> None:
+    def wait_for_peers(self) -> None:
         """A block's memory exists once it has started. All say so at entry, so this seldom waits."""
-        self._peers_started = True
-        arrival = self._thread.entry if not self._barriers.used_cluster else self._registers.outermost()
-        for block, step in ((arrival, "arrive.relaxed"), (self._registers.outermost(), "wait")):
-            with appending_to(self._builder, block):
-                ptx.assembly(self._builder, f"barrier.cluster.{step}.aligned;", [], [], pure=False)
+        if not self._peers_started:
+            self._peers_started, self._arrives_at_entry = True, not self._barriers.used_cluster
+            for step in ("wait",) if self._arrives_at_entry else ("arrive.relaxed", "wait"):
+                self._cluster_barrier(step, self._registers.outermost())
+
+    def finish(self) -> None:
+        """The arrival goes last in the entry block, after every mailbox is set up."""
+        if self._arrives_at_entry:
+            self._cluster_barrier("arrive.relaxed", self._thread.entry)
+
+    def _cluster_barrier(self, step: str, block: ll.Block) -> None:
+        with appending_to(self._builder, block):
+            ptx.assembly(self._builder, f"barrier.cluster.{step}.aligned;", [], [], pure=False)
 
     def base(self, offset: ll.Value, block: ll.Value | None = None) -> ll.Value:
         """The address of a byte in this block's memory, or in that of another block of the cluster."""

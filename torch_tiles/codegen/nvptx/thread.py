@@ -59,7 +59,7 @@ class Thread:
         """A zero that the assembler cannot know for one, so what uses it stays behind `value`."""
         builder = self.builder
         (size,) = ptx.assembly(builder, "mov.u32 $0, %dynamic_smem_size;", [I32], [], pure=True)
-        return builder.and_(builder.lshr(size, I32(31)), builder.trunc(to_bits(builder, value, I64), I32))
+        return builder.and_(builder.ashr(size, I32(31)), builder.trunc(to_bits(builder, value, I64), I32))
 
     def weighted(self, weights: Iterable[tuple[int, int]]) -> ll.Value:
         """The sum of this thread's digits, given as (position, weight)."""
