@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo import convert_frame
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_tiles as tt
@@ -163,11 +164,22 @@ def test_a_custom_op_passes_opcheck(device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_a_launch_in_a_frame_that_dynamo_gives_up_on():
+@pytest.mark.parametrize("decorate", [lambda kernel: kernel, tt.heuristics({}), tt.autotune([], [])])
+def test_a_launch_in_a_frame_that_dynamo_gives_up_on(decorate, monkeypatch):
+    kernel, intercepted = decorate(tt.jit(increment.fn)), []
+    trace_frame = convert_frame.CatchErrorsWrapper.__call__
+
+    def watched(self, frame, *rest):
+        intercepted.append(frame.f_code.co_name)
+        return trace_frame(self, frame, *rest)
+
+    monkeypatch.setattr(convert_frame.CatchErrorsWrapper, "__call__", watched)
+
     def fn(x):
         for _ in range(3):
             torch._dynamo.graph_break()
-            increment[blocks](x, x.numel(), BLOCK=4)
+            kernel[blocks](x, x.numel(), BLOCK=4)
         return x * 2
 
     assert torch.compile(fn, backend="aot_eager")(torch.zeros(6)).eq(6).all()
+    assert "fn" in intercepted and "build_ir" not in intercepted  # Dynamo must not trace our own compiler

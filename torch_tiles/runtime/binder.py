@@ -24,6 +24,7 @@ from torch_tiles.runtime.grid import GRID_LIMITS, checked_grid
 from torch_tiles.runtime.source import define
 from torch_tiles.runtime.target import emulation
 from torch_tiles.runtime.trace import Trace
+from torch_tiles.torch_internals.launching import never_traced
 
 OPTION_DEFAULTS = dataclasses.asdict(Options())
 MISSING = object()
@@ -148,7 +149,8 @@ class Binder:
     def _define(self, body: list[str], **helpers: Any) -> Launch:
         positional, keywords = ([f"{n}=_tt_default_{n}" for n in group] for group in (self._names, self._options))
         parameters = ["_tt_grid", "/", *positional, "*_tt_extra", *keywords, "**_tt_unknown"]
-        return define("launch", parameters, body, {f"_tt_{n}": value for n, value in (self._helpers | helpers).items()})
+        names = {f"_tt_{name}": value for name, value in (self._helpers | helpers).items()}
+        return never_traced(define("launch", parameters, body, names))
 
 
 def _overlap_tests(trace: Trace, values: dict[str, Any]) -> list[str] | None:

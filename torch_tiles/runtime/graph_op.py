@@ -158,6 +158,7 @@ class _Site:
 
 
 @launching.run_at_trace_time
+@launching.never_traced
 def _register_site(token: str, layout: Layout, candidates: tuple[Layout, ...]) -> tuple[str, tuple[str, ...]]:
     site = _Site(_kernels[token], layout, candidates)
     written = tuple(sorted(site.written))
@@ -166,6 +167,7 @@ def _register_site(token: str, layout: Layout, candidates: tuple[Layout, ...]) -
     return key, written
 
 
+@launching.never_traced
 def _run_site(key: str, *operands: Any) -> None:
     if key not in _sites:
         raise LaunchError(f"the launch of {key} was traced in another process; compile or export the model in this one")

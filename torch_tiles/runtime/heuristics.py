@@ -7,6 +7,7 @@ from typing import Any
 
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
+from torch_tiles.torch_internals.launching import never_traced
 
 Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 
@@ -18,6 +19,7 @@ class Heuristics(Launchable):
         super().__init__(inner.base.name)
         self.inner, self.base, self.rules = inner, inner.base, dict(rules)
 
+    @never_traced
     def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
         return self.inner.launch(grid, **self._completed(self.base.bind(arguments, keywords)))
 

@@ -23,6 +23,7 @@ from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.options import checked_options
 from torch_tiles.runtime.target import Target, emulation
 from torch_tiles.runtime.trace import Trace
+from torch_tiles.torch_internals.launching import never_traced
 
 
 class JITFunction(Launchable, DSLFunction):
@@ -59,10 +60,12 @@ class JITFunction(Launchable, DSLFunction):
             return Launchable.__getitem__(self, grid)
         return MethodType(self._binder.latest, grid)  # the cheapest way to bind a first argument, unless it is None
 
+    @never_traced
     def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
         return self._binder.latest(grid, *arguments, **keywords)
 
     @functools.cached_property
+    @never_traced
     def _binder(self) -> Binder:
         """Made on first use, since most DSL functions are only helpers."""
         return Binder(self.formals, self.defaults, self._prepare)
@@ -71,6 +74,7 @@ class JITFunction(Launchable, DSLFunction):
         """Compile as a launch with these arguments would, for any target. Tensors may be on any device, or meta."""
         return self.compile_for(self.bind(arguments, keywords), target)
 
+    @never_traced
     def compile_for(self, values: dict[str, Any], target: str | Target | None) -> CompiledKernel:
         trace = self.trace_for(values)
         if not isinstance(target, Target):

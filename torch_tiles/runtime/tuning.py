@@ -17,6 +17,7 @@ from torch_tiles.runtime.arguments import Reinterpreted
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.target import Target, emulation
+from torch_tiles.torch_internals.launching import never_traced
 
 _QUIET_SECONDS = 2.0  # tuning that takes longer reports its progress
 _PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
@@ -71,6 +72,7 @@ class Autotuner(Launchable):
         self.best_config: Config | None = None
         self._tuned_names = {name for config in self.configs for name in config.all_kwargs()}
 
+    @never_traced
     def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
         values = self.base.bind(arguments, keywords)
         if not self._tuned_names.isdisjoint(keywords):

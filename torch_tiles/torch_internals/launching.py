@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def current_stream_getter() -> Callable[[int], int]:
@@ -31,3 +33,11 @@ def fix_value(number: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(number)
+
+
+def never_traced(fn: F) -> F:
+    """Keep Dynamo out of `fn` and all that it calls. Unlike `torch.compiler.disable`, this adds no wrapper."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
