@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
+from torch_tiles.fx_lowering import passes
 from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import parse_settings
-from torch_tiles.torch_internals import compilation
+from torch_tiles.torch_internals import autograd, hosting
 from torch_tiles.torch_internals import ops as op_info
 
 
@@ -29,5 +31,33 @@ def through_autograd(
     graph: fx.GraphModule, example_inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], CompiledGraph]
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
-    partition = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
-    return compilation.aot_compile(graph, example_inputs, compiler, decompositions(), partition)
+    min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        passes.improve_whole(joint)
+        return min_cut(joint, *args, **kwargs)
+
+    def compile_part(part: fx.GraphModule) -> CompiledGraph:
+        if autograd.role_of(part).kind == "inference":
+            passes.improve_whole(part)
+        passes.improve_part(part)
+        return compiler(part)
+
+    passes.improve_traced(graph)
+    wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, decompositions(), partition)
+    if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
+        return _without_wrappers(compiled[0], wrapped)
+    return wrapped
+
+
+def _without_wrappers(graph: CompiledGraph, wrapped: Callable[..., Any]) -> Callable[..., Any]:
+    """Kernels ignore gradient mode and autocast. Only PyTorch's own ops need the wrappers, to turn those off."""
+    run, calls_pytorch = graph.__call__, graph.calls_pytorch
+    is_grad_enabled, is_autocast_enabled = torch.is_grad_enabled, hosting.is_any_autocast_enabled
+
+    def call(*args: Any) -> Any:
+        if calls_pytorch and (is_grad_enabled() or is_autocast_enabled()):
+            return wrapped(*args)
+        return run([*args])
+
+    return call

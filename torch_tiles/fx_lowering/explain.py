@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +76,14 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)  # why kernels that share data were not fused
     host_sources: list[str] = field(default_factory=list)  # the Python that launches each graph
+    uncaptured: list[str] = field(default_factory=list)  # why mode="reduce-overhead" runs a graph without CUDA graphs
+
+    @staticmethod
+    def of(graphs: Iterable[CompiledGraph]) -> Report:
+        report = Report()
+        for graph in graphs:
+            report._add(graph)
+        return report
 
     def __str__(self) -> str:
         counts = (len(self.host_sources), len(self.kernels), len(self.library_calls), len(self.fallbacks))
@@ -129,7 +137,4 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             torch.compile(function, backend=_recording_backend, dynamic=False)(*args, **kwargs)
     finally:
         _graphs_run.reset(token)
-    report = Report()
-    for graph in graphs:
-        report._add(graph)
-    return report
+    return Report.of(graphs)

@@ -14,7 +14,11 @@ class Settings:
     autotune: bool = False  # a few neighbouring plans are timed at a kernel's first launch
 
 
-_MODES: dict[str, dict[str, bool]] = {"default": {}}
+_MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
 
 
 def parse_settings(mode: str | None, options: Mapping[str, Any] | None) -> Settings:

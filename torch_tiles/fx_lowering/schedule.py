@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 
 from torch_tiles.fx_lowering.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.runtime import Target
+from torch_tiles.torch_internals import hosting
 
 _MOST_REMEMBERED_SIZES = 4096
 
@@ -19,10 +22,17 @@ _MOST_REMEMBERED_SIZES = 4096
 class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
     """Maps (target, misaligned, *sizes) to a function of the nest's tensors and scalars."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, settings: Settings) -> None:
         super().__init__()
-        self.nest, self.kernels = nest, NestKernels(nest)
+        self.nest, self.kernels = nest, NestKernels(nest, settings)
         self.symbols, self.launches = self.kernels.symbols, self.kernels.launches
+
+    def compile_ahead(self, hints: Mapping[sympy.Symbol, int]) -> None:
+        """Start on the kernels that the first call will need, so that they assemble while Python goes on."""
+        if all(symbol in hints for symbol in self.symbols):
+            target = Target.for_device(self.nest.device)
+            for launch in self.launches(target, SizeValues(hints)):
+                launch.compile(target)
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
         target, misaligned, *values = key
@@ -57,3 +67,17 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
                 launch(*[values[place] for place in pick])
 
         return run
+
+
+class ProfiledSchedule:
+    """A schedule whose launches appear in `torch.profiler` under the nest's name."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._name = schedule, schedule.nest.name
+
+    def __getitem__(self, key: tuple[Any, ...]) -> Callable[..., None]:
+        return partial(self._launch, self._schedule[key])
+
+    def _launch(self, run: Callable[..., None], *arguments: Any) -> None:
+        with hosting.profiler_event(self._name):
+            run(*arguments)

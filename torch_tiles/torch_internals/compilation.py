@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
-
-reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_leaves
 
 
 def python_code(expr: Any) -> str:
@@ -29,22 +28,26 @@ def mark_boxed(function: Any) -> None:
     function._boxed_call = True
 
 
-def aot_compile(
-    graph: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    compiler: Callable[[fx.GraphModule], Any],
-    decompositions: Mapping[Any, Callable[..., Any]],
-    partition: Callable[..., Any],
-) -> Callable[..., Any]:
-    from torch._dynamo.backends.common import aot_autograd
+def fake_mode_of(results: Any) -> Any:
+    return next(leaf.fake_mode for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor))  # type: ignore[attr-defined]
 
-    backend = aot_autograd(
-        fw_compiler=lambda aten_graph, inputs: compiler(aten_graph),
-        decompositions=decompositions,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    return backend(graph, example_inputs)
+
+@contextmanager
+def computing_fakes(mode: Any) -> Iterator[None]:
+    """Ops on fake tensors then give what they gave while the graph was traced."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def memory_identity(value: Any) -> int | None:
+    """Equal for dense fake tensors that share memory. None for anything else."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return value.untyped_storage()._cdata if type(value) is FakeTensor and value.layout == torch.strided else None
+
+
+def was_never_written(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version == 0
 
 
 def backward_compiled_eagerly() -> AbstractContextManager[Any]:

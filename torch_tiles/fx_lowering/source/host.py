@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,11 @@ from torch_tiles.fx_lowering.launches import ALIGNMENT
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
 from torch_tiles.fx_lowering.schedule import Schedule
 from torch_tiles.runtime import Target
-from torch_tiles.torch_internals import compilation
+from torch_tiles.torch_internals import compilation, hosting
+
+aten = torch.ops.aten
+# These always return a new contiguous tensor, as tracing predicts.
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
 def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
@@ -27,29 +32,39 @@ def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype
 
 
 class HostWriter:
-    def __init__(self, program: Program, schedules: Mapping[Nest, Schedule]) -> None:
-        self.program, self.schedules = program, schedules
+    def __init__(self, program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> None:
+        """`taken` gives, for some new buffers, the earlier buffer whose memory each takes."""
+        self.program, self.schedules, self.taken = program, schedules, taken
         self.lines: list[str] = []
         self.globals: dict[str, Any] = {
             "torch": torch,
             "math": math,
             "conform": conform,
             "empty_strided": torch.empty_strided,
-            "reinterpret": compilation.reinterpret_tensor,
+            "reinterpret": hosting.reinterpret_tensor,
+            **{f"empty_{kind}": empty for kind, empty in hosting.EMPTY_STRIDED.items()},
             **{buffer.name: tensor for buffer, tensor in program.constants.items()},
         }
         self._global_names: dict[int, str] = {}
         self._defined: set[Buffer | sympy.Symbol] = set(program.constants)
-        self._last_use = {buffer: step for step in program.steps for buffer in (*step.reads(), *step.writes())}
-        self._kept = {*buffers_in(program.outputs), *program.constants}
+        self._touched = {step: list(dict.fromkeys([*step.reads(), *step.writes()])) for step in program.steps}
+        self._last_use = {buffer: step for step, buffers in self._touched.items() for buffer in buffers}
+        self._kept = {*buffers_in(program.outputs), *program.constants, *taken.values()}
+        gpus = (buffer.device for buffer in self._last_use if buffer.owned and buffer.device.type == "cuda")
+        self._gpu = next(gpus, None)  # the current device while the program runs
 
     def write(self) -> str:
+        if self._gpu is not None:
+            self.lines += [
+                f"if {self._global(hosting.current_device_getter(), 'current_device')}() != {self._gpu.index}:",
+                f"    with torch.cuda.device({self._gpu.index}):",
+                "        return run(inputs)",
+            ]
         self._inputs()
         if any(nest.device.type == "cpu" for nest in self.schedules):
             device = self._global(torch.device("cpu"), "cpu")
             self.lines.append(f"cpu_target = {self._global(Target.for_device, 'target_of')}({device})")
-        for step in self.program.steps:
-            touched = list(dict.fromkeys([*step.reads(), *step.writes()]))
+        for step, touched in self._touched.items():
             self._allocate(touched)
             if isinstance(step, Nest):
                 self._launch(step)
@@ -128,11 +143,17 @@ class HostWriter:
     def _allocate(self, buffers: list[Buffer]) -> None:
         for buffer in buffers:
             if buffer.owned and buffer not in self._defined:
-                layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}"
-                self.lines.append(
-                    f"{buffer} = empty_strided({layout}, dtype={buffer.dtype}, device={self._code(buffer.device)})"
-                )
+                self.lines.append(f"{buffer} = {self._memory_for(buffer)}")
                 self._defined.add(buffer)
+
+    def _memory_for(self, buffer: Buffer) -> str:
+        layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}"
+        if (giver := self.taken.get(buffer)) is not None:
+            same = giver.owned and (giver.shape, giver.strides) == (buffer.shape, buffer.strides)
+            return f"{giver if same else f'reinterpret({giver}, {layout}, 0)'}; del {giver}"
+        if buffer.device.type == "cpu" or buffer.device == self._gpu:
+            return f"empty_{buffer.device.type}({layout}, {buffer.dtype})"
+        return f"empty_strided({layout}, dtype={buffer.dtype}, device={self._code(buffer.device)})"
 
     def _free(self, buffers: list[Buffer]) -> None:
         if names := [buffer.name for buffer in buffers if buffer not in self._kept]:
@@ -149,7 +170,9 @@ class HostWriter:
 
     def _call(self, call: Call) -> None:
         arguments = list(map(self._code, call.args))
-        if call.kwargs:
+        if all(name.isidentifier() and not keyword.iskeyword(name) for name in call.kwargs):
+            arguments += [f"{name}={self._code(value)}" for name, value in call.kwargs.items()]
+        else:
             arguments.append(f"**{self._code(call.kwargs)}")
         named: list[tuple[str, Any]] = []
 
@@ -160,12 +183,14 @@ class HostWriter:
             return named[-1][0]
 
         stem = "op_" + "".join(c if c.isascii() and c.isalnum() else "_" for c in call.origin.op)
-        self.lines.append(f"{pattern(call.result)} = {self._global(call.target, stem)}({', '.join(arguments)})")
+        function = self._global(hosting.fastest_form(call.target), stem)
+        self.lines.append(f"{pattern(call.result)} = {function}({', '.join(arguments)})")
         self._bind(named)
         for name, buffer in named:
             if (
                 isinstance(buffer, Buffer)
                 and buffer.plain
+                and call.target not in _PRODUCTS
                 and (buffer in self._kept or self._last_use[buffer] is not call)
             ):
                 layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}, {buffer.dtype}"

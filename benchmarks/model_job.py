@@ -1,0 +1,149 @@
+"""Measures one model under one backend, in a process of its own."""
+
+import argparse
+import cProfile
+import gc
+import io
+import pstats
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.model_zoo import MODELS, Workload, by_name
+from benchmarks.timing import DEVICE
+
+_ROUNDS, _SECONDS_IN_ROUND = 5, 0.2
+
+
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+class Job:
+    def __init__(self, model_name: str, backend: str, options: argparse.Namespace) -> None:
+        torch.manual_seed(0)
+        with torch.device(DEVICE):
+            build = MODELS.get(model_name)
+            self.work: Workload = (
+                build() if build else by_name(model_name, options.batch, options.length, options.train)
+            )
+        self.work.model.train(self.work.train)
+        self.options, (self.backend, _, mode) = options, backend.partition(":")
+        self.model: Callable[..., Any] = self.work.model
+        if self.backend != "eager":
+            self.model = torch.compile(self.model, backend=_backend_named(self.backend), mode=mode or None)
+
+    def step(self, model: Callable[..., Any]) -> torch.Tensor:
+        """Leaves the gradients in the model until the next step."""
+        torch.compiler.cudagraph_mark_step_begin()
+        work = self.work
+        if work.train:
+            work.model.zero_grad()
+        with torch.set_grad_enabled(work.train), torch.autocast(DEVICE, torch.bfloat16, work.autocast):
+            first = model(**work.inputs)[0]
+        if work.train:
+            (first.float().square().mean() if first.dim() else first).backward()
+        return first.detach()
+
+    def seconds(self, steps: int) -> float:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step(self.model)
+        synchronize()
+        return (time.perf_counter() - start) / steps
+
+    def first_call(self) -> dict[str, Any]:
+        result = {"first_call_s": self.seconds(1)}
+        self.work.model.zero_grad()
+        torch.cuda.empty_cache()
+        return result
+
+    def profile_first_call(self) -> dict[str, Any]:
+        with cProfile.Profile() as profile:
+            self.first_call()
+        text = io.StringIO()
+        stats = pstats.Stats(profile, stream=text)
+        stats.sort_stats("cumulative").print_stats("torch_tiles|aot_autograd.py|convert_frame.py", 45)
+        stats.sort_stats("tottime").print_stats(15)
+        return {"notes": text.getvalue()}
+
+    def steady_state(self) -> dict[str, Any]:
+        """Needs the device to itself."""
+        on_gpu = DEVICE == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        self.seconds(3)
+        steps = max(2, round(_SECONDS_IN_ROUND / self.seconds(1)))
+        result: dict[str, Any] = {"step_ms": 1e3 * statistics.median(self.seconds(steps) for _ in range(_ROUNDS))}
+        if on_gpu:
+            result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+            result["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
+        if on_gpu and self.options.soak:
+            before = torch.cuda.memory_reserved()
+            self.seconds(self.options.soak)
+            result["growth_mib"] = (torch.cuda.memory_reserved() - before) / 2**20
+        if self.options.profile:
+            result["notes"] = "\n".join([self._kernel_profile(), *_unfused_ops(self.backend)])
+        return result | self._distances()
+
+    def _distances(self) -> dict[str, float]:
+        """Relative L2 distances from eager. Eager's own row shows the noise of dropout."""
+
+        def observe(model: Callable[..., Any]) -> list[list[torch.Tensor]]:
+            first = self.step(model).clone()
+            return [[first], [p.grad.clone() for p in self.work.model.parameters() if p.grad is not None]]
+
+        def norm(tensors: Any) -> float:
+            return sum(float(tensor.float().norm()) ** 2 for tensor in tensors) ** 0.5
+
+        pairs = zip(("distance", "gradient_distance"), observe(self.model), observe(self.work.model), strict=True)
+        return {
+            name: norm(a.float() - b for a, b in zip(got, want, strict=True)) / norm(want)
+            for name, got, want in pairs
+            if want
+        }
+
+    def _kernel_profile(self) -> str:
+        with torch.profiler.profile() as profile:
+            self.seconds(1)
+        microseconds, launches = Counter[str](), Counter[str]()
+        for event in profile.events():
+            if event.device_type.name.lower() == DEVICE and not event.is_user_annotation:
+                microseconds[event.name] += event.device_time if DEVICE == "cuda" else event.self_cpu_time_total
+                launches[event.name] += 1
+        total = microseconds.total() or 1
+        generated = sum(time for name, time in microseconds.items() if name.startswith(("fused_", "triton_")))
+        lines = [f"{launches.total()} kernels, {total / 1e3:.2f} ms, {generated / 1e3:.2f} ms in generated ones"]
+        for name, spent in microseconds.most_common(self.options.profile):
+            lines.append(f"{spent / total:6.1%} {spent:9.0f} µs {launches[name]:4} x {name[:110]}")
+        return "\n".join(lines)
+
+
+def _backend_named(name: str) -> Any:
+    """The benchmarks also run from a checkout that is not installed, and so has no entry point."""
+    if name != "tiles":
+        return name
+
+    def tiles(*args: Any, **kwargs: Any) -> Any:
+        from torch_tiles.fx_lowering.backend import compile_graph
+
+        return compile_graph(*args, **kwargs)
+
+    return tiles
+
+
+def _unfused_ops(backend: str) -> list[str]:
+    if backend != "tiles":
+        return []
+    from torch_tiles.fx_lowering.explain import Report
+    from torch_tiles.fx_lowering.module import CompiledGraph
+
+    report = Report.of([each for each in gc.get_objects() if type(each) is CompiledGraph])
+    counts = Counter([*report.library_calls, *(f"FALLBACK {each}" for each in report.fallbacks), *report.uncaptured])
+    return [f"{count:4} x {what}" for what, count in counts.most_common()]

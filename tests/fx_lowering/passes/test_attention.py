@@ -1,0 +1,133 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.fx_lowering.harness import check, compiled
+from torch_tiles.fx_lowering.passes import improve_traced
+
+LENGTH = 12
+
+
+@torch.library.custom_op("test_attention::hide_first", mutates_args=["mask"])
+def hide_first(mask: torch.Tensor) -> None:
+    mask[1:, 0] = False
+
+
+def positions(like):
+    return torch.arange(LENGTH, device=like.device)
+
+
+def causal(q):
+    return positions(q)[None, :] <= positions(q)[:, None]
+
+
+def by_sequence(q):
+    starts = torch.diff(positions(q)[None], prepend=positions(q)[None, :1] - 1) != 1
+    sequence = starts.cumsum(-1)
+    return (causal(q) & (sequence[:, None, :, None] == sequence[:, None, None, :])).expand(2, 1, -1, -1)
+
+
+def written_through_a_view(q):
+    mask = causal(q)
+    mask[1:].narrow(1, 0, 1).fill_(False)
+    return mask
+
+
+def written_by_a_custom_op(q):
+    mask = causal(q)
+    hide_first(mask)
+    return mask
+
+
+def additive(q, hidden):
+    return torch.full((LENGTH, LENGTH), hidden, device=q.device).triu(1)
+
+
+MASKS = {  # and what becomes of each: (is it still passed, is_causal)
+    "full": (lambda q: (positions(q)[:, None] >= 0).expand(2, 1, LENGTH, LENGTH), (False, False)),
+    "causal": (causal, (False, True)),
+    "packed": (by_sequence, (False, True)),
+    "additive": (lambda q: additive(q, -torch.inf), (False, True)),
+    "softly_hidden": (lambda q: additive(q, -3.0), (True, False)),
+    "window": (lambda q: causal(q).triu(-3), (True, False)),
+    "shifted": (lambda q: positions(q)[None, :] <= positions(q)[:, None] + 1, (True, False)),
+    "from_data": (lambda q: causal(q) | (q[0, 0, :, :1] > 9), (True, False)),
+    "written": (written_through_a_view, (True, False)),
+    "written_by_a_custom_op": (written_by_a_custom_op, (True, False)),
+}
+
+
+def rewritten_call(function, *args):
+    """The arguments that attention gets once the pass has run, and the result."""
+    calls = []
+
+    class Spy(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if target is F.scaled_dot_product_attention:
+                calls.append({**dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)), **kwargs})
+            return super().call_function(target, args, kwargs)
+
+    def backend(graph, inputs):
+        improve_traced(graph)
+        return Spy(graph).run
+
+    return calls, torch.compile(function, backend=backend, fullgraph=True)(*args)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_dropped_only_when_it_is_known_to_be_full_or_causal(name):
+    make_mask, expected = MASKS[name]
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, make_mask(q))
+
+    args = torch.randn(3, 2, 4, LENGTH, 8).unbind()
+    (call,), result = rewritten_call(attend, *args)
+    assert (call["attn_mask"] is not None, call.get("is_causal", False)) == expected
+    torch.testing.assert_close(result, attend(*args))
+
+
+def test_a_mask_from_data_gets_contiguous_rows_and_no_copy_for_each_head():
+    def attend(q, shift):
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=shift.expand(2, 4, LENGTH, LENGTH))
+
+    args = torch.randn(2, 4, LENGTH, 8), torch.randn(2, 1, LENGTH, 1)
+    (call,), result = rewritten_call(attend, *args)
+    assert call["attn_mask"].shape == (2, 1, LENGTH, LENGTH)
+    assert call["attn_mask"].is_contiguous()
+    torch.testing.assert_close(result, attend(*args))
+
+
+def grouped(q, k, v):
+    k, v = (x[:, :, None].expand(2, 2, 3, LENGTH, 16).reshape(2, 6, LENGTH, 16) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=causal(q))
+
+
+def heads(device="cpu"):
+    return [torch.randn(2, n, LENGTH, 16, device=device, dtype=torch.float16, requires_grad=True) for n in (6, 2, 2)]
+
+
+def test_repeated_keys_and_values_are_passed_once():
+    (call,), _ = rewritten_call(grouped, *heads())
+    assert call["enable_gqa"]
+    assert call["key"].shape == call["value"].shape == (2, 2, LENGTH, 16)
+
+
+def test_shared_heads_give_eagers_results_and_gradients(device):
+    args = heads(device)
+    got, want = compiled(grouped)(*args), grouped(*(x.float() for x in args))
+    seed = torch.randn_like(got)
+    torch.testing.assert_close(
+        (got, *torch.autograd.grad(got, args, seed)),
+        (want.half(), *torch.autograd.grad(want, args, seed.float())),
+        rtol=1e-2,
+        atol=1e-2,
+    )
+
+
+def test_a_mask_of_symbolic_size_is_kept(device):
+    def attend(q):
+        places = torch.arange(q.size(2), device=q.device)
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=(places[:, None] >= 0).expand(-1, q.size(2)))
+
+    check(attend, torch.randn(2, 3, LENGTH, 8, device=device), dynamic=True)

@@ -1,0 +1,58 @@
+"""Replaces a node of an ATen graph by new ones, each with its fake result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_shape
+from torch_tiles.runtime import Target
+from torch_tiles.torch_internals import compilation
+from torch_tiles.torch_internals import ops as op_info
+
+aten = torch.ops.aten
+HALF_TYPES = (torch.float16, torch.bfloat16)
+# What a new node inherits: its source line, and its side of the cut between forward and backward.
+_INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "custom")
+
+
+def fake(node: Any) -> torch.Tensor:
+    return node.meta["val"]
+
+
+def hinted_sizes(graph: fx.Graph) -> SizeValues:
+    return SizeValues(op_info.size_hints(node.meta.get("val") for node in graph.find_nodes(op="placeholder")))
+
+
+def plans_for_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cuda" or (tensor.is_cpu and Target.for_device(tensor.device).kind == "emulator")
+
+
+class Editor:
+    """Adds nodes before the one that they will replace."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node, self.graph = node, node.graph
+        self.mode = compilation.fake_mode_of(node.meta["val"])
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with self.graph.inserting_before(self.node):
+            added = self.graph.call_function(target, args, kwargs)
+        added.meta.update({key: self.node.meta[key] for key in _INHERITED if key in self.node.meta})
+        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), fake)
+        with compilation.computing_fakes(self.mode):
+            added.meta["val"] = target(*fake_args, **fake_kwargs)
+        return added
+
+    def laid_out_like(self, value: fx.Node, like: torch.Tensor) -> fx.Node:
+        """A copy with the dense strides of `like`. It costs nothing where a kernel reads it."""
+        if as_shape(fake(value).stride()) == as_shape(like.stride()):
+            return value
+        last = like.dim() == 4 and as_shape(like.stride())[1] == 1 and as_shape(like.stride())[3] != 1
+        return self(aten.clone.default, value, memory_format=torch.channels_last if last else torch.contiguous_format)
+
+    def finish(self, result: fx.Node) -> None:
+        self.node.replace_all_uses_with(result)
+        self.graph.erase_node(self.node)

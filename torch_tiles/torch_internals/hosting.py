@@ -1,0 +1,51 @@
+"""The cheapest ways to allocate, view and call from Python, for the code that runs a compiled graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+_guards: Any = torch._C._dynamo.guards
+# (tensor, shape, strides, offset): another tensor on the same memory, which autograd does not see as a view.
+reinterpret_tensor = _guards._reinterpret_tensor
+# (shape, strides, dtype), with no argument parser and no dispatcher. The CUDA one uses the current device.
+EMPTY_STRIDED = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+_aten = torch.ops.aten
+# Their Python functions take the schema's arguments as they are, and skip the boxed dispatcher.
+_BINDINGS = {
+    getattr(_aten, name).default: getattr(torch, name)
+    for name in (
+        "mm",
+        "addmm",
+        "bmm",
+        "baddbmm",
+        "convolution",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    )
+}
+
+
+def fastest_form(target: Callable[..., Any]) -> Callable[..., Any]:
+    if type(target) is not torch._ops.OpOverload:
+        return target
+    return _BINDINGS.get(target) or target._op
+
+
+def current_device_getter() -> Callable[[], int]:
+    return torch._C._cuda_getDevice
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def profiler_event(name: str) -> AbstractContextManager[Any]:
+    return torch._C._profiler._RecordFunctionFast(name)
