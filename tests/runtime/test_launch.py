@@ -249,3 +249,16 @@ def test_a_launch_is_never_mistaken_for_the_one_before(device):
     for change in changes * 2:  # the second time, each is already prepared
         for arguments in (usual, usual | change, usual | change):
             assert kernel[(0,)](**arguments) is kernel.compile(**arguments)
+
+
+def test_programs_may_choose_between_arguments(device):
+    @tt.jit
+    def either(a, b, a_value, b_value):
+        out, value = a, a_value
+        if tl.program_id(0) > 0:
+            out, value = b, b_value
+        tl.store(out + tl.arange(0, 64), value)
+
+    a, b = torch.zeros(64, device=device), torch.zeros(64, device=device)
+    either[(2,)](a, b, 2.0, 3.0)
+    assert a.eq(2).all() and b.eq(3).all()

@@ -125,10 +125,12 @@ def _load_parameter(form: Form, instruction: Instruction) -> Step:
     expect_operands(instruction, vector_length(form), 1)
 
     def step(batch: Batch) -> None:
-        offset = int(batch.registers[instruction.inputs[0]][0]) + instruction.offsets[0]
-        values = np.frombuffer(batch.launch.parameters, TYPES[form.types[0]], len(instruction.outputs), offset)
+        # LLVM turns a choice between parameters into a load from a chosen address, which differs between threads.
+        offsets = batch.registers[instruction.inputs[0]].astype(np.int64) + instruction.offsets[0]
+        dtype, parameters = TYPES[form.types[0]], np.frombuffer(batch.launch.parameters, np.uint8)
         for index, slot in enumerate(instruction.outputs):
-            batch.write(slot, values[index : index + 1].copy())
+            places = offsets[:, None] + index * dtype.itemsize + np.arange(dtype.itemsize)
+            batch.write(slot, parameters.take(places, mode="clip").view(dtype).ravel())  # idle lanes hold anything
 
     return step
 
