@@ -32,6 +32,10 @@ BACKENDS: dict[str, Callable[[Any], Any]] = {
     "inductor": lambda fn: torch.compile(fn, dynamic=False),
     "inductor-tuned": lambda fn: torch.compile(fn, mode="max-autotune-no-cudagraphs", dynamic=False),
     "tiles": lambda fn: torch.compile(fn, backend=compile_graph, dynamic=False),
+    "tiles-dynamic": lambda fn: torch.compile(fn, backend=compile_graph, dynamic=True),
+    "tiles-tuned": lambda fn: torch.compile(
+        fn, backend=compile_graph, mode="max-autotune-no-cudagraphs", dynamic=False
+    ),
 }
 CPU_SHRINK = 32
 

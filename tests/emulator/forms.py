@@ -238,7 +238,7 @@ TEMPLATES = {
     "shfl": shuffle,
     "mma": multiply,
     "ldmatrix": load_matrices,
-    "cp": copy,
+    "cp": lambda form: around(f"{form.name} [in_global], 16") if "prefetch" in form.name else copy(form),
     "mbarrier": mailbox,
     "lop3": lambda form: (
         "".join(f"lop3.b32 z{index}, a0, a1, a2, {table};" for index, table in enumerate((0, 0xEA, 0x96, 0x1B, 0xFF))),

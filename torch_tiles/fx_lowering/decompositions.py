@@ -24,7 +24,15 @@ _BEYOND_CORE = (
 # PyTorch's own kernel beats the pieces, or the pieces compute something slightly different.
 _KEPT_WHOLE = (aten.embedding_dense_backward, aten.bernoulli, aten.dot, aten.vdot, aten.mv, aten.isin)
 # Cheap enough to compute again, though PyTorch's partitioner does not think so.
-RECOMPUTABLE = (aten.cat, aten.constant_pad_nd, aten.embedding, aten.transpose, aten.masked_fill, aten.flip)
+RECOMPUTABLE = (
+    aten.cat,
+    aten.constant_pad_nd,
+    aten.embedding,
+    aten.transpose,
+    aten.masked_fill,
+    aten.flip,
+    aten.detach,
+)
 
 
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:

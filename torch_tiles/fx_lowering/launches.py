@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import sympy
+import torch
 
 import torch_tiles.language as tl
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.planning.footprint import Footprint
+from torch_tiles.fx_lowering.planning.neighbours import neighbours
 from torch_tiles.fx_lowering.planning.plan import Plan
 from torch_tiles.fx_lowering.planning.planner import choose_plan, row_fits
-from torch_tiles.fx_lowering.planning.stages import Stage, halves, needs_wide_indices, stage_for
+from torch_tiles.fx_lowering.planning.stages import Stage, halves, needs_wide_indices, stage_for, with_online_softmax
+from torch_tiles.fx_lowering.source.bundle import write_bundle
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
+from torch_tiles.fx_lowering.tuning import fastest
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
 
 ALIGNMENT = 16
 PRELUDE = """import torch_tiles as tt
 import torch_tiles.language as tl
 from torch_tiles.kernels import blocks
-from torch_tiles.language.extra import libdevice
+from torch_tiles.language.extra import cuda, libdevice
 
 """
 
@@ -49,11 +54,8 @@ class Launch:
     source: KernelSource
     plan: Plan
     sizes: SizeValues
-    workspace: tuple[Buffer, ...]
-
-    @property
-    def programs(self) -> int:
-        return self.plan.programs(self.sizes)
+    programs: int
+    workspace: tuple[Buffer, ...] = ()
 
     @property
     def options(self) -> Options:
@@ -76,26 +78,46 @@ def _divisor(number: int) -> int:
 
 
 class NestKernels:
-    def __init__(self, nest: Nest) -> None:
-        self.nest, self.symbols = nest, _symbols_of(nest)
+    def __init__(self, nest: Nest, settings: Settings) -> None:
+        self.nest, self.symbols = with_online_softmax(nest), _symbols_of(nest)
+        # Made-up data could fail a check, or send a scatter astray.
+        self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
         self._written: dict[tuple[Nest, Plan], tuple[Stage, KernelSource]] = {}
+        self._tuned: dict[tuple[Nest, Plan, Target], Plan] = {}
         self._halves: list[Nest] = []
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        if self.nest.bundle is not None:
+            template, members = self.nest.bundle.template, self.nest.bundle.members
+            total = sum(math.prod(axis.size for axis in member.axes) for member in members)
+            plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
+            source, programs = write_bundle(self.nest, replace(plan, ahead=0))
+            return [Launch(source, plan, sizes, programs)]
         nests, footprint = [self.nest], Footprint.of(self.nest, sizes)
         if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
             nests = self._halves = self._halves or halves(self.nest, footprint.row_axes)
-        return [launch for nest in nests for launch in self._launches_of(nest, target, sizes)]
+        return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
 
-    def _launches_of(self, nest: Nest | None, target: Target, sizes: SizeValues) -> Iterator[Launch]:
-        while nest is not None:
-            plan = replace(choose_plan(Footprint.of(nest, sizes), target), wide=needs_wide_indices(nest, sizes))
-            if (nest, plan) not in self._written:
-                stage = stage_for(nest, plan)
-                self._written[nest, plan] = stage, write_kernel(stage, plan)
-            stage, source = self._written[nest, plan]
-            yield Launch(source, plan, sizes, stage.workspace)
-            nest = stage.finish
+    def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:
+        """The launch that follows `plan`, and any that finish its work."""
+        if (nest, plan) not in self._written:
+            stage = stage_for(nest, plan)
+            self._written[nest, plan] = stage, write_kernel(stage, plan)
+        stage, source = self._written[nest, plan]
+        rest = self.planned(stage.finish, _plan_for(stage.finish, target, sizes), target, sizes) if stage.finish else []
+        return [Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *rest]
+
+    def _best(self, nest: Nest, target: Target, sizes: SizeValues) -> Plan:
+        plan = _plan_for(nest, target, sizes)
+        can_time = self._tunes and nest.device.type == "cuda" and target == Target.for_device(nest.device)
+        if can_time and (nest, plan, target) not in self._tuned and not torch.cuda.is_current_stream_capturing():
+            candidates = [self.planned(nest, other, target, sizes) for other in neighbours(plan)]
+            self._tuned[nest, plan, target] = fastest(candidates, target, nest.device)[0].plan
+        return self._tuned.get((nest, plan, target), plan)
+
+
+def _plan_for(nest: Nest, target: Target, sizes: SizeValues) -> Plan:
+    return replace(choose_plan(Footprint.of(nest, sizes), target), wide=needs_wide_indices(nest, sizes))
 
 
 def _symbols_of(nest: Nest) -> list[sympy.Symbol]:

@@ -204,6 +204,12 @@ def _condition(op: Op) -> list[TileType]:
     return []
 
 
+def _prefetch(op: Op) -> list[TileType]:
+    pointer, count = op.operands
+    _require(pointer.element.is_ptr() and count.element == int32 and not _one_shape(op), op, "needs two scalars")
+    return []
+
+
 def _nothing(op: Op) -> list[TileType]:
     return []
 
@@ -283,6 +289,8 @@ OPS: dict[str, OpInfo] = {
     "if": OpInfo(_if),
     "yield": OpInfo(_nothing, Effect.OTHER),
     "barrier": OpInfo(_nothing, Effect.OTHER),
+    # (pointer, count), both scalars: a hint that these elements will be read soon.
+    "prefetch": OpInfo(_prefetch, Effect.OTHER),
     # (condition), of any shape. Attribute: message.
     "assert": OpInfo(_condition, Effect.OTHER),
     # (condition), which the compiler may take as true.

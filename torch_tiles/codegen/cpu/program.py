@@ -76,7 +76,7 @@ class Program:
                 op.opcode == "scan" and not only_relabels(op)
             ):
                 self._in_order(op)
-            elif op.opcode != "assume":
+            elif op.opcode not in ("assume", "prefetch"):
                 self._pure(op)
 
     def _pure(self, op: Op) -> None:

@@ -247,7 +247,8 @@ def _wait(form: Form, instruction: Instruction) -> Step:
 
 
 @effect(
-    "prefetch{,.global}.{L1,L2} createpolicy.fractional.L2::{evict_first,evict_last,evict_normal}.b64 nanosleep.u32"
+    "prefetch{,.global}.{L1,L2} createpolicy.fractional.L2::{evict_first,evict_last,evict_normal}.b64 nanosleep.u32 "
+    "cp.async.bulk.prefetch.L2.global"
 )
 def _hint(form: Form, instruction: Instruction) -> Step:
     """These change only how long things take."""

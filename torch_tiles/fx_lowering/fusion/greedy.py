@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from torch_tiles.fx_lowering.fusion.bundles import bundle
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
 from torch_tiles.fx_lowering.loops.dependencies import predecessors, remove_dead_steps
@@ -42,6 +43,7 @@ class _Node:
 def fuse(program: Program) -> None:
     remove_dead_steps(program)
     _Fuser(program).run()
+    bundle(program)
 
 
 class _Fuser:

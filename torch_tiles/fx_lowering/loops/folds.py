@@ -29,6 +29,7 @@ class Fold:
     merge: Callable[[State, Axes], State]
     direct: Callable[[State, Axes], State]
     names: tuple[str, ...]  # of the state's components
+    neutral: str | None = None  # the plain fold whose identity, as first operand, leaves the result alone
     ordered: bool = False  # whether steps must come in the order of the axes
 
 
@@ -59,6 +60,7 @@ def _plain(kind: str, name: str) -> Fold:
         merge=whole,
         direct=whole,
         names=(name,),
+        neutral=kind,
     )
 
 
@@ -85,6 +87,7 @@ def _arg(kind: str) -> Fold:
         merge=partial(_arg_merge, kind),
         direct=partial(_arg_merge, kind),
         names=("best", "place"),
+        neutral=kind,
         ordered=True,
     )
 
@@ -120,7 +123,12 @@ def _softmax_step(state: State, operands: State) -> State:
 def _softmax_merge(state: State, axes: Axes) -> State:
     peaks, totals = state
     peak = _over("max", peaks, axes)
-    return peak, _over("sum", totals * call("tl.exp", peaks - peak), axes)
+    return peak, _over("sum", totals * call("tl.exp", where(peaks.eq(peak), 0, peaks - peak)), axes)
+
+
+def _two_pass_softmax(operands: State, axes: Axes) -> State:
+    peak = _over("max", operands[0], axes)
+    return peak, _over("sum", call("tl.exp", operands[0] - peak), axes)
 
 
 FOLDS: dict[str, Fold] = {
@@ -137,12 +145,13 @@ FOLDS: dict[str, Fold] = {
         direct=_two_pass_moments,
         names=("count", "mean", "squares"),
     ),
-    # (max(x), sum(exp(x - max(x)))). Never split: an empty part's state would poison the merge.
+    # (max(x), sum(exp(x - max(x)))). The total means nothing if the maximum is infinite.
     "softmax": Fold(
         initial=lambda operands: (identity("max", operands[0].dtype), constant(0, operands[0].dtype)),
         step=_softmax_step,
         merge=_softmax_merge,
-        direct=lambda operands, axes: _softmax_merge((operands[0], constant(1, operands[0].dtype)), axes),
+        direct=_two_pass_softmax,
         names=("peak", "total"),
+        neutral="max",
     ),
 }

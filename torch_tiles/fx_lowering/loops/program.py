@@ -83,6 +83,7 @@ class Nest:
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...] = ()
+    bundle: Bundle | None = None  # if set, the stores are those of its members, each under its own axes
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -120,6 +121,14 @@ class Nest:
     def rewritten(self, visit: Callable[[Expr], Expr]) -> Nest:
         rewrite = Rewriter(visit=visit)
         return replace(self, stores=tuple(store.rewritten(rewrite) for store in self.stores))
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Independent nests that differ only in size, tensors and scalars, and so share a kernel."""
+
+    template: Nest  # its buffers and scalars stand, in order, for each member's
+    members: tuple[Nest, ...]
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ import enum
 import math
 from dataclasses import dataclass
 
-from torch_tiles.fx_lowering.loops.index import Axis, Index
+from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 
 
@@ -51,10 +51,14 @@ class Plan:
     num_warps: int = 4
     num_ctas: int = 1
     wide: bool = False  # indices need 64 bits
+    ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
 
     @property
     def looped(self) -> Dim | None:
         return next((dim for dim in self.dims if dim.walk is Walk.LOOP), None)
+
+    def flat_index(self) -> Index:
+        return flattened([axis for dim in self.dims for axis in dim.axes])
 
     def programs(self, sizes: SizeValues) -> int:
         return math.prod(dim.programs(sizes) for dim in self.dims)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.expr import Access
@@ -11,24 +12,26 @@ from torch_tiles.fx_lowering.planning.footprint import Axes, Footprint
 from torch_tiles.fx_lowering.planning.plan import Alignment, Dim, Plan, Walk
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
-_SECTOR_BYTES = 32  # the least that memory transfers
 _TRANSPOSE_SIDE = 64
 _SHORTEST_ALIGNED_ROW = 128  # in a shorter row, the ragged ends are most of the vectors
+_LOOP_WARPS = 8
 _MOST_WARPS = 16
 
 
 def choose_plan(footprint: Footprint, target: Target) -> Plan:
     planner = _Planner(footprint, budget_of(target))
     if not footprint.folded:
-        return (len(footprint.axes) > 1 and planner.transposing()) or planner.pointwise()
-    if len(footprint.folded) == 2:
-        return planner.rows_and_columns()
-    return planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns()
+        plan = (len(footprint.axes) > 1 and planner.transposing()) or planner.pointwise()
+    elif len(footprint.folded) == 2:
+        plan = planner.rows_and_columns()
+    else:
+        plan = planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns()
+    return replace(plan, ahead=planner.prefetch_distance(plan))
 
 
 def row_fits(footprint: Footprint, target: Target) -> bool:
     """Whether one block can hold a row, and a row of column totals beside it."""
-    return footprint.count(footprint.row_axes) * footprint.live_words <= 2 * budget_of(target).resident
+    return 2 * footprint.count(footprint.row_axes) * footprint.live_words <= budget_of(target).resident
 
 
 def why_slow(footprint: Footprint, target: Target) -> str | None:
@@ -54,11 +57,20 @@ def _floor_power_of_2(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
 
 
+def _is_symbolic(axes: Axes) -> bool:
+    return any(type(axis.size) is not int for axis in axes)
+
+
+def _plan(*dims: Dim, warps: int, num_ctas: int = 1) -> Plan:
+    return Plan(tuple(dim for dim in dims if dim.axes), warps, num_ctas)
+
+
 class _Planner:
     def __init__(self, footprint: Footprint, budget: Budget) -> None:
         self.footprint, self.budget = footprint, budget
         self.vector = VECTOR_BYTES // footprint.itemsize
         self.words = _floor_power_of_2(footprint.live_words)
+        self.per_thread = max(self.vector, budget.thread_words // self.words)
         self.total = self.count(footprint.axes)
 
     def count(self, axes: Axes) -> int:
@@ -68,25 +80,26 @@ class _Planner:
         size = self.count(axes)
         if alignment:
             size = cdiv(size + alignment.vector - 1, alignment.vector) * alignment.vector
-        if any(type(axis.size) is not int for axis in axes):
+        if _is_symbolic(axes):
             # Four classes for each doubling: few kernels to compile, and at most a fifth of a tile idle.
             step = max(_floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP * self.vector))
-            size = cdiv(size, step) * step
+            tighter = cdiv(size, step) * step > self.budget.resident // self.words >= size
+            size = self.budget.resident // self.words if tighter else cdiv(size, step) * step
         return Dim(name, axes, size, Walk.WHOLE, alignment=alignment)
 
     def spread(self, name: str, axes: Axes, block: int, alignment: Alignment | None = None) -> Dim:
         return Dim(name, axes, min(_floor_power_of_2(block), next_power_of_2(self.count(axes))), alignment=alignment)
 
-    def looped(self, name: str, axes: Axes, block: int, others: Dim, alignment: Alignment | None = None) -> Dim:
-        """A loop, shared among as many programs as it takes to fill the device if its results can wait."""
+    def looped(self, name: str, axes: Axes, block: int, other: Dim, programs: int) -> Dim:
+        """A loop, shared so that there are about `programs` in all, if its results can wait for a second kernel."""
         footprint, size, parts = self.footprint, self.count(axes), 1
-        programs = max(1, others.programs(footprint.sizes))
+        wanted = programs // max(1, other.programs(footprint.sizes))
         can_split = len(footprint.folded) == 2 or not (footprint.revisits or footprint.scans)
-        if can_split and size * others.block > 2 * self.budget.least_work:
-            parts = min(self.budget.programs // programs, size * others.block // self.budget.least_work, size // block)
-        if any(type(axis.size) is not int for axis in footprint.axes) and parts != self.budget.programs // programs:
+        if can_split and size * other.block > 2 * self.budget.least_work:
+            parts = min(wanted, size * other.block // self.budget.least_work, size // (2 * block))
+        if _is_symbolic(axes) and parts != wanted:
             parts = _floor_power_of_2(parts)
-        return Dim(name, axes, min(block, next_power_of_2(size)), Walk.LOOP, max(1, parts), alignment)
+        return Dim(name, axes, min(block, next_power_of_2(size)), Walk.LOOP, max(1, parts))
 
     def tile(self, elements: int) -> int:
         """`elements`, or fewer where the whole nest would not give each core two programs."""
@@ -94,18 +107,14 @@ class _Planner:
             return elements
         return max(min(elements, _floor_power_of_2(self.total // (2 * self.budget.cores))), WARP * self.vector)
 
-    def finished(self, *dims: Dim, per_thread: int | None = None, num_ctas: int = 1) -> Plan:
-        elements = 1
-        for dim in dims:
-            elements *= dim.block
-        if per_thread is None:
-            per_thread = max(self.vector, self.budget.thread_words // self.words)
-        warps = next_power_of_2(cdiv(elements, num_ctas * WARP * per_thread))
-        busy = min(4, next_power_of_2(cdiv(elements, WARP * self.vector)))
-        return Plan(tuple(dim for dim in dims if dim.axes), min(max(warps, busy), _MOST_WARPS), num_ctas)
+    def warps(self, *dims: Dim, per_thread: int | None = None) -> int:
+        """Enough for `per_thread` elements each, and four where each thread then still has a vector."""
+        elements = math.prod(dim.block for dim in dims)
+        needed = next_power_of_2(cdiv(elements, WARP * (per_thread or self.per_thread)))
+        return min(max(needed, min(4, next_power_of_2(cdiv(elements, WARP * self.vector)))), _MOST_WARPS)
 
     def alignment(self, inner: Axes) -> Alignment | None:
-        """How to start rows on vector boundaries, if they do not already and the major accesses would all gain."""
+        """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
         footprint = self.footprint
         if not self.budget.is_gpu or not footprint.major or self.count(inner) < _SHORTEST_ALIGNED_ROW:
             return None
@@ -116,12 +125,26 @@ class _Planner:
             return None
         along = [access for access in (*footprint.loads, *footprint.stores) if not access.index.axes.isdisjoint(inner)]
         same = sum(access.index == footprint.major[0].index for access in along)
-        return Alignment(start, self.vector) if 2 * same > len(along) else None
+        return Alignment(start, self.vector) if 2 * same >= len(along) else None
+
+    def prefetch_distance(self, plan: Plan) -> int:
+        """Only tiles that are one stretch of memory, in a kernel too large for L2, are prefetched."""
+        if not self.budget.prefetch_bytes or not 0 < len(plan.dims) <= 2:
+            return 0
+        first, last = plan.dims[0], plan.dims[-1]
+        width = self.count(last.axes) if last is not first else 1
+        covered = last.walk is Walk.WHOLE or (last.block == width and not _is_symbolic(last.axes))
+        contiguous = last is first or covered or (first.block == 1 and last.walk is Walk.SPREAD)
+        streams = sum(load.buffer.dtype.itemsize for load in self.footprint.loads if load.index == plan.flat_index())
+        if not contiguous or first.walk is Walk.WHOLE or self.total * streams < 8 * self.budget.prefetch_bytes:
+            return 0
+        if first.walk is Walk.LOOP:
+            return first.block * first.parts if len(self.footprint.folded) == 2 else 0
+        return _floor_power_of_2(self.budget.prefetch_bytes * 3 // 2 // (streams * width))
 
     def pointwise(self) -> Plan:
         footprint = self.footprint
-        accesses = [*footprint.loads, *footprint.stores]
-        inner = footprint.innermost_run(footprint.order, accesses)
+        inner = footprint.innermost_run(footprint.order, [*footprint.loads, *footprint.stores])
         outer, width = footprint.others(inner), self.count(inner)
         tile = self.tile(self.budget.tile * self.vector // 16 if self.budget.is_gpu else 2 * self.budget.tile)
         even = width & -width
@@ -132,75 +155,82 @@ class _Planner:
             block = min(tile, 128 * self.vector, even if even >= 128 or width < 2048 else width // 8)
             columns = self.spread("column", inner, block if self.budget.is_gpu else tile, self.alignment(inner))
         else:
-            return self.finished(self.spread("i", footprint.order, tile), per_thread=tile)
+            flat = self.spread("i", footprint.order, tile)
+            return _plan(flat, warps=self.warps(flat, per_thread=tile))
         if columns.alignment:
             columns = replace(columns, block=min(tile, _floor_power_of_2(width // 4)))
-        return self.finished(self.spread("row", outer, tile // columns.block), columns, per_thread=tile)
+        rows = self.spread("row", outer, tile // columns.block)
+        return _plan(rows, columns, warps=self.warps(rows, columns, per_thread=tile))
 
     def transposing(self) -> Plan | None:
         """A tile with two contiguous sides, if the major accesses disagree about which axis is contiguous."""
-        footprint, order = self.footprint, self.footprint.order
+        footprint, fastest = self.footprint, self.footprint.order[-1]
 
         def crosses(access: Access) -> bool:
-            return footprint.fastest(access) not in (None, order[-1]) and order[-1] in access.index.terms
+            return footprint.fastest(access) not in (None, fastest) and fastest in access.index.terms
 
         crossing = next(filter(crosses, footprint.major), None)
         if crossing is None:
             return None
-        first = (
-            next(access for access in footprint.major if not crosses(access))
-            if not all(map(crosses, footprint.major))
-            else crossing
-        )
+        straight = next((access for access in footprint.major if not crosses(access)), crossing)
         rows = footprint.innermost_run(
-            tuple(a for a in footprint.ordered_by([crossing]) if a is not order[-1]), [crossing]
+            tuple(a for a in footprint.ordered_by([crossing]) if a is not fastest), [crossing]
         )
-        columns = footprint.innermost_run(footprint.others(rows), [first])
-        height = self.spread("row", rows, _TRANSPOSE_SIDE)
-        width = self.spread("column", columns, self.tile(_TRANSPOSE_SIDE**2) // height.block)
-        height = self.spread("row", rows, self.tile(_TRANSPOSE_SIDE**2) // width.block)
-        return self.finished(Dim("batch", footprint.others(rows + columns), 1), height, width, per_thread=16)
+        columns = footprint.innermost_run(footprint.others(rows), [straight])
+        tile = self.tile(_TRANSPOSE_SIDE**2)
+        width = self.spread("column", columns, tile // self.spread("row", rows, math.isqrt(tile)).block)
+        height = self.spread("row", rows, tile // width.block)
+        batch = Dim("batch", footprint.others(rows + columns), 1)
+        return _plan(batch, height, width, warps=self.warps(height, width, per_thread=16))
 
     def rows(self) -> Plan:
         """A reduction along contiguous memory: in registers, else across a cluster, else streamed."""
         footprint, budget = self.footprint, self.budget
         inner, outer = footprint.row_axes, footprint.others(footprint.row_axes)
         alignment, tile = self.alignment(inner), budget.tile // self.words
-        row = self.whole("column", inner, alignment)
-        blocks = next_power_of_2(cdiv(row.block * self.words, budget.resident))
-        if row.block <= 2 * tile or (footprint.revisits and blocks == 1):
-            return self.finished(self.spread("row", outer, self.tile(tile) // row.block or 1), row)
-        one = Dim("row", outer, 1)
-        if footprint.revisits and blocks <= budget.cluster and not footprint.scans:
-            per_thread = budget.resident // self.words // (8 * WARP)
-            return self.finished(one, row, per_thread=per_thread, num_ctas=blocks)
-        block = tile if budget.is_gpu else tile // 4
-        return self.finished(
-            one, self.looped("column", inner, block, one, alignment), per_thread=max(self.vector, block // 256)
-        )
+        row, one = self.whole("column", inner, alignment), Dim("row", outer, 1)
+        held = row.block * self.words
+        if row.block <= 2 * tile or (footprint.revisits and held <= budget.resident):
+            rows = self.spread("row", outer, self.tile(tile) // row.block or 1)
+            return _plan(rows, row, warps=self.warps(rows, row))
+        if footprint.revisits and held <= budget.cluster * budget.resident // 2 and not footprint.scans:
+            blocks = min(budget.cluster, _floor_power_of_2(held * 3 // 2 // budget.cluster_share))
+            return _plan(one, row, warps=_LOOP_WARPS, num_ctas=max(2, blocks))
+        many = self.count(outer) >= 4 * budget.programs
+        block = tile // 4 if not budget.is_gpu else tile // 2 if many and not footprint.scans else tile
+        stream = replace(self.looped("column", inner, block, one, 4 * budget.programs), alignment=alignment)
+        return _plan(one, stream, warps=self.warps(stream, per_thread=max(self.vector, self.per_thread // 2)))
 
     def columns(self) -> Plan:
         """A reduction across rows, with the tile's other side along contiguous memory."""
         footprint, budget = self.footprint, self.budget
         outer, inner = footprint.row_axes, footprint.others(footprint.row_axes)
-        tile, height = budget.tile // self.words, self.whole("row", outer)
-        widest, narrowest = (size // footprint.itemsize for size in (budget.segment_bytes, 2 * _SECTOR_BYTES))
-        room = (budget.resident // self.words if footprint.revisits else 2 * tile) // height.block
-        if room >= narrowest // 2:
-            width = max(self.tile(tile) // height.block, min(room, narrowest))
-            return self.finished(height, self.spread("column", inner, width))
+        tile, height = 2 * budget.tile // self.words, self.whole("row", outer)
+        widest, narrowest = (size // footprint.itemsize for size in (budget.segment_bytes, budget.segment_bytes // 8))
+        room = (2 * tile if footprint.revisits else tile) // height.block
+        if room >= (narrowest if footprint.revisits or self.total <= budget.cores * budget.least_work else widest):
+            columns = self.spread("column", inner, max(self.tile(tile // 2) // height.block, min(room, 2 * narrowest)))
+            return _plan(height, columns, warps=self.warps(height, columns))
         if footprint.revisits or footprint.scans or self.total <= budget.cores * budget.least_work:
-            widest = max(narrowest // 2, min(widest, self.count(inner) // budget.cores))
+            widest = max(narrowest, min(widest, self.count(inner) // budget.cores))
         columns = self.spread("column", inner, widest)
-        rows = self.looped("row", outer, max(1, tile // columns.block), columns)
-        return self.finished(rows, columns, per_thread=max(self.vector, tile // 256))
+        block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
+        rows = self.looped("row", outer, block, columns, budget.programs)
+        return _plan(rows, columns, warps=self.warps(rows, columns))
 
     def rows_and_columns(self) -> Plan:
-        """Each program takes rows in turn, finishing each row and keeping running column totals."""
-        footprint = self.footprint
+        """Each program takes rows in turn, finishing each row and keeping running column totals.
+
+        The totals take so many registers that a multiprocessor runs one block, and prefetching keeps memory busy.
+        """
+        footprint, budget = self.footprint, self.budget
         row = self.whole("column", footprint.row_axes)
-        per_thread = max(self.vector, self.budget.thread_words // self.words)
-        height = _floor_power_of_2(self.budget.tile // self.words // row.block)
-        return self.finished(
-            self.looped("row", footprint.others(row.axes), height, row), row, per_thread=per_thread * 3 // 2
+        height = _floor_power_of_2(
+            self.tile(5 * budget.tile // self.words if budget.is_gpu else budget.tile) // row.block
         )
+        rows = self.looped("row", footprint.others(row.axes), height, row, budget.programs // 2)
+        vectors, most = cdiv(row.block, WARP * self.vector), 2 * self.per_thread // self.vector
+        along = max(cdiv(vectors, most), cdiv(_LOOP_WARPS, rows.block))
+        choices = range(along, max(along, min(2 * along - 1, _MOST_WARPS // rows.block)) + 1)
+        along = min(choices, key=lambda warps: cdiv(vectors, warps) * warps)  # the fewest idle lanes
+        return _plan(rows, row, warps=min(min(along, vectors) * min(rows.block, _LOOP_WARPS), _MOST_WARPS))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
-from torch_tiles.fx_lowering.loops.expr import Expr, load, postorder
+from torch_tiles.fx_lowering.loops.expr import Expr, load, postorder, where
 from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Store
@@ -61,25 +62,36 @@ def stage_for(nest: Nest, plan: Plan) -> Stage:
         nest = nest.rewritten(spelt_out)
     if looped is None:
         return Stage(nest)
-    return _split(nest, plan, looped) if looped.parts > 1 else Stage(_with_online_softmax(nest, looped))
+    return _split(nest, plan, looped) if looped.parts > 1 else Stage(nest)
 
 
-def _with_online_softmax(nest: Nest, looped: Dim) -> Nest:
+def with_online_softmax(nest: Nest) -> Nest:
     """Find max(x) and sum(exp(x - max(x))) in one pass over a streamed row, however the program spelt them."""
-    replacements: dict[Expr, Expr] = {}
-    for total in nest.folds:
-        if not _folds_over(total, looped) or total.detail.kind != "sum":
-            continue
-        (power,) = total.operands
-        if power.detail != "tl.exp" or power.operands[0].op != "sub":
-            continue
-        value, peak = power.operands[0].operands
-        is_peak = _folds_over(peak, looped) and peak.detail.kind == "max" and peak.operands == (value,)
-        if is_peak and not any(expr.op == "reduce" for expr in postorder([value])):
-            replacements[peak], rewritten_total = reduce("softmax", (value,), peak.detail.axes)
-            shifted = Expr("call", power.dtype, (value - replacements[peak],), power.detail)
-            replacements[Expr("reduce", total.dtype, (shifted,), total.detail)] = rewritten_total
-    return nest.rewritten(lambda expr: replacements.get(expr, expr)) if replacements else nest
+
+    def paired(total: Expr) -> Expr:
+        if (value := _softmax_operand(total)) is None:
+            return total
+        peak, online = reduce("softmax", (value,), total.detail.axes)
+        peaks[total.operands[0].operands[0].operands[1]] = peak
+        return where(abs(peak).eq(math.inf), math.nan, online)
+
+    if not any(_softmax_operand(fold) for fold in nest.folds):
+        return nest
+    peaks: dict[Expr, Expr] = {}
+    return nest.rewritten(paired).rewritten(lambda expr: peaks.get(expr, expr))
+
+
+def _softmax_operand(total: Expr) -> Expr | None:
+    if total.op != "reduce" or total.detail.kind != "sum":
+        return None
+    (power,) = total.operands
+    if power.detail != "tl.exp" or power.operands[0].op != "sub":
+        return None
+    value, peak = power.operands[0].operands
+    is_peak = peak.op == "reduce" and peak.detail.kind == "max" and peak.operands == (value,)
+    if not is_peak or set(peak.detail.axes) != set(total.detail.axes):
+        return None
+    return None if any(expr.op == "reduce" for expr in postorder([value])) else value
 
 
 def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:

@@ -15,13 +15,16 @@ from torch_tiles.fx_lowering.source.body import AND, ATOM, COMPARISON, PRODUCT, 
 
 
 class Geometry:
-    def __init__(self, plan: Plan, part: Axis | None, body: Body, value_of: Callable[[Expr], Code]) -> None:
+    def __init__(
+        self, plan: Plan, part: Axis | None, program: Code, body: Body, value_of: Callable[[Expr], Code]
+    ) -> None:
         self.plan, self.part, self.body, self.value_of = plan, part, body, value_of
         self.looped = plan.looped
         self.tiled = [dim for dim in plan.dims if dim.block > 1]  # the others are scalars
         self.dtype = torch.int64 if plan.wide else torch.int32
         self.sizes: dict[Size, str] = {}  # the kernel's size parameters
-        self._blocks = self._program_blocks()
+        self._blocks = self._program_blocks(program)
+        self._starts: dict[Dim, Code | None] = {}
         for dim in plan.dims:
             if dim.walk is not Walk.LOOP:
                 start = self._blocks.get(dim)
@@ -90,12 +93,12 @@ class Geometry:
     def _widened(self, code: Code) -> Code:
         return Code(f"{code.within(ATOM)}.to(tl.int64)") if self.plan.wide else code
 
-    def _program_blocks(self) -> dict[Dim, Code]:
+    def _program_blocks(self, program: Code) -> dict[Dim, Code]:
         """Which block of each dimension this program has. The contiguous dimension changes fastest."""
         shared = [
             dim for dim in self.plan.dims if dim.parts > 1 or (dim.walk is Walk.SPREAD and not _is_one_block(dim))
         ]
-        rest, blocks = self._widened(Code("tl.program_id(0)")), {}
+        rest, blocks = self._widened(program), {}
         if len(shared) > 1:
             rest = self.body.assign("program", rest)
         for dim in reversed(shared[1:]):
@@ -123,7 +126,23 @@ class Geometry:
                 self.body.remember("head", self.body.assign("head", head))
             code = infix(code, "-", self.body.known["head"], SUM)
         varies = dim is self.looped
-        self.body.remember(dim, self.body.assign(dim.name, code, varies), varies)
+        coordinate = self.body.remember(dim, self.body.assign(dim.name, code, varies), varies)
+        self._starts[dim] = start if dim.block > 1 else coordinate
+
+    def stretch_ahead(self) -> tuple[Code, Code]:
+        """Where a contiguous tile will lie `plan.ahead` further on, and how much of that is inside the loops."""
+        first, *rest = self.plan.dims
+        width = product(dim.size for dim in rest)
+        start = infix(self._starts[first] or Code("0"), "+", Code(str(self.plan.ahead)), SUM)
+        length = self.size(first.block * width)
+        if rest:
+            start = infix(start, "*", self.size(width), PRODUCT)
+            if (column := self._starts[rest[0]]) is not None:
+                start, length = infix(start, "+", column, SUM), Code(str(rest[0].block))
+        start = self.body.assign("ahead", start, varies=True)
+        return start, self.body.assign(
+            "count", f"tl.minimum({length}, {self.size(first.size * width)} - {start})", True
+        )
 
     def _digit(self, dim: Dim, first: int, last: int) -> Code:
         """The position within the axes from `first` to `last` of a flattened dimension."""

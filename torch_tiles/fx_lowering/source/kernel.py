@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, binary, postorder
-from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, identity
+from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, Fold, State, identity
 from torch_tiles.fx_lowering.loops.index import Axis
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
 from torch_tiles.fx_lowering.loops.sizes import Size
@@ -50,8 +50,8 @@ class KernelSource:
         return "\n    ".join([f"@tt.jit\n{header}", *comments, *self.lines]) + "\n"
 
 
-def write_kernel(stage: Stage, plan: Plan) -> KernelSource:
-    return _Writer(stage.nest, plan, stage.part).write()
+def write_kernel(stage: Stage, plan: Plan, program: str = "tl.program_id(0)") -> KernelSource:
+    return _Writer(stage.nest, plan, stage.part, program).write()
 
 
 def _pointer_names(nest: Nest) -> dict[Buffer, str]:
@@ -65,11 +65,11 @@ def _pointer_names(nest: Nest) -> dict[Buffer, str]:
 
 
 class _Writer:
-    def __init__(self, nest: Nest, plan: Plan, part: Axis | None) -> None:
+    def __init__(self, nest: Nest, plan: Plan, part: Axis | None, program: str) -> None:
         self.nest, self.body = nest, Body()
         self.pointers = _pointer_names(nest)
         self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
-        self.geometry = Geometry(plan, part, self.body, self.typed)
+        self.geometry = Geometry(plan, part, Code(program), self.body, self.typed)
         self.looped = plan.looped
         self.uses = Counter(child for expr in nest.exprs for child in expr.children)
         self.uses.update(root for store in nest.stores for root in (store.value, store.mask))
@@ -80,6 +80,9 @@ class _Writer:
             inner = [store for store in stores if self.geometry.varies(store.axes)]
             stores = [store for store in stores if store not in inner]
             self._passes(inner)
+        else:
+            self._load_early(store.value for store in stores)
+            self._prefetch()
         self._stores(stores)
         sources = dict.fromkeys(origin.source_line for origin in self.nest.origins if origin.source_line)
         # The user's text stays inside its comment, whatever characters it holds.
@@ -114,8 +117,9 @@ class _Writer:
         states = {key: self._initial_state(*key, dim) for key in keys}
         with self.geometry.loop():
             self._load_early([*(o for fold in folds for o in fold.operands), *(s.value for s in stores)])
+            self._prefetch()
             for (kind, operands), state in states.items():
-                self._step(state, FOLDS[kind].step(state, operands), dim)
+                self._step(FOLDS[kind], state, operands, dim)
             self._stores(stores)
         for fold in folds:
             merged = FOLDS[fold.detail.kind].merge(states[fold.detail.kind, fold.operands], dim.axes)
@@ -133,24 +137,39 @@ class _Writer:
             self.body.add(f"{name} = {filled(start, self.geometry.shape(span))}")
         return tuple(map(_variable, names, initial, spans))
 
-    def _step(self, state: State, stepped: State, dim: Dim) -> None:
+    def _step(self, fold: Fold, state: State, operands: State, dim: Dim) -> None:
+        inside = self.geometry.own_mask(dim)
+        if inside and fold.neutral:
+            idle = literal(identity(fold.neutral, operands[0].dtype).detail)
+            first = self.body.assign("element", f"tl.where({inside}, {self.typed(operands[0])}, {idle})", varies=True)
+            operands, inside = (
+                (_variable(first.text, operands[0], operands[0].axes | set(dim.axes)), *operands[1:]),
+                None,
+            )
+        stepped = fold.step(state, operands)
         self.uses.update(stepped if len(state) == 1 else ())
-        codes, inside = [self.value(after) for after in stepped], self.geometry.own_mask(dim)
-        for variable, code in zip(state, codes, strict=True):
+        for variable, code in zip(state, [self.value(after) for after in stepped], strict=True):
             name = variable.detail.name
             self.body.add(f"{name} = tl.where({inside}, {code}, {name})" if inside else f"{name} = {code}", varies=True)
 
     def _load_early(self, roots: Iterable[Expr]) -> None:
         """Start the loads that come from memory before any arithmetic waits for one. Shared rows can come later."""
-        for expr in list(postorder(roots, self.body.known)):
+        for expr in list(postorder(roots, self.body.known.keys())):
             direct = expr.op == "load" and expr.detail.index.is_affine() and expr.operands[0] is TRUE
             if direct and not any(
                 set(fold.detail.axes) >= expr.axes for fold in self.nest.folds if expr.axes != set(self.nest.axes)
             ):
                 self.value(expr)
 
+    def _prefetch(self) -> None:
+        geometry, plan = self.geometry, self.geometry.plan
+        if plan.ahead:
+            start, count = geometry.stretch_ahead()
+            for access in self.nest.loads:
+                if access.index == plan.flat_index():
+                    self.body.add(f"cuda.prefetch({self.pointers[access.buffer]} + {start}, {count})", varies=True)
+
     def _stores(self, stores: list[Store]) -> None:
-        self._load_early(store.value for store in stores)
         # A buffer that the kernel also reads changes last.
         in_place = [store for store in stores if store.buffer in self.nest.reads()]
         for batch in (*([store] for store in stores if store not in in_place), in_place):
@@ -177,7 +196,7 @@ class _Writer:
         return filled(expr) if expr.op == "constant" else self.value(expr)
 
     def value(self, root: Expr) -> Code:
-        for expr in postorder([root], self.body.known):
+        for expr in postorder([root], self.body.known.keys()):
             varies = self.geometry.varies(expr.axes)
             code, stem = self._code(expr)
             is_leaf = code.text.isidentifier() or expr.op == "constant"

@@ -10,7 +10,7 @@ from torch_tiles.language.context import ArgumentError, builder, check_choice
 from torch_tiles.language.conversion import E4B15_LARGEST_AS_FLOAT16_BITS, convert, to_tensor
 from torch_tiles.language.external import inline_asm_elementwise
 from torch_tiles.language.extra import libdevice
-from torch_tiles.language.tile import Operand, Static, tensor
+from torch_tiles.language.tile import Operand, Static, emit_all, tensor
 
 # Ported kernels also write `from ...extra.cuda.libdevice import tanh`.
 sys.modules[f"{__name__}.libdevice"] = libdevice
@@ -68,6 +68,18 @@ def globaltimer() -> tensor:
 def smid() -> tensor:
     """The number of the multiprocessor that runs this program."""
     return inline_asm_elementwise("mov.u32 $0, %smid;", "=r", (), int32, is_pure=True, pack=1)
+
+
+def prefetch(pointer: Operand, count: Operand) -> None:
+    """Start bringing `count` elements into L2. It does nothing if count is below one, or before sm_90, or on a CPU."""
+    start, length = to_tensor(pointer), to_tensor(count)
+    if start.shape or not start.dtype.is_ptr():
+        raise ArgumentError(
+            "pointer", f"expected one pointer, not {start.type}", "pass the address of the first element"
+        )
+    if length.shape or length.dtype.is_ptr() or not length.dtype.is_int():
+        raise ArgumentError("count", f"expected one integer, not {length.type}", "pass the number of elements")
+    emit_all("prefetch", start, convert(length, int32))
 
 
 def num_warps() -> int:

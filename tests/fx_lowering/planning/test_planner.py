@@ -1,0 +1,139 @@
+import dataclasses
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_tiles as tt
+from benchmarks.workloads import WORKLOADS, Inputs
+from tests.fx_lowering.harness import assert_same, check, check_lowered, observe
+from torch_tiles import settings
+from torch_tiles.fx_lowering import launches, tuning
+from torch_tiles.fx_lowering.backend import compile_graph
+from torch_tiles.fx_lowering.planning import planner
+from torch_tiles.fx_lowering.planning.neighbours import neighbours
+from torch_tiles.fx_lowering.schedule import Schedule
+
+
+@pytest.fixture
+def small_chip(monkeypatch):
+    """Brings the plans of large tensors within reach of small ones."""
+    real = planner.budget_of
+
+    def shrunk(target):
+        budget = real(target)
+        sizes = {"cores": 2, "programs": 6, "tile": 512, "resident": 2048, "cluster_share": 1024, "least_work": 256}
+        return dataclasses.replace(budget, **sizes, prefetch_bytes=min(budget.prefetch_bytes, 2048))
+
+    monkeypatch.setattr(planner, "budget_of", shrunk)
+
+
+def layer_norm(x, w):
+    return F.layer_norm(x, w.shape, w, w * 2)
+
+
+# name: (function, shapes, what its source for sm_90 must hold)
+PLANS = {
+    "ragged rows": (lambda x: x.softmax(-1), [(7, 1003)], "tl.multiple_of"),
+    "prefetched rows": (lambda x: x.softmax(-1), [(40, 256)], "cuda.prefetch"),
+    "cluster": (lambda x: x.softmax(-1), [(3, 4099)], "num_ctas="),
+    "online softmax": (lambda x: x.log_softmax(-1), [(2, 17001)], "lane_peak"),
+    "split online softmax": (lambda x: x.log_softmax(-1)[:, 0], [(2, 5000)], "fused_finish"),
+    "streamed moments": (lambda x: x.var(-1), [(30, 2500)], "lane_squares"),
+    "split columns": (lambda x: torch.var_mean(x, 0), [(700, 40)], "fused_finish"),
+    "middle axis": (lambda x: x.sum(1), [(3, 300, 24)], "lane_total"),
+    "columns held whole": (lambda x: x.softmax(0), [(20, 130)], "keep_dims"),
+    "whole tensor": (lambda x: x.amax(), [(90, 101)], "fused_finish"),
+    "split argmax": (lambda x: x.round().argmax(), [(9001,)], "lane_place"),
+    "rows and columns": (layer_norm, [(75, 96), (96,)], "fused_finish"),
+    "streamed scan": (lambda x: x.abs().cumsum(-1), [(3, 2100)], "carry"),
+    "column scan": (lambda x: x.abs().cumsum(0), [(300, 20)], "carry"),
+    "transpose": (lambda x, y: x + y.transpose(1, 2), [(2, 70, 50), (2, 50, 70)], "batch = "),
+    "ragged pointwise rows": (lambda x, y: x * y, [(3, 2051), (3, 1)], "tl.multiple_of"),
+}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_each_kind_of_plan_is_chosen_and_right(device, small_chip, name):
+    function, shapes, marker = PLANS[name]
+    args = [torch.randn(shape, device=device, requires_grad=function is layer_norm) for shape in shapes]
+    report = check_lowered(function, *args)
+    assert any(marker in kernel.source_for("sm_90") for kernel in report.kernels)
+
+
+@pytest.mark.parametrize("name", ["ragged rows", "online softmax", "split columns", "rows and columns", "transpose"])
+def test_plans_are_right_with_64_bit_indices(device, small_chip, monkeypatch, name):
+    monkeypatch.setattr(launches, "needs_wide_indices", lambda nest, sizes: True)
+    function, shapes, _ = PLANS[name]
+    check(function, *(torch.randn(shape, device=device, requires_grad=function is layer_norm) for shape in shapes))
+
+
+@pytest.mark.parametrize("name", ["ragged rows", "cluster", "split columns", "ragged pointwise rows"])
+def test_every_neighbouring_plan_is_right(ptx_device, small_chip, monkeypatch, name):
+    (function, shapes, _), choose = PLANS[name], launches.choose_plan
+    for number in range(1, 8):
+
+        def neighbour(*args, number=number):
+            plans = neighbours(choose(*args))
+            return plans[number % len(plans)]
+
+        monkeypatch.setattr(launches, "choose_plan", neighbour)
+        torch.compiler.reset()
+        check(function, *(torch.randn(shape, device=ptx_device) for shape in shapes))
+
+
+def test_one_graph_serves_every_size_class(device, small_chip):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return compile_graph(graph, inputs)
+
+    compiled = torch.compile(layer_norm, backend=counting, dynamic=True)
+    for rows, width in [(5, 24), (300, 7), (9, 1001), (3, 4100), (2, 17000)]:
+        args = [torch.randn(shape, device=device, requires_grad=True) for shape in [(rows, width), (width,)]]
+        assert_same(observe(compiled, args), observe(layer_norm, args))
+    assert len(graphs) == 1
+
+
+def test_online_softmax_keeps_eagers_infinities(device, small_chip):
+    x = torch.randn(5, 17001, device=device)
+    x[0], x[1, :9000], x[2, 77], x[3, 16000] = -torch.inf, -torch.inf, torch.inf, torch.nan
+    check(lambda x: (x.softmax(-1), x.log_softmax(-1)[:, -1]), x)
+
+
+def test_max_autotune_keeps_its_winner(gpu, monkeypatch):
+    x = torch.randn(512, 1000, device=gpu)
+    check(lambda x: x.softmax(-1), x, mode="max-autotune-no-cudagraphs")
+    torch.compiler.reset()
+    monkeypatch.setattr(tuning, "do_bench", None)
+    check(lambda x: x.softmax(-1), x, mode="max-autotune-no-cudagraphs")
+    assert list((settings.cache_dir() / "plans").iterdir())
+
+
+def test_a_tensor_past_2_to_the_31_elements(gpu):
+    x = torch.ones(2**16 + 1, 2**15, dtype=torch.int8, device=gpu)
+    x[-1, -1] = 5
+    doubled, totals = torch.compile(lambda x: (x * 2, x.sum(1)), backend=compile_graph)(x)
+    assert (doubled[-1, -2:].tolist(), totals[-2:].tolist()) == ([2, 10], [2**15, 2**15 + 4])
+
+
+class Unallocated(Inputs):
+    """The GPU's sizes and types. Pages that nothing touches cost nothing."""
+
+    def weight(self, *shape, grad=False, dtype=None):
+        return torch.empty(shape, dtype=dtype or torch.bfloat16, requires_grad=grad)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_assemble_with_wide_accesses_and_no_spills(name, monkeypatch):
+    monkeypatch.setattr(Schedule, "__missing__", lambda self, key: lambda *arguments: None)
+    build, sizes = WORKLOADS[name]
+    function, args = build(Unallocated("cpu"), *sizes)
+    with tt.emulate():
+        kernels = tt.explain(function, *args).kernels
+    for target in ("sm_80", "sm_90"):
+        compiled = [each for kernel in kernels for each in kernel.compile(target)]
+        assert [each.spills for each in compiled] == [0] * len(compiled)
+        assert re.search(r"ld\.global\S*\.v4\.b32", compiled[0].ptx)
