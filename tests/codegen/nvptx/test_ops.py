@@ -237,3 +237,16 @@ def test_bf16_adds_atomically_where_no_instruction_does():
     with tt.emulate("sm_80"):
         update[(1,)](target, values, torch.empty(16, 24, dtype=torch.bfloat16), tl.atomic_add, 24)
     assert target.tolist() == [1 + i * (i != 3) for i in range(24)]
+
+
+@tt.jit
+def compare_indices(dst, start, bound, N: tl.constexpr):
+    cols = 3 + (tl.arange(0, N) - start % 8) - 1
+    tl.store(dst + tl.arange(0, N), (cols < bound) + 2 * (cols >= bound - 9) + 4 * (cols == bound))
+
+
+@pytest.mark.parametrize("bound", [-(2**31) + 9, -2, 0, 77, 2**29, 2**31 - 1])
+def test_indices_compare_rightly_with_any_bound(ptx_device, bound):
+    dst, cols = torch.empty(256, dtype=torch.int32, device=ptx_device), torch.arange(256, device=ptx_device) - 3
+    compare_indices[(1,)](dst, 13, bound, 256, num_warps=1)
+    assert torch.equal(dst.long(), (cols < bound) + 2 * (cols >= bound - 9) + 4 * (cols == bound))

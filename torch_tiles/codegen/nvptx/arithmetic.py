@@ -22,6 +22,8 @@ from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float3
 
 _PAIR_NAMES = {float16: "f16x2", bfloat16: "bf16x2", float8e4nv: "e4m3x2", float8e5: "e5m2x2"}
 _APPROXIMATE = {"exp2": "ex2.approx.ftz.f32", "sqrt": "sqrt.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32"}
+_NEAR = 1 << 29  # sums and differences of numbers below this cannot wrap
+_BEYOND_NEAR = I32(-_NEAR), I32(_NEAR)
 _FIRST_FP8_ARCH = 89
 _FIRST_BF16_ARITHMETIC_ARCH = 90
 
@@ -35,6 +37,8 @@ class GpuArithmetic(Arithmetic):
         self.library_calls: dict[str, libdevice.Call] = {}
         self._location: Location | None = None
         self._intervals: dict[ll.Value, Interval] = {}
+        self._roots: dict[ll.Value, tuple[ll.Value, int]] = {}  # small indices, as another value plus a constant
+        self._shared: dict[tuple[str, ll.Value, ll.Value, ll.Block], ll.Value] = {}
 
     def lower_registers(self, op: Op, operands: Sequence[Register]) -> Register:
         self._location = op.location
@@ -115,13 +119,44 @@ class GpuArithmetic(Arithmetic):
         a, b = map(self.interval, operands)
         if opcode in COMPARISONS:
             outcome = intervals.decide(opcode, a, b)
-            return super().integer_op(opcode, operands, dtype) if outcome is None else I1(int(outcome))
+            return self._compare(opcode, operands[0], operands[1], dtype) if outcome is None else I1(int(outcome))
         if opcode == "add" and b == (0, 0):
             return operands[0]
         low, high = intervals.combine(opcode, a, b, dtype.bits)
         if low == high:
             return self.constant(low, dtype)
-        return self.bound(super().integer_op(opcode, operands, dtype), low, high)
+        result = self.bound(super().integer_op(opcode, operands, dtype), low, high)
+        if opcode in ("add", "sub") and dtype == int32 and max(-low, high) < _NEAR:
+            self._note_root(result, opcode, *operands)
+        return result
+
+    def _note_root(self, result: ll.Value, opcode: str, a: ll.Value, b: ll.Value) -> None:
+        if opcode == "add" and (isinstance(a, ll.Constant) or (b in self._roots and a not in self._roots)):
+            a, b = b, a
+        if isinstance(a, ll.Constant):
+            return
+        root, offset = self._roots.get(a, (a, 0))
+        if (number := known(b)) is not None:
+            self._roots[result] = root, offset + (number if opcode == "add" else -number)
+        elif offset:
+            self._roots[result] = self._once(opcode, root, b), offset
+
+    def _once(self, opcode: str, a: ll.Value, b: ll.Value) -> ll.Value:
+        """An op on int32 that many registers share."""
+        key = (opcode, a, b, self.builder.block)
+        if key not in self._shared:
+            bounds = intervals.combine(opcode, self.interval(a), self.interval(b), 32)
+            self._shared[key] = self.bound(super().integer_op(opcode, [a, b], int32), *bounds)
+        return self._shared[key]
+
+    def _compare(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:
+        """`root + 5 < n` as `5 < n - root`, so that all of a thread's masks need one register between them."""
+        if not isinstance(a, ll.Constant) and a in self._roots:
+            root, offset = self._roots[a]
+            if max(map(abs, self.interval(root))) < _NEAR:
+                clamped = self._once("min", self._once("max", b, _BEYOND_NEAR[0]), _BEYOND_NEAR[1])
+                a, b = I32(offset), self._once("sub", clamped, root)
+        return super().integer_op(opcode, [a, b], dtype)
 
     def resize(self, value: ll.Value, source: DType, bits: int) -> ll.Value:
         resized = super().resize(value, source, bits)

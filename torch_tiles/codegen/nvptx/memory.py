@@ -3,7 +3,7 @@
 Where a mask may change inside a vector, as in `cols < 1001`, the vectors that are all on go first:
 
     @all_on ld.global.v4.b32 ...          for every vector
-    if any vector is partly on:           few threads come here
+    if one of a few is partly on:         few threads come here
         @on ld.global.b16 ...             for each element of those vectors
 """
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from llvmlite import ir as ll
 
@@ -28,6 +29,7 @@ from torch_tiles.ir import Op, Value
 _CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg", ".cs", ".wt")}
 _EVICTION_POLICIES = ("evict_normal", "evict_first", "evict_last")
 _LARGEST_IMMEDIATE = 1 << 28
+_ELEMENTS_PER_BRANCH = 16  # each takes a register while it is in flight
 _FIRST_THREAD = "first thread"
 
 
@@ -146,9 +148,25 @@ def _instruction(op: Op, read_only: bool = False) -> str:
     return f"{name}.global{modifier}{'.nc' if read_only and modifier != '.cv' else ''}{eviction}"
 
 
+class _Ragged(NamedTuple):
+    """A vector that the mask may cut."""
+
+    vector: list[int]
+    partial: ll.Value
+    words: list[ll.Value]
+
+
+def _in_groups(footprint: Footprint, ragged: list[_Ragged]) -> Iterator[list[_Ragged]]:
+    """Each group gets a branch. Rows tend to be cut at the same column, so those vectors go together."""
+    ragged = sorted(ragged, key=lambda each: footprint.layout.offsets[each.vector[0]][footprint.dim])
+    count = max(1, _ELEMENTS_PER_BRANCH // footprint.width)
+    return (ragged[at : at + count] for at in range(0, len(ragged), count))
+
+
 @contextmanager
-def _rarely(context: Context, conditions: Sequence[ll.Value]) -> Iterator[None]:
-    with context.builder.if_then(context.arithmetic.any_of(*conditions), likely=False), context.registers.aside():
+def _rarely(context: Context, group: Sequence[_Ragged]) -> Iterator[None]:
+    any_partial = context.arithmetic.any_of(*(each.partial for each in group))
+    with context.builder.if_then(any_partial, likely=False), context.registers.aside():
         yield
 
 
@@ -183,29 +201,28 @@ def emit_load(context: Context, op: Op) -> None:
     for vector in footprint.vectors:
         whole, partial = footprint.coverage(vector)
         if known(partial) != 0:
-            ragged.append((vector, partial, fetch(vector, whole)))
+            ragged.append(_Ragged(vector, partial, fetch(vector, whole)))
             continue
         base, offset = footprint.address(vector[0])
         key = (id(base), offset, *(() if known(whole) == 1 else (id(whole), *map(identity, defaults(vector)))))
         if key not in issued:
             issued[key] = unpack(builder, fetch(vector, whole), type_, len(vector))
         loaded.update(zip(vector, issued[key], strict=True))
-    if ragged:
+    for group in _in_groups(footprint, ragged):
         before, mended = builder.block, []
-        with _rarely(context, [partial for _, partial, _ in ragged]):
-            singles = [[fetch([r], builder.and_(partial, footprint.is_on(r))) for r in v] for v, partial, _ in ragged]
-            for (_, partial, words), elements in zip(ragged, singles, strict=True):
+        with _rarely(context, group):
+            singles = [[fetch([r], builder.and_(partial, footprint.is_on(r))) for r in v] for v, partial, _ in group]
+            for (_, partial, words), elements in zip(group, singles, strict=True):
                 packed = pack(builder, [unpack(builder, element, type_, 1)[0] for element in elements])
                 mended.append([builder.select(partial, *pair) for pair in zip(packed, words, strict=True)])
             rare = builder.block
-        for (_, _, words), replacements in zip(ragged, mended, strict=True):
-            merged = [builder.phi(word.type) for word in words]
-            for phi, word, replacement in zip(merged, words, replacements, strict=True):
-                phi.add_incoming(word, before)
-                phi.add_incoming(replacement, rare)
-            words[:] = merged
-        for vector, _, words in ragged:
-            loaded.update(zip(vector, unpack(builder, words, type_, len(vector)), strict=True))
+        for (_, _, words), replacements in zip(group, mended, strict=True):
+            for index, (word, replacement) in enumerate(zip(words, replacements, strict=True)):
+                words[index] = builder.phi(word.type)
+                words[index].add_incoming(word, before)
+                words[index].add_incoming(replacement, rare)
+    for vector, _, words in ragged:
+        loaded.update(zip(vector, unpack(builder, words, type_, len(vector)), strict=True))
     registers.define(op.result, [loaded[register] for register in range(len(loaded))])
 
 
@@ -224,10 +241,10 @@ def emit_store(context: Context, op: Op) -> None:
         size = len(vector) * footprint.itemsize
         ptx.store(builder, name, footprint.address(vector[0]), size, words, arithmetic.all_of(first, whole))
         if known(partial) != 0:
-            ragged.append((vector, arithmetic.all_of(first, partial), words))
-    if ragged:
-        with _rarely(context, [partial for _, partial, _ in ragged]):
-            for vector, partial, words in ragged:
+            ragged.append(_Ragged(vector, arithmetic.all_of(first, partial), words))
+    for group in _in_groups(footprint, ragged):
+        with _rarely(context, group):
+            for vector, partial, words in group:
                 elements = unpack(builder, words, context.type_of(value), len(vector))
                 for register, element in zip(vector, elements, strict=True):
                     when, word = arithmetic.all_of(partial, footprint.is_on(register)), pack(builder, [element])
