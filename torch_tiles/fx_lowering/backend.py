@@ -13,6 +13,7 @@ from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import parse_settings
+from torch_tiles.fx_lowering.passes.outputs import hide_outputs, restore_outputs
 from torch_tiles.torch_internals import autograd, hosting
 from torch_tiles.torch_internals import ops as op_info
 
@@ -35,7 +36,11 @@ def through_autograd(
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         passes.improve_whole(joint)
-        return min_cut(joint, *args, **kwargs)
+        hide_outputs(joint, kwargs["num_fwd_outputs"])
+        parts = min_cut(joint, *args, **kwargs)
+        for part in parts:
+            restore_outputs(part)
+        return parts
 
     def compile_part(part: fx.GraphModule) -> CompiledGraph:
         if autograd.role_of(part).kind == "inference":

@@ -32,6 +32,7 @@ class Dim:
     walk: Walk = Walk.SPREAD
     parts: int = 1  # programs that share a looped dimension, block by block in turn
     alignment: Alignment | None = None
+    least: int = 0  # a symbolic size is at least this, so that most of the tile needs no mask
 
     @property
     def size(self) -> Size:

@@ -77,15 +77,15 @@ class _Planner:
         return max(1, self.footprint.count(axes))
 
     def whole(self, name: str, axes: Axes, alignment: Alignment | None = None) -> Dim:
-        size = self.count(axes)
+        size, least = self.count(axes), 0
         if alignment:
             size = cdiv(size + alignment.vector - 1, alignment.vector) * alignment.vector
         if _is_symbolic(axes):
             # Four classes for each doubling: few kernels to compile, and at most a fifth of a tile idle.
             step = max(_floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP * self.vector))
-            tighter = cdiv(size, step) * step > self.budget.resident // self.words >= size
-            size = self.budget.resident // self.words if tighter else cdiv(size, step) * step
-        return Dim(name, axes, size, Walk.WHOLE, alignment=alignment)
+            most, least = self.budget.resident // self.words, max(0, (size - 1) // step * step - 2 * self.vector)
+            size = min(cdiv(size, step) * step, most) if size <= most else cdiv(size, step) * step
+        return Dim(name, axes, size, Walk.WHOLE, alignment=alignment, least=least)
 
     def spread(self, name: str, axes: Axes, block: int, alignment: Alignment | None = None) -> Dim:
         return Dim(name, axes, min(_floor_power_of_2(block), next_power_of_2(self.count(axes))), alignment=alignment)

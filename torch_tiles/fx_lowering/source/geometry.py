@@ -71,8 +71,9 @@ class Geometry:
         if rest:
             stem, code = "inside", infix(self._mask_of(tuple(rest)), "&", self._mask_of((last,)), AND)
         else:
-            coordinate = self.body.known[last]
-            stem, code = f"{last.name}_inside", infix(coordinate, "<", self.size(last.size), COMPARISON)
+            coordinate, size = self.body.known[last], self.size(last.size)
+            size = Code(f"tl.maximum({size}, {last.least})") if last.least else size
+            stem, code = f"{last.name}_inside", infix(coordinate, "<", size, COMPARISON)
             if last.alignment:
                 code = infix(Code(f"{coordinate} >= 0", COMPARISON), "&", code, AND)
         varies = self.looped in dims
