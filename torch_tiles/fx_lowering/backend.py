@@ -25,11 +25,16 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_settings(mode, options)
-    return through_autograd(graph, example_inputs, lambda aten_graph: CompiledGraph(aten_graph, settings))
+    return through_autograd(
+        graph, example_inputs, lambda aten_graph: CompiledGraph(aten_graph, settings), settings.eager_random
+    )
 
 
 def through_autograd(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], CompiledGraph]
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: Callable[[fx.GraphModule], CompiledGraph],
+    eager_random: bool = False,
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
     min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
@@ -49,7 +54,9 @@ def through_autograd(
         return compiler(part)
 
     passes.improve_traced(graph)
-    wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, decompositions(), partition)
+    wrapped, compiled = autograd.aot_compile(
+        graph, example_inputs, compile_part, decompositions(eager_random), partition
+    )
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
         return _without_wrappers(compiled[0], wrapped)
     return wrapped

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_tiles.fx_lowering.lowering import randomness
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, aten, is_library_call
 from torch_tiles.torch_internals import ops as op_info
 
@@ -19,10 +20,18 @@ _BEYOND_CORE = (
     aten._batch_norm_no_update,
     aten.native_batch_norm,
     aten.elu,
-    aten.linalg_vector_norm,
+    aten._batch_norm_with_update,
+    aten.batch_norm_backward,
+    aten.dist,
+    aten.grid_sampler_2d,
+    aten.narrow_copy,
+    aten.permute_copy,
+    aten.rrelu_with_noise_backward,
+    aten.unbind_copy,
+    aten.view_copy,
+    aten.as_strided_copy,
 )
-# PyTorch's own kernel beats the pieces, or the pieces compute something slightly different.
-_KEPT_WHOLE = (aten.embedding_dense_backward, aten.bernoulli, aten.dot, aten.vdot, aten.mv, aten.isin)
+_MOST_COMPARISONS = 256  # for each element; past this, sorting as PyTorch does is cheaper
 # Cheap enough to compute again, though PyTorch's partitioner does not think so.
 RECOMPUTABLE = (
     aten.cat,
@@ -45,13 +54,39 @@ def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(x.dtype)
 
 
+def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
+    if source.numel() == 0:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    taken = mask.reshape(-1).cumsum(0).view(mask.shape) - 1
+    return torch.where(mask, source.reshape(-1)[taken * mask], x).contiguous()
+
+
+def _distances(x: torch.Tensor, y: torch.Tensor, order: float, mode: int | None) -> Any:
+    if order == 2 and mode != 2 and max(x.shape[-2], y.shape[-2]) > 25:
+        return NotImplemented  # eager uses a matrix product here
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, dim=-1).contiguous()
+
+
+def _is_in(elements: torch.Tensor, choices: torch.Tensor, assume_unique: bool = False, invert: bool = False) -> Any:
+    if not isinstance(choices.numel(), int) or choices.numel() > _MOST_COMPARISONS:
+        return NotImplemented
+    found = (elements.unsqueeze(-1) == choices.reshape(-1)).any(-1).contiguous()
+    return ~found if invert else found
+
+
+_OURS = {
+    aten._log_softmax.default: _log_softmax,
+    aten.masked_scatter.default: _masked_scatter,
+    aten._cdist_forward.default: _distances,
+    aten.isin.Tensor_Tensor: _is_in,
+}
+
+
 @cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    whole = {overload for op in _KEPT_WHOLE for overload in op_info.overloads_of(op)}
-    table = op_info.standard_decompositions(_BEYOND_CORE)
-    table = {
-        op: rule
-        for op, rule in table.items()
-        if not (op in LOWERINGS or op in VIEWS or op in whole or is_library_call(op))
-    }
-    return {**table, aten._log_softmax.default: _log_softmax}
+def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
+    def kept_whole(op: Any) -> bool:
+        return op in LOWERINGS or op in VIEWS or is_library_call(op) or op_info.is_random(op)
+
+    table = {op: rule for op, rule in op_info.standard_decompositions(_BEYOND_CORE).items() if not kept_whole(op)}
+    return {**table, **_OURS, **({} if eager_random else randomness.DECOMPOSITIONS)}

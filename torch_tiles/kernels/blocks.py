@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch_tiles.language as tl
+from torch_tiles.language.extra import libdevice
 from torch_tiles.runtime import jit
 
 
@@ -39,6 +40,16 @@ def product(x: Any, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> Any:
 
 
 @jit
+def running_peak(x: Any, axis: tl.constexpr) -> Any:
+    return tl.associative_scan(x, axis, _larger)
+
+
+@jit
+def running_least(x: Any, axis: tl.constexpr) -> Any:
+    return tl.associative_scan(x, axis, _smaller)
+
+
+@jit
 def integer_power(base: Any, exponent: Any) -> Any:
     """Exact, with wrap-around. A negative exponent gives zero unless the base is 1 or -1."""
     square, bits = tl.broadcast(base, exponent)
@@ -48,3 +59,41 @@ def integer_power(base: Any, exponent: Any) -> Any:
         square *= square
         bits >>= 1
     return tl.where((exponent < 0) & (tl.abs(base) != 1), 0, result)
+
+
+@jit
+def common_divisor(a: Any, b: Any) -> Any:
+    a, b = tl.broadcast(tl.abs(a), tl.abs(b))
+    while tl.max(tl.ravel((b != 0).to(tl.int32)), 0) > 0:
+        a, b = tl.where(b != 0, b, a), a % tl.where(b != 0, b, 1)
+    return a
+
+
+@jit
+def random_word(seed: Any, counter: Any) -> Any:
+    """32 random bits. Four neighbours share a call of Philox, which is computed once if one thread holds them."""
+    first, second, third, fourth = tl.randint4x(seed, counter >> 2)
+    even = (counter & 1) == 0
+    return tl.where((counter & 2) == 0, tl.where(even, first, second), tl.where(even, third, fourth)).to(tl.int32)
+
+
+@jit
+def _random_pair(seed: Any, pair: Any) -> Any:
+    first, second, third, fourth = tl.randint4x(seed, pair >> 1)
+    even = (pair & 1) == 0
+    return tl.where(even, first, third), tl.where(even, second, fourth)
+
+
+@jit
+def random_long(seed: Any, counter: Any) -> Any:
+    low, high = _random_pair(seed, counter)
+    return high.to(tl.int64) << 32 | low.to(tl.int64)
+
+
+@jit
+def random_normal(seed: Any, counter: Any) -> Any:
+    """Two neighbours are the two coordinates of one point of the Box-Muller transform."""
+    radial, angular = _random_pair(seed, counter >> 1)
+    radius = tl.sqrt(-2.0 * tl.log((radial.to(tl.float32) + 0.5) * 2.0**-32))
+    angle = angular.to(tl.int32).to(tl.float32) * (3.141592653589793 * 2.0**-31)
+    return radius * tl.where((counter & 1) == 0, libdevice.fast_cosf(angle), libdevice.fast_sinf(angle))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -27,12 +28,94 @@ def overloads_of(op: Any) -> list[Any]:
     return [each for each in overloads if not each._schema.is_mutable and "Tensor" in str(each._schema.returns[0].type)]
 
 
+def is_random(target: Any) -> bool:
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_collective(target: Any) -> bool:
+    return isinstance(target, OpOverload) and ("c10d" in target.namespace or target.namespace == "_dtensor")
+
+
 def has_side_effect(target: Any) -> bool:
-    if isinstance(target, OpOverload):
-        random = torch.Tag.nondeterministic_seeded in target.tags
-        collective = "c10d" in target.namespace
-        return random or collective or not target._schema.returns or target in fx.node._side_effectful_functions
+    if isinstance(target, OpOverload) and (is_random(target) or is_collective(target) or not target._schema.returns):
+        return True
     return isinstance(target, torch._ops.HigherOrderOperator) or target in fx.node._side_effectful_functions
+
+
+def may_keep_arguments(target: Any) -> bool:
+    """Whether an op may still use its arguments' memory after it has returned."""
+    if isinstance(target, OpOverload):
+        return is_collective(target) or target._schema.is_mutable
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.name() != "auto_functionalized_v2"
+
+
+def _replays_randomness(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.name().endswith("_rng_state")
+
+
+def wrapped_op(target: Any, args: Sequence[Any]) -> Any:
+    """The op itself, where checkpointing has wrapped it to replay its random numbers."""
+    return next(arg for arg in args if isinstance(arg, OpOverload)) if _replays_randomness(target) else target
+
+
+def fill_missing_values(graph: fx.Graph) -> None:
+    """The partitioner does not say what the wrappers that replay random numbers return."""
+    for node in graph.nodes:
+        if _replays_randomness(node.target) and "val" not in node.meta:
+            op = wrapped_op(node.target, node.args)
+            keywords = {name: value for name, value in node.kwargs.items() if name != "rng_state"}
+            args, kwargs = fx.node.map_arg((node.args[node.args.index(op) + 1 :], keywords), _traced_value)
+            tensors = [each.meta.get("val") for each in graph.nodes]
+            with next(each.fake_mode for each in tensors if hasattr(each, "fake_mode")):
+                value = op(*args, **kwargs)
+            if node.target is torch._prims.rng_prims.run_and_save_rng_state:
+                value = (next(user.meta["val"] for user in node.users if user.args[1] == 0), value)
+            node.meta["val"] = value
+
+
+def _traced_value(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
+def traced_again(view: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """What a view op makes of these nodes' values, adding no guard. None if a size or position depends on data."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    args, kwargs = fx.node.map_arg((args, kwargs), _traced_value)
+    if free_unbacked_symbols([value for value in args if isinstance(value, torch.Tensor | torch.SymInt)]):
+        return None
+    shapes = args[0].fake_mode.shape_env
+    with shapes.suppress_guards() if shapes else nullcontext():
+        return view(*args, **kwargs)
+
+
+def is_functionalized_call(node: fx.Node) -> bool:
+    """Whether the node wraps a custom op that writes its arguments, as a function that returns changed copies."""
+    wraps = isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() == "auto_functionalized_v2"
+    return wraps and isinstance(node.args[0], OpOverload) and bool(node.kwargs.get("_all_bases"))
+
+
+def unwrapped_arguments(node: fx.Node, kwargs: Mapping[str, Any], part: Callable[..., Any]) -> dict[str, Any]:
+    """The custom op's own arguments. Each one that it writes is `part(place of its base, function that views it)`."""
+    from torch._higher_order_ops.auto_functionalize import get_mutable_args, read_view_information_from_args
+
+    op: Any = node.args[0]
+    rest = dict(fx.node.map_arg(node.kwargs, _traced_value))
+    bases: Any = rest.pop("_all_bases")
+    written = read_view_information_from_args(*get_mutable_args(op), rest, bases)
+
+    def argument(info: Any) -> Any:
+        if isinstance(info, list):
+            return list(map(argument, info))
+        return info and part(info.base_index, lambda base: info.regenerate_view([base] * len(bases)))
+
+    return {**{name: kwargs[name] for name in rest}, **{name: argument(info) for name, info in written.items()}}
+
+
+def floor_divide(dividend: Any, divisor: int) -> Any:
+    from torch.utils._sympy.functions import FloorDiv
+
+    return dividend // divisor if type(dividend) is int else FloorDiv(dividend, divisor)
 
 
 def written_and_aliased(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -75,13 +158,17 @@ def standard_decompositions(beyond_core: Sequence[Any]) -> dict[Any, Callable[..
 def min_cut_partitioner(fusible: Iterable[Any], recomputable: Iterable[Any]) -> Callable[..., Any]:
     """PyTorch's partitioner, told which ops this backend fuses and which it recomputes."""
     from torch._functorch import config, partitioners
+    from torch.utils.checkpoint import CheckpointPolicy
 
-    def partition(*args: Any, **kwargs: Any) -> Any:
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        for node in joint.graph.nodes:
+            if "recompute" in node.meta and is_random(node.target) and node.target.namespace == "torch_tiles":
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # a kept seed gives the same numbers again
         ops = partitioners.get_default_op_list()
         fused = ops.fusible_ops | type(ops.fusible_ops)(op.overloadpacket for op in fusible)
         ours = replace(ops, fusible_ops=fused, recomputable_ops=ops.recomputable_ops | type(fused)(recomputable))
         # Its search for common subexpressions would import Inductor's lowerings.
         with config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: ours):
-            return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+            return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     return partition

@@ -12,10 +12,12 @@ from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, guarded, nonnegative,
 from torch_tiles.fx_lowering.loops.index import Index, coordinates
 from torch_tiles.fx_lowering.loops.sizes import Size, as_size
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.registry import aten, lowers
-from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, operand, rounded, scalar, with_entry
+from torch_tiles.fx_lowering.lowering.overwriting import replaced_region
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
+from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, loaded, operand, rounded, scalar, with_entry
 from torch_tiles.fx_lowering.lowering.views import from_start, slice_bound
 
+_SMALL_PART = 8
 _MOST_MASKED_PIECES = 8  # every element pays for every piece; past this, each piece is copied on its own
 
 
@@ -78,9 +80,35 @@ def _into_row(cx: Context, base: Expr, source: Lazy, dim: int, offset: Size) -> 
     return piece(source, index, inside, base, cx.dtype)
 
 
-@lowers(aten.slice_scatter)
-def _slice_scatter(cx: Context, x: Lazy, source: Lazy, dim: int, start: Size, end: Size, step: Size) -> Expr:
-    return _into_slice(cx, x.expr, source, x.dim(dim), start, step)
+def _replaced_in_memory(cx: Context, x: Lazy, source: Lazy, region: torch.Tensor | None) -> Lazy:
+    """`x` with `source` written over `region`, a view of it."""
+    cx.take_over(x)
+    result = cx.writable(x)
+    view = None if region is None else cx.view_by_strides(Lazy(x.meta, result.expr, result.view), region)
+    if view is None:
+        raise Unsupported("strides alone do not describe the part that it replaces")
+    if source.expr is not loaded(view):  # else an update of that part has already worked in place
+        cx.write(view, operand(source, cx.dtype, view.shape))
+    return result
+
+
+def _replaced_in_place(cx: Context, x: Lazy, source: Lazy) -> Lazy | None:
+    """Worth it for an input or a small part. Otherwise a choice between the two fuses better."""
+    if not cx.may_overwrite(x):
+        return None
+    hinted, is_input = cx.program.hinted(), cx.stored(x).buffer in cx.program.inputs
+    region = replaced_region(cx.node) if is_input or hinted(source.numel) * _SMALL_PART <= hinted(x.numel) else None
+    return None if region is None else _replaced_in_memory(cx, x, source, region)
+
+
+@updates(aten.diagonal_scatter.default)
+def _diagonal_scatter(cx: Context, x: Lazy, source: Lazy, *_: object) -> Lazy:
+    return _replaced_in_memory(cx, x, source, replaced_region(cx.node))
+
+
+@updates(aten.slice_scatter.default)
+def _slice_scatter(cx: Context, x: Lazy, source: Lazy, dim: int, start: Size, end: Size, step: Size) -> Expr | Lazy:
+    return _replaced_in_place(cx, x, source) or _into_slice(cx, x.expr, source, x.dim(dim), start, step)
 
 
 @lowers(aten.slice_backward)
@@ -88,9 +116,9 @@ def _slice_backward(cx: Context, grad: Lazy, sizes: object, dim: int, start: Siz
     return _into_slice(cx, scalar(0, cx.dtype), grad, grad.dim(dim), start, step)
 
 
-@lowers(aten.select_scatter)
-def _select_scatter(cx: Context, x: Lazy, source: Lazy, dim: int, offset: Size) -> Expr:
-    return _into_row(cx, x.expr, source, x.dim(dim), offset)
+@updates(aten.select_scatter.default)
+def _select_scatter(cx: Context, x: Lazy, source: Lazy, dim: int, offset: Size) -> Expr | Lazy:
+    return _replaced_in_place(cx, x, source) or _into_row(cx, x.expr, source, x.dim(dim), offset)
 
 
 @lowers(aten.select_backward)

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce as fold_left
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.loops import folds
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, postorder, where
 from torch_tiles.fx_lowering.loops.index import Axis, Index, axes_of, coordinates, strided
-from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Program, Store, View
+from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Origin, Program, Store, View
 from torch_tiles.fx_lowering.loops.sizes import Shape, as_shape, as_size, contiguous_strides, product
 from torch_tiles.fx_lowering.lowering.demand import Demand, cost
-from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, aten
-from torch_tiles.fx_lowering.lowering.values import Lazy, count, loaded, reindexed, why_not_plain
+from torch_tiles.fx_lowering.lowering.registry import aten
+from torch_tiles.fx_lowering.lowering.values import Lazy, converted, count, loaded, reindexed, steps, why_not_plain
 from torch_tiles.fx_lowering.options import Settings
 
 _UNROLLED_TERMS = 8  # a shorter reduction is written out, and then fuses like any pointwise op
 _UNROLLED_COST = 96
+_UNROLLED_WINDOW = 32  # a window's terms are far apart in memory, so a tile gains nothing from holding them
+_CHEAP_COST = 4
+_SEED_SPACING = 2  # keeps each seed on 16 bytes, since one misaligned input slows a whole kernel
 
 
 class Context:
@@ -31,9 +35,12 @@ class Context:
     result: Any  # the fake tensors that the current op returns
     device: torch.device
     origins: tuple[Origin, ...]  # the current op, after those folded into its arguments
+    spent: list[Lazy]  # the current op's operands whose memory it may take over
 
     def __init__(self, program: Program, demands: dict[fx.Node, Demand], settings: Settings) -> None:
         self.program, self.demands, self.settings = program, demands, settings
+        self.known_symbols: set[sympy.Symbol] = set()
+        self._seeds: dict[torch.device, Iterator[View]] = {}
         self._numbers = itertools.count()
         self._readers: dict[Buffer, list[Lazy]] = defaultdict(list)
 
@@ -71,7 +78,7 @@ class Context:
 
     def view_by_strides(self, base: Lazy, meta: torch.Tensor) -> View | None:
         """Where a view of `base` lies, if `base` is in memory just as eager would have it."""
-        if base.view is None or base.view.strides != as_shape(base.meta.stride()):
+        if base.view is None or not _lies_as_in_eager(base):
             return None
         offset = as_size(base.view.offset + as_size(meta.storage_offset()) - as_size(base.meta.storage_offset()))
         return View(base.view.buffer, as_shape(meta.shape), as_shape(meta.stride()), offset)
@@ -106,8 +113,8 @@ class Context:
     ) -> None:
         """For each point of `shape`, put `expr` at `index` of the view."""
         if 0 not in shape:
-            address, axes = strided(index, view.strides, view.offset), _loop_axes(shape)
-            store = Store(view.buffer, address, expr.to(view.buffer.dtype), axes, mask, combine)
+            address, axes = strided(index, view.strides or [1] * len(index), view.offset), _loop_axes(shape)
+            store = Store(view.buffer, address, converted(expr, view.buffer.dtype), axes, mask, combine)
             self.program.steps.append(Nest(view.buffer.device, axes, (store,), origins or self.origins))
 
     def before_write(self, buffer: Buffer) -> None:
@@ -116,45 +123,61 @@ class Context:
             for reader in self._readers.pop(memory, []):
                 self.stored(reader)
 
-    def writable(self, source: Lazy) -> Lazy:
-        """The current op's result in memory, holding `source` (its first argument), to be changed in places."""
-        if source.view is not None and self._may_overwrite(source.view.buffer):
-            self.before_write(source.view.buffer)
-            return self.in_memory(self.result, source.view)
-        result = self.empty(self.result)
+    def may_overwrite(self, source: Lazy) -> bool:
+        return source in self.spent and _lies_as_in_eager(source)
+
+    def take_over(self, source: Lazy) -> None:
+        """If the current op will change `source` in place, first compute everything that reads it."""
+        if self.may_overwrite(source):
+            self.before_write(self.stored(source).buffer)
+
+    def writable(self, source: Lazy, meta: torch.Tensor | None = None) -> Lazy:
+        """The current op's result in memory, holding `source`, to be changed in places. Call `take_over` first."""
+        meta = self.result if meta is None else meta
+        if self.may_overwrite(source):
+            return self.in_memory(meta, self.stored(source))
+        result = self.empty(meta)
         self.write(self.stored(result), source.expr)
         return result
 
-    def _may_overwrite(self, buffer: Buffer) -> bool:
-        source = self.node.args[0]
-        assert isinstance(source, fx.Node)
-        if source in tree_leaves(self.node.args[1:]) or buffer.strides != as_shape(self.result.stride()):
-            return False
-        others = [user for user in source.users if user is not self.node and user.target is not aten.sym_size.int]
-        if source.op == "placeholder":
-            copied_back = [user.target is aten.copy_.default and user.args == (source, self.node) for user in others]
-            return copied_back == [True] and not self.demands[self.node].escapes
-        return source.target in LOWERINGS and not others
+    def cheap(self, value: Lazy) -> Lazy:
+        """The same value, fit to be read many times for each of its elements."""
+        if cost(list(postorder([value.expr]))) > _CHEAP_COST:
+            self.stored(value)
+        return value
+
+    def next_seed(self) -> Lazy:
+        """One call to PyTorch's generator draws a seed for every node like the current one."""
+        if self.device not in self._seeds:
+            total = _SEED_SPACING * len(self.node.graph.find_nodes(op="call_function", target=self.node.target))
+            seeds = Buffer(self.name("seeds"), torch.int64, self.device, (total,), (1,), owned=False)
+            args, options = (2**63 - 1, [total]), {"dtype": torch.int64, "device": self.device}
+            self.program.steps.append(Call(aten.randint.default, args, options, seeds, self.origins[-1], ordered=True))
+            self._seeds[self.device] = (View(seeds, (), (), offset) for offset in range(0, total, _SEED_SPACING))
+        return self.in_memory(self.result, next(self._seeds[self.device]))
 
     def stash(self, expr: Expr, shape: Shape) -> Expr:
         """The same value, computed once for each point of `shape` and not again for each use."""
-        view = self._temporary(expr.dtype, shape)
+        view = self.temporary(expr.dtype, shape)
         self.write(view, expr)
         return loaded(view)
 
-    def _temporary(self, dtype: torch.dtype, shape: Shape) -> View:
+    def scratch_like(self, meta: torch.Tensor, dtype: torch.dtype) -> View:
+        return View.of(replace(self.buffer_like(meta), dtype=dtype))
+
+    def temporary(self, dtype: torch.dtype, shape: Shape) -> View:
         return View.of(Buffer(self.name("buffer"), dtype, self.device, shape, contiguous_strides(shape)))
 
-    def reduce(self, kind: str, value: Expr, shape: Shape, dims: Sequence[int]) -> Expr:
+    def reduce(self, kind: str, value: Expr, shape: Shape, dims: Sequence[int], window: bool = False) -> Expr:
         """A plain reduction, whose result keeps `dims` with size one."""
         if value.dtype.itemsize < 4:
-            return self.reduce(kind, value.to(torch.int32), shape, dims).to(value.dtype)
+            return self.reduce(kind, value.to(torch.int32), shape, dims, window).to(value.dtype)
         axes = _loop_axes(shape, dims)
         if kind == "sum" and (picked := _sum_of_one_hot(value, axes)) is not None:
             return picked
         terms = product(axis.size for axis in axes)
-        short = type(terms) is int and 0 < terms <= _UNROLLED_TERMS
-        if short and terms * cost(list(postorder([value]))) <= _UNROLLED_COST:
+        short = type(terms) is int and 0 < terms <= (_UNROLLED_WINDOW if window else _UNROLLED_TERMS)
+        if short and (window or terms * cost(list(postorder([value]))) <= _UNROLLED_COST):
             choices = [[Index((), i) for i in range(shape[d])] if d in dims else [c] for d, c in _numbered(shape)]
             parts = [reindexed(value, shape, index) for index in itertools.product(*choices)]
             return fold_left(lambda a, b: binary(folds.PLAIN_OPS[kind], a, b), parts)
@@ -169,13 +192,18 @@ class Context:
             return folds.FOLDS[kind].direct(operands, ())
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(shape))
         state = folds.reduce(kind, operands, axes)
-        places = [self._temporary(part.dtype, kept) for part in state]
+        places = [self.temporary(part.dtype, kept) for part in state]
         stores = tuple(
             Store(place.buffer, strided(coordinates(kept), place.strides), part, _loop_axes(kept))
             for place, part in zip(places, state, strict=True)
         )
         self.program.steps.append(Nest(self.device, _loop_axes(shape), stores, self.origins))
         return tuple(map(loaded, places))
+
+
+def _lies_as_in_eager(value: Lazy) -> bool:
+    eager = steps(value.shape, as_shape(value.meta.stride()))
+    return value.view is not None and steps(value.shape, value.view.strides) == eager
 
 
 def _numbered(shape: Shape) -> list[tuple[int, Index]]:

@@ -28,7 +28,7 @@ def _full(cx: Context, *args: Any) -> Expr:
     return _filled(cx, args[-1])
 
 
-@lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero)
+@lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor.default)
 def _zeros(cx: Context, *_: Any) -> Expr:
     return _filled(cx, 0)
 
@@ -59,7 +59,13 @@ def _iota(cx: Context, length: Scalar, start: Scalar, step: Scalar) -> Expr:
     return _arange(cx, start, length, step)
 
 
-@lowers(aten.clone, aten.lift_fresh_copy, aten._to_copy, prims.convert_element_type, aten.alias_copy)
+@lowers(aten.lift_fresh_copy)
+def _literal(cx: Context, x: Lazy) -> Expr:
+    known = cx.program.constants.get(x.view.buffer) if x.view else None
+    return scalar(known.item(), cx.dtype) if known is not None and known.numel() == 1 else x.expr
+
+
+@lowers(aten.clone, aten.conj_physical, aten._conj_physical, aten._to_copy, prims.convert_element_type, aten.alias_copy)
 def _convert(cx: Context, x: Lazy, *_: Any) -> Expr:
     _refuse_pinned(cx)
     return operand(x, cx.dtype, x.shape)

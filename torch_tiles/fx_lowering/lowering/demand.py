@@ -11,13 +11,14 @@ from torch import fx
 
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.sizes import Shape, SizeValues, as_shape, product
-from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, aten, is_view
+from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, VIEWS, aten, is_view
 
 # Costs count simple instructions for each element.
 _CALL_COST = 8
 _LARGEST_EXPRESSION = 160  # keeps each rewrite of an expression, and so lowering as a whole, linear
 _LARGEST_SHARED_EXPRESSION = 64
 _MOST_READS = 16
+_LARGEST_INDEX = 48  # terms; each reshape of a transposed value can double them
 
 
 @dataclass
@@ -34,7 +35,7 @@ def find_demands(graph: fx.Graph, hinted: SizeValues) -> dict[fx.Node, Demand]:
     demands: dict[fx.Node, Demand] = defaultdict(Demand)
     for node in reversed(graph.nodes):
         own, meta = demands[node], node.meta.get("val")
-        if isinstance(meta, torch.SymInt) and node.target in _SIZE_QUERIES:
+        if isinstance(meta, torch.SymInt) and node.target in SIZE_QUERIES:
             continue
         for source in node.all_input_nodes:
             demand = demands[source]
@@ -52,9 +53,6 @@ def find_demands(graph: fx.Graph, hinted: SizeValues) -> dict[fx.Node, Demand]:
     return demands
 
 
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
-
-
 def cost(exprs: list[Expr]) -> int:
     costly = ("call", "div", "divide")
     return sum(_CALL_COST if expr.op in costly else expr.op not in ("constant", "cast") for expr in exprs)
@@ -64,6 +62,8 @@ def worth_storing(exprs: list[Expr], shape: Shape, dtype: torch.dtype, demand: D
     """Storing is the safe choice: if fusion then puts all users in the writer's kernel, the buffer disappears."""
     loads = [expr for expr in exprs if expr.op == "load"]
     if demand.memory or len(exprs) > _LARGEST_EXPRESSION or len(loads) > _MOST_READS:
+        return True
+    if any(expr.index and sum(1 for _ in expr.index.atoms()) > _LARGEST_INDEX for expr in exprs):
         return True
     numel, work = hinted(product(shape)), cost(exprs)
     if demand.widest >= 4 * numel and shape and (len(loads) > 1 or work > _CALL_COST):

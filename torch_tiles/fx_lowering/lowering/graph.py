@@ -13,44 +13,32 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
-from torch_tiles.fx_lowering.loops.program import Buffer, Call, Opaque, Origin, Program, View
-from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
+from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View
+from torch_tiles.fx_lowering.loops.sizes import as_shape
+from torch_tiles.fx_lowering.lowering.calls import call_in_place, call_pytorch, can_call_in_place, for_host
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.demand import find_demands, worth_storing
+from torch_tiles.fx_lowering.lowering.foreach import expand_foreach
+from torch_tiles.fx_lowering.lowering.overwriting import find_overwrites
 from torch_tiles.fx_lowering.lowering.registry import (
     LOWERINGS,
     VIEWS,
     Unsupported,
     apply_rule,
     aten,
-    is_library_call,
     is_view,
 )
-from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded, why_not_plain
+from torch_tiles.fx_lowering.lowering.values import NUMBERS, Lazy, number, operand, rounded, symbols_in, why_not_plain
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.torch_internals import ops as op_info
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REMEMBERED_ORIGINS = 12
 
 
 def lower_graph(module: fx.GraphModule, settings: Settings) -> Program:
+    op_info.fill_missing_values(module.graph)
+    expand_foreach(module.graph)
     return _Walker(module, settings).run()
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, torch.SymInt):
-        return as_size(value)
-    return value.node.expr if isinstance(value, _SYMBOLIC) else value
-
-
-def _symbols(meta: Any) -> set[sympy.Symbol]:
-    """The symbols in what an op returns."""
-    numbers = []
-    for leaf in tree_leaves(meta):
-        dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-        numbers += [*leaf.shape, *leaf.stride()] if dense else [leaf]
-    return {symbol for n in numbers if isinstance(n, _SYMBOLIC) for symbol in n.node.expr.free_symbols}
 
 
 def _origin(node: fx.Node) -> Origin:
@@ -65,7 +53,8 @@ class _Walker:
         self.program = Program(hints=op_info.size_hints(inputs))
         self.hinted = self.program.hinted()
         self.cx = Context(self.program, find_demands(module.graph, self.hinted), settings)
-        self.known_symbols = _symbols(inputs)
+        self.cx.known_symbols = symbols_in(inputs)
+        self.overwrites = find_overwrites(module.graph)
         self.values: dict[fx.Node, Any] = {}
 
     def run(self) -> Program:
@@ -87,15 +76,18 @@ class _Walker:
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Lazy)]
         inherited = dict.fromkeys(origin for tensor in tensors for origin in tensor.origins)
         cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], _origin(node))
+        cx.spent = [self.values[source] for source in self.overwrites.get(node, ())]
         if node.op == "output":
-            self.program.outputs = self._for_host(args[0])
+            self.program.outputs = for_host(cx, args[0])
             return None
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return self._settled(args[0][args[1]])
-        if not _symbols(meta) <= self.known_symbols:
+        if op_info.is_functionalized_call(node) and can_call_in_place(cx, kwargs["_all_bases"]):
+            return call_in_place(cx, args[0], dict(kwargs), kwargs["_all_bases"])
+        if not symbols_in(meta) <= self.cx.known_symbols:
             return self._call(args, kwargs, "its size depends on data")
-        if isinstance(meta, (*_SYMBOLIC, int, float)) and not op_info.has_side_effect(node.target):
-            return _number(meta)
+        if isinstance(meta, NUMBERS) and not op_info.has_side_effect(node.target):
+            return number(meta)
         try:
             return self._settled(self._lower(tuple(args), dict(kwargs), tensors))
         except Unsupported as reason:
@@ -106,8 +98,8 @@ class _Walker:
             buffer = self.cx.buffer_like(meta, "input", owned=False, aligned=False)
             self.program.inputs.append(buffer)
             return self.cx.in_memory(meta, View.of(buffer))
-        is_number = isinstance(meta, (*_SYMBOLIC, int, float))
-        self.program.inputs.append(_number(meta) if is_number else Opaque(self.cx.name("input")))
+        is_number = isinstance(meta, NUMBERS)
+        self.program.inputs.append(number(meta) if is_number else Opaque(self.cx.name("input")))
         return self.program.inputs[-1]
 
     def _attribute(self, value: Any) -> Any:
@@ -120,7 +112,10 @@ class _Walker:
     def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Lazy]) -> Any:
         cx, target = self.cx, self.cx.node.target
         if target not in LOWERINGS and not is_view(target) and target is not aten.copy_.default:
-            raise Unsupported("it has no lowering")
+            is_custom = getattr(target, "namespace", "aten") not in ("aten", "prims", "higher_order")
+            raise Unsupported(
+                "it is a custom op" if is_custom and not op_info.is_collective(target) else "it has no lowering"
+            )
         results = [leaf for leaf in tree_leaves(cx.result) if isinstance(leaf, torch.Tensor)]
         for meta in (*results, *(tensor.meta for tensor in tensors)):
             if reason := why_not_plain(meta):
@@ -178,7 +173,7 @@ class _Walker:
                 raise Unsupported("it is a view that strides alone do not describe")
             cx.stored(source)
         places = [cx.view_by_strides(source, meta) for meta in metas]
-        if any(place and getattr(place.offset, "free_symbols", set()) - self.known_symbols for place in places):
+        if any(place and getattr(place.offset, "free_symbols", set()) - self.cx.known_symbols for place in places):
             raise Unsupported("its offset depends on data")
         if all(places):
             values = [cx.in_memory(meta, place) for meta, place in zip(metas, places, strict=True) if place]
@@ -196,7 +191,7 @@ class _Walker:
     def _copy_in_place(self, destination: Lazy, source: Lazy) -> Lazy:
         cx = self.cx
         view = cx.stored(destination)
-        if source.view != view:
+        if source.view != view and source.expr is not destination.expr:
             cx.before_write(view.buffer)
             value = operand(source, destination.dtype, destination.shape)
             if any(e.op == "load" and e.detail.buffer is view.buffer for e in postorder([value])):
@@ -204,35 +199,7 @@ class _Walker:
             cx.write(view, value)
         return destination
 
-    def _for_host(self, tree: Any) -> Any:
-        return tree_map(lambda leaf: self.cx.stored(leaf) if isinstance(leaf, Lazy) else leaf, tree)
-
     def _call(self, args: Any, kwargs: Any, reason: str) -> Any:
-        cx, target = self.cx, self.cx.node.target
+        target = self.cx.node.target
         assert callable(target)
-        host_args, host_kwargs = self._for_host((tuple(args), dict(kwargs)))
-        written, aliased = op_info.written_and_aliased(target, host_args, host_kwargs)
-        mutated = tuple(view.buffer for view in tree_leaves(written) if isinstance(view, View))
-        for buffer in mutated:
-            cx.before_write(buffer)
-        sources = [view.buffer for view in tree_leaves(aliased) if isinstance(view, View)]
-        aliases = tuple(dict.fromkeys(memory for buffer in sources for memory in (buffer, *buffer.aliases)))
-
-        def returned(meta: Any) -> Any:
-            if isinstance(meta, torch.Tensor):
-                return cx.buffer_like(meta, "result", owned=False, aligned=False, aliases=aliases)
-            return _number(meta) if isinstance(meta, (*_SYMBOLIC, int, float)) else meta and Opaque(cx.name("result"))
-
-        def value(meta: Any, result: Any) -> Any:
-            return cx.in_memory(meta, View.of(result)) if isinstance(result, Buffer) else result
-
-        result, new_symbols = tree_map(returned, cx.result), _symbols(cx.result) - self.known_symbols
-        self.known_symbols |= new_symbols
-        expected = is_library_call(target) or not any(
-            isinstance(v, View | Buffer) for v in tree_leaves((host_args, result))
-        )
-        call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if expected else reason, mutated)
-        call.ordered = op_info.has_side_effect(target)
-        call.barrier, call.is_library = bool(new_symbols), is_library_call(target)
-        self.program.steps.append(call)
-        return tree_map(value, cx.result, result)
+        return call_pytorch(self.cx, target, args, kwargs, self.cx.result, reason)

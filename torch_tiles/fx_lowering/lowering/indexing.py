@@ -1,33 +1,39 @@
-"""Gathers and scatters: ops whose addresses come from data."""
+"""Gathers: reads from places that come from data."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import Expr, binary, checked, guarded, where
-from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, checked, constant, guarded, minimum, where
+from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size
 from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.pointwise import common_dtype
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
-from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, count, operand, place, scalar, with_entry
+from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, count, operand, place, rounded, scalar, with_entry
 
 _NO_REDUCTION, _MEAN = 0, 1
 
 
-def in_range(value: Expr, size: Size, wraps: bool = False) -> Expr:
-    """An index after its check. A bad one becomes zero, so that no lane strays before the fault is raised."""
-    value = value.to(torch.int64)
-    limit = count(size, torch.int64)
+def gathered(value: Expr, size: Size, wraps: bool = False, trusted: bool = False) -> Index:
+    """An index from data. A bad one becomes zero, so that no lane strays before the fault is raised."""
+    value, limit = value.to(torch.int64), count(size, torch.int64)
     value = where(value < 0, value + limit, value) if wraps else value
-    valid = (value >= 0) & (value < limit)
-    return checked(where(valid, value, 0), valid, "index out of range")
+    valid = TRUE if trusted else (value >= 0) & (value < limit)
+    return Index.of(Gathered(checked(where(valid, value, 0), valid, "index out of range"), size))
 
 
-def gathered(value: Expr, size: Size, wraps: bool = False) -> Index:
-    return Index.of(Gathered(in_range(value, size, wraps), size))
+def ranked(x: Lazy) -> Lazy:
+    """Indexing takes a 0-d tensor for a vector of one element."""
+    return x if x.rank else Lazy(x.meta.unsqueeze(0), x.expr)
+
+
+def _checking(index: Index, value: Expr) -> Expr:
+    """The same value, made to depend on a gathered index, so that the index is checked."""
+    atom = index.as_atom()
+    return where(atom.value >= 0, value, 0) if isinstance(atom, Gathered) else value
 
 
 def _element(x: Lazy, index: Sequence[Index]) -> Expr:
@@ -36,8 +42,8 @@ def _element(x: Lazy, index: Sequence[Index]) -> Expr:
         raise Unsupported("it indexes an empty tensor")
     value = x.at(index)
     for entry, size, own in zip(index, x.shape, coordinates(x.shape), strict=True):
-        if isinstance(atom := entry.as_atom(), Gathered) and (size == 1 or not own.axes <= x.expr.axes):
-            value = where(atom.value >= 0, value, 0)
+        if size == 1 or not own.axes <= x.expr.axes:
+            value = _checking(entry, value)
     return value
 
 
@@ -49,21 +55,18 @@ def _embedding(cx: Context, table: Lazy, ids: Lazy, *_: object) -> Expr:
 
 @lowers(aten.index_select.default)
 def _index_select(cx: Context, x: Lazy, dim: int, ids: Lazy) -> Expr:
-    if not x.rank:
-        raise Unsupported("it indexes a 0-d tensor")
-    index, dim = coordinates(cx.shape), x.dim(dim)
+    x, index, dim = ranked(x), coordinates(cx.shape or (1,)), x.dim(dim)
     return _element(x, with_entry(index, dim, gathered(ids.at([index[dim]][: ids.rank]), x.shape[dim])))
 
 
 @lowers(aten.gather.default)
 def _gather(cx: Context, x: Lazy, dim: int, ids: Lazy) -> Expr:
-    if not x.rank or not ids.rank:
-        raise Unsupported("it indexes a 0-d tensor")
+    x, ids = ranked(x), ranked(ids)
     return _element(x, with_entry(coordinates(ids.shape), x.dim(dim), gathered(ids.expr, x.shape[dim])))
 
 
-def _advanced_index(x: Lazy, indices: Sequence[Lazy | None]) -> tuple[Shape, list[Index]]:
-    """The shape of `x[indices]`, and for each of its elements the coordinates in x."""
+def advanced_index(x: Lazy, indices: Sequence[Lazy | None], trusted: bool = False) -> tuple[Shape, list[Index]]:
+    """The shape of `x[indices]`, and for each of its elements the coordinates in x. Trusted indices are not checked."""
     given = {dim: ids for dim, ids in enumerate(indices) if ids is not None}
     if any(ids.dtype not in (torch.int32, torch.int64) for ids in given.values()):
         raise Unsupported("it indexes by a mask")
@@ -76,56 +79,49 @@ def _advanced_index(x: Lazy, indices: Sequence[Lazy | None]) -> tuple[Shape, lis
     index = coordinates(shape)
     picked, rest = index[first : first + rank], iter(index[:first] + index[first + rank :])
     return shape, [
-        gathered(given[dim].at(picked[rank - given[dim].rank :]), size, wraps=True) if dim in given else next(rest)
+        gathered(given[dim].at(picked[rank - given[dim].rank :]), size, True, trusted) if dim in given else next(rest)
         for dim, size in enumerate(x.shape)
     ]
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Expr:
-    return _element(x, _advanced_index(x, indices)[1])
+    return _element(x, advanced_index(x, indices, trusted=cx.node.target is not aten.index.Tensor)[1])
 
 
-def _check_scatter(cx: Context, x: Lazy, accumulates: bool) -> None:
-    if not x.rank or 0 in x.shape:
-        raise Unsupported("it indexes an empty or 0-d tensor")
-    if torch.are_deterministic_algorithms_enabled():
-        raise Unsupported("deterministic algorithms are on, and the order of scattered writes is not fixed")
-    if accumulates and x.dtype not in (torch.float32, torch.float64, torch.int32, torch.int64):
-        raise Unsupported(f"atomic sums in {x.dtype} would round or wrap differently")
+@lowers(aten.take.default)
+def _take(cx: Context, x: Lazy, ids: Lazy) -> Expr:
+    x, flat = ranked(x), gathered(ids.expr, x.numel, wraps=True)
+    if 0 in x.shape:
+        raise Unsupported("it indexes an empty tensor")
+    return _checking(flat, x.at(unflattened(flat, x.shape)))
 
 
-def _scattered(cx: Context, x: Lazy, index: Sequence[Index], value: Expr, shape: Shape, accumulates: bool) -> Lazy:
-    result = cx.writable(x)
-    cx.scatter(cx.stored(result), index, value, shape, combine="add" if accumulates else None)
-    return result
+def _sorted_place(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool) -> Expr:
+    """A binary search along the last dimension, written out."""
+    if type(length := row.shape[-1]) is not int:
+        raise Unsupported("the length that it searches is known only at run time")
+    dtype, outer = common_dtype(row, value), coordinates(cx.shape)[: row.rank - 1]
+    wanted = rounded(operand(value, dtype, cx.shape), dtype)
+    low, high = (constant(bound, torch.int32 if length < 2**30 else torch.int64) for bound in (0, length))
+    for _ in range(length.bit_length()):
+        middle, searching = binary("shr", low + high, 1), low < high
+        found = rounded(cx.cheap(row).at([*outer, Index.of(Gathered(minimum(middle, length - 1), length))]), dtype)
+        beyond = found > wanted if right else found >= wanted
+        low, high = where(searching & ~beyond, middle + 1, low), where(searching & beyond, middle, high)
+    return low
 
 
-@lowers(aten.index_put.default, aten._unsafe_index_put)
-def _index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulates: bool) -> Expr | Lazy:
-    masks = [ids for ids in indices if ids is not None and ids.dtype == torch.bool]
-    if len(indices) == len(masks) == 1 and values.numel == 1:
-        fill = values.at([Index()] * values.rank).to(x.expr.dtype)
-        return where(masks[0].at(coordinates(x.shape)[: masks[0].rank]), x.expr + fill if accumulates else fill, x.expr)
-    _check_scatter(cx, x, accumulates)
-    shape, index = _advanced_index(x, indices)
-    spread = ([Index()] * values.rank + coordinates(shape))[len(shape) :]
-    return _scattered(cx, x, index, values.at(spread), shape, accumulates)
+@lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _search_sorted(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool, side: str | None, sorter: object) -> Expr:
+    if sorter is not None:
+        raise Unsupported("it searches through a sorter")
+    return _sorted_place(cx, row, value, right or side == "right")
 
 
-def _scatter(accumulates: bool, cx: Context, x: Lazy, dim: int, ids: Lazy, source: Lazy | Scalar) -> Expr | Lazy:
-    if 0 in ids.shape:
-        return x.expr
-    _check_scatter(cx, x if ids.rank else ids, accumulates)
-    index = coordinates(ids.shape)
-    value = source.at(index[: source.rank]) if isinstance(source, Lazy) else scalar(source, x.dtype)
-    return _scattered(
-        cx, x, with_entry(index, x.dim(dim), gathered(ids.expr, x.shape[dim])), value, ids.shape, accumulates
-    )
-
-
-lowers(aten.scatter.src, aten.scatter.value)(partial(_scatter, False))
-lowers(aten.scatter_add.default)(partial(_scatter, True))
+@lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def _bucketize(cx: Context, value: Lazy | Scalar, boundaries: Lazy, right: bool) -> Expr:
+    return _sorted_place(cx, boundaries, value, right)
 
 
 def _class_weight(weight: Lazy | None, label: Expr, counted: Expr, classes: Size, dtype: torch.dtype) -> Expr:

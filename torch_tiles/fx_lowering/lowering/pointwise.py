@@ -17,6 +17,7 @@ from torch_tiles.fx_lowering.loops.expr import (
     call,
     checked,
     compare,
+    compute_dtype,
     constant,
     fma,
     maximum,
@@ -25,7 +26,7 @@ from torch_tiles.fx_lowering.loops.expr import (
 )
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import AnyRule, Rule, Unsupported, aten, lowers
-from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, operand, rounded
+from torch_tiles.fx_lowering.lowering.values import KERNEL_DTYPES, Lazy, Scalar, converted, operand, rounded
 from torch_tiles.torch_internals.ops import schema_of
 
 _NUMERIC_TYPES = ("Tensor", "number", "Optional[Tensor]", "Optional[number]")
@@ -55,9 +56,13 @@ def pointwise(*ops: Any, dtype: str | torch.dtype = "result", exact: bool = Fals
             numeric = [value for value, is_numeric in zip(arguments, kinds, strict=True) if is_numeric]
             chosen = cx.dtype if dtype == "result" else common_dtype(*numeric) if dtype == "common" else dtype
             assert isinstance(chosen, torch.dtype)
+            if chosen not in KERNEL_DTYPES:
+                raise Unsupported(f"kernels do not compute in {chosen}")
 
             def promoted(value: Lazy | Scalar) -> Expr:
-                expr = operand(value, chosen, cx.shape)
+                # Eager takes a 0-d CPU tensor as it takes a number, which it does not round to 16 bits.
+                is_number = isinstance(value, Lazy) and not value.rank and value.device.type == "cpu"
+                expr = operand(value, compute_dtype(chosen) if is_number else chosen, cx.shape)
                 return rounded(expr, chosen) if exact else expr
 
             pairs = zip(arguments, kinds, strict=True)
@@ -155,19 +160,27 @@ def _rounded_divide(a: Expr, b: Expr, mode: str | None = "floor", *, cx: Context
 
 
 @pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def _power(base: Expr, exponent: Expr) -> Expr:
-    power = exponent.detail if exponent.op == "constant" else None
-    if power in (0, 1, 2, 3):
-        return [base.lift(1), base, base * base, base * base * base][int(power)]
+def power(base: Expr, exponent: Expr) -> Expr:
+    known = exponent.detail if exponent.op == "constant" else None
+    if known in (0, 1, 2, 3):
+        return [base.lift(1), base, base * base, base * base * base][int(known)]
     if base.dtype == torch.bool:
         return base | ~exponent
     if not base.dtype.is_floating_point:
         return call("blocks.integer_power", base, exponent)
-    if power in (-1, -2):
-        return binary("divide", base.lift(1), base if power == -1 else base * base)
-    if power in (0.5, -0.5):
-        return sqrt(base) if power > 0 else rsqrt(base)
+    if known in (-1, -2):
+        return binary("divide", base.lift(1), base if known == -1 else base * base)
+    if known in (0.5, -0.5):
+        return sqrt(base) if known > 0 else rsqrt(base)
     return call("libdevice.pow", base, exponent)
+
+
+@pointwise(aten.round.decimals, exact=True)
+def _round_to_decimals(x: Expr, decimals: int) -> Expr:
+    scale = x.lift(10 ** abs(decimals))
+    if decimals < 0:
+        return call("libdevice.rint", binary("divide", x, scale)) * scale
+    return binary("divide", call("libdevice.rint", x * scale), scale)
 
 
 @pointwise(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min, aten.hardtanh)
@@ -192,7 +205,7 @@ def _masked_fill(cx: Context, x: Lazy, mask: Lazy, fill: Lazy | Scalar) -> Expr:
 def _reinterpret(cx: Context, x: Lazy, dtype: torch.dtype) -> Expr:
     if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype) or cx.demands[cx.node].escapes:
         raise Unsupported("it is a view that strides alone do not describe")
-    return Expr("bitcast", dtype, (x.expr.to(x.dtype),))
+    return Expr("bitcast", dtype, (converted(x.expr, x.dtype),))
 
 
 @lowers(aten.native_dropout_backward)
@@ -268,6 +281,7 @@ _FORMULAS: dict[Any, Rule] = {
     (aten.mul.Tensor, aten.mul.Scalar): lambda a, b: a * b,
     aten.addcmul: lambda x, a, b, scale: x + scale * a * b,
     aten.addcdiv: lambda x, a, b, scale: x + scale * binary("divide", a, b),
+    aten.angle.default: lambda x: where(_is_nan(x), x, where(x < 0, x.lift(math.pi), 0)),
     aten.neg.default: lambda x: -x,
     aten.abs.default: lambda x: abs(x),
     (aten.sign, aten.sgn): lambda x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
@@ -306,6 +320,7 @@ pointwise(aten.copysign.Tensor, aten.copysign.Scalar)(partial(call, "libdevice.c
 for _name, _function in {"floor": "tl.floor", "ceil": "tl.ceil", "trunc": "libdevice.trunc"}.items():
     pointwise(getattr(aten, _name).default, exact=True)(partial(_rounding, _function))
 pointwise(aten.round.default, exact=True)(partial(_rounding, "libdevice.rint"))
+pointwise(aten.frac.default, exact=True)(lambda x: x - call("libdevice.trunc", x))
 pointwise(aten.threshold_backward.default, exact=True)(lambda grad, x, limit: where(x <= limit, 0, grad))
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):

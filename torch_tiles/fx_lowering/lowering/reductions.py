@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import Expr, Folding, binary, maximum
-from torch_tiles.fx_lowering.loops.index import Index, axes_of, coordinates, strided
+from torch_tiles.fx_lowering.loops.expr import Expr, binary, maximum
+from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
 from torch_tiles.fx_lowering.loops.sizes import Shape, contiguous_strides, product
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.pointwise import sqrt
-from torch_tiles.fx_lowering.lowering.registry import aten, lowers, prims
+from torch_tiles.fx_lowering.lowering.pointwise import power, sqrt
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, prims
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, count, operand, place, reindexed, rounded, scalar
 
 Dims = int | Sequence[int] | None
@@ -99,15 +100,17 @@ def _std(cx: Context, x: Lazy, dims: Dims, correction: Scalar, keepdim: bool) ->
     return sqrt(_var(cx, x, dims, correction, keepdim))
 
 
-def _scan(kind: str, cx: Context, x: Lazy, dim: int) -> Expr | Lazy:
-    value = operand(x, cx.dtype, x.shape)
-    if not x.rank or x.shape[dim] == 1:
-        return value
-    value = value.to(torch.int32) if value.dtype.itemsize < 4 else value
-    result = cx.empty(cx.result)
-    cx.write(cx.stored(result), Expr("scan", value.dtype, (value,), Folding(kind, (axes_of(x.shape)[dim],))))
-    return result
-
-
-lowers(aten.cumsum.default)(partial(_scan, "sum"))
-lowers(aten.cumprod.default)(partial(_scan, "prod"))
+@lowers(aten.linalg_vector_norm.default)
+def _vector_norm(cx: Context, x: Lazy, order: Scalar, dims: Dims, keepdim: bool) -> Expr:
+    if not isinstance(order, int | float):
+        raise Unsupported("its order is known only at run time")
+    size, reduced = abs(operand(x, cx.dtype, x.shape)), x.dims(dims)
+    if math.isinf(order):
+        norm = cx.reduce("max" if order > 0 else "min", rounded(size, cx.dtype), x.shape, reduced)
+    elif order == 0:
+        norm = cx.reduce("sum", size.ne(0).to(size.dtype), x.shape, reduced)
+    elif all(x.shape[dim] == 1 for dim in reduced):
+        norm = size
+    else:
+        norm = power(cx.reduce("sum", power(size, size.lift(order)), x.shape, reduced), size.lift(1 / order))
+    return squeezed(norm, x.shape, reduced, keepdim)

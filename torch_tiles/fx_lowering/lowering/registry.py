@@ -20,7 +20,13 @@ LOWERINGS: dict[Any, Rule] = {}
 # A rule takes (context, source, *arguments) and returns the source's coordinates, or a list of them for a split.
 VIEWS: dict[Any, Rule] = {}
 # Ops whose whole job is done best by cuBLAS, cuDNN or their like.
-_LIBRARY_NAMES = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "convolution", "convolution_backward")
+_LIBRARY_NAMES = (
+    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "mv", "dot", "vdot"),
+    *("_int_mm", "_scaled_mm", "_grouped_mm", "convolution", "convolution_backward"),
+)
+# Ops that give their first argument with some elements changed, and so may work in place.
+UPDATES: dict[Any, Rule] = {}
+SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 
 
 class Unsupported(Exception):
@@ -39,6 +45,10 @@ def lowers(*ops: Any) -> Callable[[AnyRule], AnyRule]:
     return _register(LOWERINGS, ops)
 
 
+def updates(*ops: Any) -> Callable[[AnyRule], AnyRule]:
+    return lambda rule: _register(UPDATES, ops)(lowers(*ops)(rule))
+
+
 def views(*ops: Any) -> Callable[[AnyRule], AnyRule]:
     return _register(VIEWS, ops)
 
@@ -51,7 +61,7 @@ def is_library_call(target: Any) -> bool:
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
     name = target.overloadpacket.__name__
-    return name in _LIBRARY_NAMES or name in ("_int_mm", "_scaled_mm") or "attention" in name
+    return name in _LIBRARY_NAMES or "attention" in name
 
 
 @cache

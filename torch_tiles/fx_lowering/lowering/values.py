@@ -4,19 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import sympy
 import torch
+from torch.utils._pytree import tree_leaves
 
-from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, compute_dtype, constant, load, position
+from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, compute_dtype, constant, load, position, where
 from torch_tiles.fx_lowering.loops.index import Index, axes_of, coordinates, strided
 from torch_tiles.fx_lowering.loops.program import Origin, View
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, product
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, as_size, product
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
-KERNEL_DTYPES = frozenset([torch.bool, *_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64])
+_FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FLOATS = (*_FLOAT8S, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+KERNEL_DTYPES = frozenset([torch.bool, *_INTEGERS, *_FLOATS])
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBERS = (*_SYMBOLIC, int, float)
 Scalar = Any  # a Python number, or a sympy expression that the host evaluates
+
+
+def number(value: Any) -> Scalar:
+    if isinstance(value, torch.SymInt):
+        return as_size(value)
+    return value.node.expr if isinstance(value, _SYMBOLIC) else value
+
+
+def symbols_in(meta: Any) -> set[sympy.Symbol]:
+    """The symbols in what an op returns."""
+    numbers = []
+    for leaf in tree_leaves(meta):
+        if isinstance(leaf, torch.Tensor):
+            numbers += [*leaf.shape, *(leaf.stride() if leaf.layout == torch.strided else ())]
+        else:
+            numbers.append(leaf)
+    return {symbol for n in numbers if isinstance(n, _SYMBOLIC) for symbol in n.node.expr.free_symbols}
+
+
+def steps(shape: Shape, strides: Shape) -> list[tuple[Size, Size]]:
+    """A layout without the strides that never matter."""
+    return [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
 
 
 def why_not_plain(meta: torch.Tensor) -> str | None:
@@ -89,9 +117,38 @@ def loaded(view: View) -> Expr:
 
 def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
     """What a tensor of `dtype` would hold."""
+    return converted(expr, dtype).to(compute_dtype(dtype))
+
+
+def converted(expr: Expr, dtype: torch.dtype) -> Expr:
+    """A cast as eager does it."""
+    if expr.dtype == dtype or (expr.op == "cast" and expr.operands[0].dtype == dtype and dtype in _FLOAT8S):
+        return expr.to(dtype)
     if compute_dtype(dtype) != dtype:
-        expr = expr.to(torch.float32)  # as eager does, even from fp64
-    return expr.to(dtype).to(compute_dtype(dtype))
+        expr = expr.to(torch.float32)  # even from fp64
+    elif expr.dtype.is_floating_point and dtype in (torch.int8, torch.uint8, torch.int16):
+        expr = expr.to(torch.int32)  # so that -1.0 wraps to 255
+    return _to_float8(expr, dtype) if dtype in _FLOAT8S else expr.to(dtype)
+
+
+def _to_float8(expr: Expr, dtype: torch.dtype) -> Expr:
+    """The language saturates. Eager gives infinity or NaN, or saturates, depending on the type and the version."""
+    limit, code = _float8_overflow(dtype)
+    if code is None:
+        return expr.to(dtype)
+    bits = Expr("bitcast", torch.uint8, (expr.to(dtype),))
+    return Expr("bitcast", dtype, (where(abs(expr) >= limit, bits & 0x80 | code, bits),))
+
+
+@cache
+def _float8_overflow(dtype: torch.dtype) -> tuple[float, int | None]:
+    """The least fp32 that eager does not round to a finite value, and the bits that it gets."""
+    largest = torch.tensor(torch.finfo(dtype).max, dtype=torch.float32, device="cpu")
+    halfway = largest + 2 ** largest.log2().floor() * torch.finfo(dtype).eps / 2
+    for limit in (halfway, halfway.nextafter(2 * halfway)):
+        if not limit.to(dtype).float().isfinite():
+            return limit.item(), int(limit.to(dtype).view(torch.uint8))
+    return torch.inf, None
 
 
 def scalar(value: Scalar, dtype: torch.dtype) -> Expr:

@@ -11,7 +11,7 @@ import sympy
 from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided, unflattened
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, as_size, contiguous_strides, known_nonnegative
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, views
+from torch_tiles.fx_lowering.lowering.registry import aten, views
 from torch_tiles.fx_lowering.lowering.values import Lazy, with_entry
 
 Position = list[Index]
@@ -31,7 +31,7 @@ def from_start(offset: Size, size: Size) -> Size:
         return offset
     if known_nonnegative(-1 - offset):
         return as_size(offset + size)
-    raise Unsupported("the sign of a position is known only at run time")
+    return as_size(offset + size * sympy.Min(sympy.Max(-offset, 0), 1))
 
 
 def slice_bound(bound: Size | None, size: Size, default: Size) -> Size:

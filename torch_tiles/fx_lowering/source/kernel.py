@@ -29,7 +29,7 @@ from torch_tiles.fx_lowering.source.spelling import dtype_name, filled, literal,
 _LONGEST_INLINE = 48
 _MOST_COMMENTS = 6
 _REDUCERS = {"sum": "tl.sum", "prod": "blocks.product", "max": "blocks.peak", "min": "blocks.least"}
-_SCANNERS = {"sum": "tl.cumsum", "prod": "tl.cumprod"}
+_SCANNERS = {"sum": "tl.cumsum", "prod": "tl.cumprod", "max": "blocks.running_peak", "min": "blocks.running_least"}
 _STEMS = {"mul": "product", "add": "added", "sub": "difference", "div": "ratio", "divide": "ratio", "where": "chosen"}
 
 

@@ -1,0 +1,211 @@
+"""Scatters: writes to places that come from data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, constant, guarded, maximum, minimum, where
+from torch_tiles.fx_lowering.loops.folds import identity
+from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
+from torch_tiles.fx_lowering.loops.program import View
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size
+from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.indexing import advanced_index, gathered, ranked
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
+from torch_tiles.fx_lowering.lowering.values import (
+    Lazy,
+    Scalar,
+    count,
+    loaded,
+    place,
+    reindexed,
+    rounded,
+    scalar,
+    with_entry,
+)
+from torch_tiles.fx_lowering.lowering.views import reshaped
+
+_ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+_FOLDS = {"sum": "sum", "add": "sum", "mean": "sum", "amax": "max", "amin": "min"}
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Where each point of `shape` goes."""
+
+    index: Sequence[Index]
+    shape: Shape
+    mask: Expr = TRUE
+
+    def put(self, cx: Context, view: View, value: Expr, fold: str | None = None) -> None:
+        cx.scatter(view, self.index, value, self.shape, self.mask, "add" if fold == "sum" else fold)
+
+
+def _begin(cx: Context, x: Lazy) -> Lazy:
+    """Comes before any operand's expression is taken, since those that read `x` are computed here."""
+    if 0 in x.shape:
+        raise Unsupported("it indexes an empty tensor")
+    cx.take_over(x)
+    return ranked(x)
+
+
+def _scattered(
+    cx: Context, x: Lazy, places: _Places, value: Expr, reduction: str | None, include_self: bool = True
+) -> Expr | Lazy:
+    if reduction is not None and reduction not in _FOLDS:
+        raise Unsupported("there is no atomic product")
+    fold = _FOLDS[reduction] if reduction else None
+    order_matters = value.dtype.is_floating_point if fold == "sum" else fold is None and bool(value.axes)
+    if order_matters and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("deterministic algorithms are on, and the order of scattered writes is not fixed")
+    if fold is None or (reduction in ("sum", "add") and include_self and x.dtype in _ATOMIC_DTYPES):
+        result = cx.writable(x)
+        places.put(cx, cx.stored(result), value, fold)
+        return result
+    # Narrow types accumulate in 32 bits, and are rounded or wrapped once.
+    start, value = _for_atomics(x.expr, fold), _for_atomics(value, fold)
+    totals = cx.scratch_like(cx.result, start.dtype)
+    cx.write(totals, start)
+    if not include_self:
+        places.put(cx, totals, identity(fold, start.dtype))
+    places.put(cx, totals, value, fold)
+    total = loaded(totals)
+    if fold != "sum" and x.dtype.is_floating_point:
+        return Expr("bitcast", x.expr.dtype, (_with_ordered_bits(total),))
+    if reduction != "mean":
+        return total
+    hits = maximum(_hits(cx, cx.scratch_like(cx.result, torch.int32), places, include_self), 1).to(total.dtype)
+    if total.dtype.is_floating_point:
+        return binary("divide", total, hits)
+    total = total.to(x.dtype).to(total.dtype)
+    return binary("quotient", where(total < 0, total - (hits - 1), total), hits)
+
+
+def _hits(cx: Context, view: View, places: _Places, start: int = 0) -> Expr:
+    cx.write(view, constant(start, torch.int32))
+    places.put(cx, view, constant(1, torch.int32), "sum")
+    return loaded(view)
+
+
+def _for_atomics(value: Expr, fold: str) -> Expr:
+    """Floats are compared as integers of the same order, in which a NaN beats everything."""
+    if not value.dtype.is_floating_point:
+        return value.to(torch.int32) if value.dtype.itemsize < 4 else value
+    if fold == "sum":
+        return value
+    bits = Expr("bitcast", torch.int32 if value.dtype == torch.float32 else torch.int64, (value,))
+    return where(value.ne(value), ~identity(fold, bits.dtype), _with_ordered_bits(bits))
+
+
+def _with_ordered_bits(bits: Expr) -> Expr:
+    return where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def _source(source: Lazy | Scalar, index: Sequence[Index], dtype: torch.dtype) -> Expr:
+    if not isinstance(source, Lazy):
+        return rounded(scalar(source, dtype), dtype)
+    value = source.at(index[: source.rank] or [Index()] * source.rank)
+    return value if source.dtype == dtype else rounded(value, dtype)
+
+
+@updates(aten.index_put.default, aten._unsafe_index_put)
+def _index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulates: bool) -> Expr | Lazy:
+    given = [(dim, ids) for dim, ids in enumerate(indices) if ids is not None]
+    if len(given) == 1 and given[0][1].dtype == torch.bool and values.numel == 1:
+        (dim, mask), fill = given[0], _source(values, (), x.dtype)
+        chosen = mask.at(coordinates(x.shape)[dim : dim + mask.rank])
+        return where(chosen, x.expr + fill if accumulates else fill, x.expr)
+    _begin(cx, x)
+    shape, index = advanced_index(x, indices, trusted=cx.node.target is not aten.index_put.default)
+    spread = ([Index()] * values.rank + coordinates(shape))[len(shape) :]
+    return _scattered(cx, x, _Places(index, shape), _source(values, spread, x.dtype), "sum" if accumulates else None)
+
+
+@updates(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
+def _scatter(
+    cx: Context,
+    x: Lazy,
+    dim: int,
+    ids: Lazy,
+    source: Lazy | Scalar,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Expr | Lazy:
+    if 0 in ids.shape:
+        return x.expr
+    size, ids = _begin(cx, x).shape[dim], ranked(ids)
+    index = coordinates(ids.shape)
+    places = _Places(with_entry(index, x.dim(dim), gathered(ids.expr, size)), ids.shape)
+    return _scattered(cx, x, places, _source(source, index, x.dtype), reduce, include_self)
+
+
+updates(aten.scatter_add.default)(lambda cx, x, dim, ids, source: _scatter(cx, x, dim, ids, source, "sum"))
+
+
+def _whole_slices(cx: Context, x: Lazy, dim: int, ids: Lazy, wraps: bool = False) -> _Places:
+    x, ids = _begin(cx, x), ranked(ids)
+    dim = x.dim(dim)
+    shape = (*x.shape[:dim], ids.shape[0], *x.shape[dim + 1 :])
+    index = coordinates(shape)
+    return _Places(with_entry(index, dim, gathered(ids.at([index[dim]]), x.shape[dim], wraps)), shape)
+
+
+@updates(aten.index_copy.default, aten.index_reduce.default)
+def _index_reduce(
+    cx: Context, x: Lazy, dim: int, ids: Lazy, source: Lazy, reduce: str | None = None, include_self: bool = True
+) -> Expr | Lazy:
+    places = _whole_slices(cx, x, dim, ids)
+    return _scattered(cx, x, places, _source(source, coordinates(places.shape), x.dtype), reduce, include_self)
+
+
+@updates(aten.index_add.default)
+def _index_add(cx: Context, x: Lazy, dim: int, ids: Lazy, source: Lazy, alpha: Scalar) -> Expr | Lazy:
+    places = _whole_slices(cx, x, dim, ids)
+    value = _source(source, coordinates(places.shape), x.dtype) * scalar(alpha, x.dtype)
+    return _scattered(cx, x, places, value, "sum")
+
+
+@updates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(cx: Context, x: Lazy, dim: int, ids: Lazy, fill: Lazy | Scalar) -> Expr | Lazy:
+    places = _whole_slices(cx, x, dim, ids, wraps=True)
+    return _scattered(cx, x, places, _source(fill, (), x.dtype), None)
+
+
+@updates(aten.put.default)
+def _put(cx: Context, x: Lazy, ids: Lazy, source: Lazy, accumulates: bool) -> Expr | Lazy:
+    if 0 in ids.shape:
+        return x.expr
+    shape = _begin(cx, x).shape
+    flat = gathered(ids.expr, x.numel, wraps=True)
+    index = unflattened(flat, shape) if x.numel != 1 else [flat] * len(shape)
+    value = source.at(reshaped(coordinates(ids.shape), ids.shape, source.shape))
+    return _scattered(cx, x, _Places(index, ids.shape), value, "sum" if accumulates else None)
+
+
+def _zeros(cx: Context) -> Lazy:
+    return Lazy(cx.result, scalar(0, cx.dtype))
+
+
+@lowers(aten.embedding_dense_backward.default)
+def _embedding_backward(cx: Context, grad: Lazy, ids: Lazy, rows: Size, padding: Size, by_count: bool) -> Expr | Lazy:
+    *outer, column = coordinates(grad.shape)
+    label = ids.at(outer).to(torch.int64)
+    counted = TRUE if padding == -1 else label.ne(scalar(padding, torch.int64))
+    row, gain = gathered(label, rows), grad.expr
+    if by_count:
+        hits = _hits(cx, cx.temporary(torch.int32, (rows,)), _Places([gathered(ids.expr, rows)], ids.shape))
+        gain = binary("divide", gain, reindexed(hits, (rows,), [row]).to(gain.dtype))
+    return _scattered(cx, _zeros(cx), _Places([row, column], grad.shape, counted), guarded(gain, counted), "sum")
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def _replication_pad_backward(cx: Context, grad: Lazy, x: Lazy, padding: Sequence[Size]) -> Expr | Lazy:
+    index = coordinates(grad.shape)
+    for back, before in enumerate(padding[::2], start=1):
+        shifted = place(index[-back]).to(torch.int64) - scalar(before, torch.int64)
+        nearest = minimum(maximum(shifted, 0), count(x.shape[-back] - 1, torch.int64))
+        index[-back] = Index.of(Gathered(nearest, x.shape[-back]))
+    return _scattered(cx, _zeros(cx), _Places(index, grad.shape), grad.expr, "sum")

@@ -1,0 +1,139 @@
+"""Special functions: libdevice's where both targets have one, and series for the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import Expr, binary, call, fma, maximum, minimum, where
+from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.pointwise import log, pointwise, rsqrt
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
+from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded
+
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
+_GAMMA_SHIFT = 10  # from here on, Stirling's series is as good as float64
+_HIGHEST_POLYGAMMA = 8
+
+for _name, _function in {"erfcx": "erfcx", "ndtri": "normcdfinv"}.items():
+    pointwise(getattr(aten, f"special_{_name}").default)(partial(call, f"libdevice.{_function}"))
+for _name in ("j0", "j1", "y0", "y1"):
+    pointwise(getattr(aten, f"special_bessel_{_name}").default)(partial(call, f"libdevice.{_name}"))
+pointwise(aten.gcd.default)(partial(call, "blocks.common_divisor"))
+
+
+def _ratio(a: Expr | float, b: Expr) -> Expr:
+    return binary("divide", b.lift(a), b)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The constant term comes first."""
+    total = x.lift(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+@pointwise(aten.lcm.default)
+def _common_multiple(a: Expr, b: Expr) -> Expr:
+    divisor = call("blocks.common_divisor", a, b)
+    return abs(binary("quotient", a, where(divisor.eq(0), 1, divisor)) * b)
+
+
+@pointwise(aten.special_spherical_bessel_j0.default)
+def _spherical_bessel(x: Expr) -> Expr:
+    return where(x.eq(0), 1, where(abs(x).eq(math.inf), 0, _ratio(call("libdevice.sin", x), x)))
+
+
+@pointwise(aten.nextafter.default)
+def _next_after(a: Expr, b: Expr, *, cx: Context) -> Expr:
+    if cx.dtype != a.dtype:
+        raise Unsupported("a 16-bit float's neighbour is not fp32's")
+    return call("libdevice.nextafter", a, b)
+
+
+@lowers(aten.ldexp.Tensor)
+def _times_power_of_two(cx: Context, x: Lazy, power: Lazy) -> Expr:
+    value = operand(x, cx.dtype, cx.shape)
+    if power.dtype.is_floating_point:
+        return value * call("libdevice.exp2", operand(power, cx.dtype, cx.shape))
+    exponent = minimum(maximum(operand(power, torch.int64, cx.shape), -(1 << 14)), 1 << 14)
+    return call("libdevice.ldexp", value, exponent.to(torch.int32))
+
+
+@lowers(aten.frexp.Tensor)
+def _mantissa_and_exponent(cx: Context, x: Lazy) -> list[Expr]:
+    value = rounded(x.expr, x.dtype)
+    ordinary = value.ne(0) & (abs(value) < math.inf)
+    exponent = where(ordinary, call("libdevice.ilogb", value, dtype=torch.int32) + 1, 0)
+    return [call("libdevice.ldexp", value, -exponent), exponent]
+
+
+def _modified_bessel(order: int, scaled: bool, x: Expr) -> Expr:
+    """I0 or I1, perhaps times exp(-|x|): the power series near zero, and the asymptotic one beyond."""
+    border, terms, far_terms = (9, 19, 11) if x.dtype == torch.float32 else (20, 38, 26)
+    size = abs(x)
+    near = x.lift(1)
+    for k in range(terms, 0, -1):
+        near = fma(near, x * x * (0.25 / (k * (k + order))), 1)
+    near = near * size * 0.5 if order else near
+    factors = [((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, far_terms)]
+    far = _polynomial(1 / size, [math.prod(factors[:k]) for k in range(far_terms)]) * rsqrt(size * math.tau)
+    if scaled:
+        near *= call("libdevice.exp", -size)
+    else:
+        far *= call("libdevice.exp", size)
+    result = where(size <= border, near, far)
+    return call("libdevice.copysign", result, x) if order else result
+
+
+pointwise(aten.i0.default, aten.special_modified_bessel_i0.default)(partial(_modified_bessel, 0, False))
+pointwise(aten.special_i1.default, aten.special_modified_bessel_i1.default)(partial(_modified_bessel, 1, False))
+pointwise(aten.special_i0e.default)(partial(_modified_bessel, 0, True))
+pointwise(aten.special_i1e.default)(partial(_modified_bessel, 1, True))
+
+
+def _whole_power(x: Expr, power: int) -> Expr:
+    return math.prod([x] * power, start=x.lift(1))
+
+
+def _polygamma_of_positive(order: int, x: Expr) -> Expr:
+    """Steps up by the recurrence to where the asymptotic series converges."""
+    far = x + _GAMMA_SHIFT
+    inverse = _ratio(1, far)
+    weights = [b * math.factorial(2 * k + order - 1) / math.factorial(2 * k) for k, b in enumerate(_BERNOULLI, 1)]
+    total = inverse * fma(inverse, _polynomial(inverse * inverse, weights), math.factorial(order) / 2)
+    total = (total + math.factorial(order - 1)) * _whole_power(inverse, order) if order else total - log(far)
+    for step in reversed(range(_GAMMA_SHIFT)):
+        total = fma(_whole_power(_ratio(1, x + step if step else x), order + 1), math.factorial(order), total)
+    return total if order % 2 else -total
+
+
+def _cotangent_derivative(order: int) -> list[float]:
+    """The derivative of cot(t) of this order, as a polynomial in cot(t)."""
+    coefficients = [0.0, 1.0]
+    for _ in range(order):
+        slopes = [power * coefficient for power, coefficient in enumerate(coefficients)][1:]
+        coefficients = [-(a + b) for a, b in zip([*slopes, 0, 0], [0, 0, *slopes], strict=True)]
+    return coefficients
+
+
+@pointwise(aten.polygamma.default, exact=True)
+def _polygamma(order: int, x: Expr) -> Expr:
+    if type(order) is not int or not 0 <= order <= _HIGHEST_POLYGAMMA:
+        raise Unsupported("its order is too high for the series")
+    positive = _polygamma_of_positive(order, where(x < 0, 1 - x, x))
+    if order == 1:  # as in eager, the rounding of pi keeps the poles finite
+        sine = call("libdevice.sin", x * math.pi)
+        return where(x < 0, _ratio(math.pi**2, sine * sine) - positive, positive)
+    fraction = x - call("libdevice.rint", x)
+    cotangent = _ratio(1, call("libdevice.tan", fraction * math.pi))
+    reflection = _polynomial(cotangent, _cotangent_derivative(order)) * math.pi ** (order + 1)
+    pole = math.nan if order == 0 else math.inf if order % 2 else -math.inf
+    return where(x < 0, where(fraction.eq(0), pole, (-positive if order % 2 else positive) - reflection), positive)
+
+
+pointwise(aten.digamma.default, exact=True)(partial(_polygamma, 0))
