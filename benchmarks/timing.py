@@ -9,6 +9,7 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CALLS_IN_GRAPH = 4
+_SETTLING_SECONDS = 0.05  # capture hands cached memory back to the driver, and kernels run slower just after that
 
 
 def device_name() -> str:
@@ -35,6 +36,7 @@ def microseconds(call: Callable[[], Any]) -> float:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(_CALLS_IN_GRAPH):
             call()
+    time.sleep(_SETTLING_SECONDS)
     for _ in range(15):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         begin.record()

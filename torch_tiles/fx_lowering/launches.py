@@ -59,7 +59,7 @@ class Launch:
 
     @property
     def options(self) -> Options:
-        return Options(self.plan.num_warps, self.plan.num_ctas, enable_fp_fusion=False)
+        return Options(self.plan.num_warps, self.plan.num_ctas, maxnreg=self.plan.maxnreg, enable_fp_fusion=False)
 
     def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
         source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
@@ -91,7 +91,7 @@ class NestKernels:
             template, members = self.nest.bundle.template, self.nest.bundle.members
             total = sum(math.prod(axis.size for axis in member.axes) for member in members)
             plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
-            source, programs = write_bundle(self.nest, replace(plan, ahead=0))
+            source, programs = write_bundle(self.nest, plan)
             return [Launch(source, plan, sizes, programs)]
         nests, footprint = [self.nest], Footprint.of(self.nest, sizes)
         if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
@@ -104,15 +104,19 @@ class NestKernels:
             stage = stage_for(nest, plan)
             self._written[nest, plan] = stage, write_kernel(stage, plan)
         stage, source = self._written[nest, plan]
-        rest = self.planned(stage.finish, _plan_for(stage.finish, target, sizes), target, sizes) if stage.finish else []
-        return [Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *rest]
+        before, after = (
+            self.planned(other, _plan_for(other, target, sizes), target, sizes) if other else []
+            for other in (stage.prepare, stage.finish)
+        )
+        return [*before, Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *after]
 
     def _best(self, nest: Nest, target: Target, sizes: SizeValues) -> Plan:
         plan = _plan_for(nest, target, sizes)
         can_time = self._tunes and nest.device.type == "cuda" and target == Target.for_device(nest.device)
         if can_time and (nest, plan, target) not in self._tuned and not torch.cuda.is_current_stream_capturing():
-            candidates = [self.planned(nest, other, target, sizes) for other in neighbours(plan)]
-            self._tuned[nest, plan, target] = fastest(candidates, target, nest.device)[0].plan
+            plans = neighbours(plan)
+            candidates = [self.planned(nest, other, target, sizes) for other in plans]
+            self._tuned[nest, plan, target] = plans[fastest(candidates, target, nest.device)]
         return self._tuned.get((nest, plan, target), plan)
 
 

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 _CLEAR_WIN = 0.98  # a smaller gain over the planner's choice is noise
 
 
-def fastest(candidates: Sequence[list[Launch]], target: Target, device: torch.device) -> list[Launch]:
-    """The planner's own choice comes first."""
+def fastest(candidates: Sequence[list[Launch]], target: Target, device: torch.device) -> int:
+    """The winner's position. The planner's own choice comes first."""
     key = [[(each.source.text(commented=False), each.options, each.programs) for each in own] for own in candidates]
     card = torch.cuda.get_device_name(device)
-    return candidates[cache.cached("plans", (key, card), lambda: _race(candidates, target, device))]
+    return cache.cached("plans", (key, card), lambda: _race(candidates, target, device))
 
 
 def _race(candidates: Sequence[list[Launch]], target: Target, device: torch.device) -> int:

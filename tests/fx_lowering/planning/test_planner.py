@@ -23,7 +23,7 @@ def small_chip(monkeypatch):
 
     def shrunk(target):
         budget = real(target)
-        sizes = {"cores": 2, "programs": 6, "tile": 512, "resident": 2048, "cluster_share": 1024, "least_work": 256}
+        sizes = {"cores": 2, "programs": 16, "tile": 512, "resident": 2048, "cluster_share": 1024, "least_work": 256}
         return dataclasses.replace(budget, **sizes, prefetch_bytes=min(budget.prefetch_bytes, 2048))
 
     monkeypatch.setattr(planner, "budget_of", shrunk)
@@ -47,6 +47,8 @@ PLANS = {
     "whole tensor": (lambda x: x.amax(), [(90, 101)], "fused_finish"),
     "split argmax": (lambda x: x.round().argmax(), [(9001,)], "lane_place"),
     "rows and columns": (layer_norm, [(75, 96), (96,)], "fused_finish"),
+    "ragged rows and columns": (layer_norm, [(75, 771), (771,)], "- head"),
+    "shifted copies": (lambda x, w: x.softmax(-1) * w, [(90, 1003), (1003,)], "fused_shift"),
     "streamed scan": (lambda x: x.abs().cumsum(-1), [(3, 2100)], "carry"),
     "column scan": (lambda x: x.abs().cumsum(0), [(300, 20)], "carry"),
     "transpose": (lambda x, y: x + y.transpose(1, 2), [(2, 70, 50), (2, 50, 70)], "batch = "),

@@ -50,6 +50,17 @@ def _over(kind: str, value: Expr, axes: Axes) -> Expr:
     return reduce(kind, (value,), axes)[0] if axes else value
 
 
+def mean_of(total: Expr, count: Expr) -> Expr:
+    """`total / count` by a reciprocal and one correction, a fraction of the cost of a correctly rounded division."""
+    if total.dtype != torch.float32 or count.axes or (count.op == "constant" and count.detail == 0):
+        return binary("divide", total, count)
+    share = count.lift(1 / count.detail) if count.op == "constant" else binary("divide", count.lift(1), count)
+    rough = total * share
+    if count.op == "constant" and math.log2(count.detail).is_integer():
+        return rough
+    return where(abs(rough) < math.inf, fma(fma(-rough, count, total), share, rough), rough)
+
+
 def _plain(kind: str, name: str) -> Fold:
     def whole(state: State, axes: Axes) -> State:
         return (_over(kind, state[0], axes),)
@@ -109,7 +120,7 @@ def _welford_merge(state: State, axes: Axes) -> State:
 def _two_pass_moments(operands: State, axes: Axes) -> State:
     (value,) = operands
     count = position(Index((), product(axis.size for axis in axes)), torch.int64).to(value.dtype)
-    mean = binary("divide", _over("sum", value, axes), count)
+    mean = mean_of(_over("sum", value, axes), count)
     return count, mean, _over("sum", (value - mean) * (value - mean), axes)
 
 

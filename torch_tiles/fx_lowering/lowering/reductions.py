@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import Expr, binary, maximum
+from torch_tiles.fx_lowering.loops.expr import Expr, maximum
+from torch_tiles.fx_lowering.loops.folds import mean_of
 from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
 from torch_tiles.fx_lowering.loops.sizes import Shape, contiguous_strides, product
 from torch_tiles.fx_lowering.lowering.context import Context
@@ -32,7 +33,7 @@ def squeezed(expr: Expr, shape: Shape, dims: Sequence[int], keepdim: bool = Fals
 
 
 def average(total: Expr, shape: Shape, dims: Sequence[int]) -> Expr:
-    return binary("divide", total, count(product(shape[dim] for dim in dims), total.dtype))
+    return mean_of(total, count(product(shape[dim] for dim in dims), total.dtype))
 
 
 def _plain(kind: str, cx: Context, x: Lazy, dims: Dims = None, keepdim: bool = False) -> Expr:
@@ -81,7 +82,7 @@ def variance_and_mean(cx: Context, x: Expr, shape: Shape, dims: Sequence[int], c
     _, mean, squares = cx.fold("moments", (x,), shape, dims)
     samples = count(product(shape[dim] for dim in dims), x.dtype)
     freedom = samples if correction == 0 else maximum(samples - scalar(correction, x.dtype), 0)
-    return [binary("divide", squares, freedom), mean if 0 not in shape else x.lift(torch.nan)]
+    return [mean_of(squares, freedom), mean if 0 not in shape else x.lift(torch.nan)]
 
 
 @lowers(aten.var_mean.correction)

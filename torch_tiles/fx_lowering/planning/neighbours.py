@@ -32,6 +32,8 @@ def _changed(plan: Plan) -> Iterator[Plan]:
         if plan.num_ctas > 1:
             yield replace(plan, num_ctas=int(plan.num_ctas * scale))
         for place, dim in enumerate(plan.dims):
+            if dim.walk is Walk.LOOP and not dim.alignment and plan.dims[-1].alignment:
+                continue  # each program's rows must keep one head
             others = []
             if dim.walk is not Walk.WHOLE and dim.block * scale >= (dim.alignment.vector if dim.alignment else 1):
                 others.append(replace(dim, block=int(dim.block * scale)))

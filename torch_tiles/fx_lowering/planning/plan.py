@@ -6,6 +6,7 @@ import enum
 import math
 from dataclasses import dataclass
 
+from torch_tiles.fx_lowering.loops.expr import Access
 from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 
@@ -22,6 +23,7 @@ class Alignment:
 
     row_start: Index
     vector: int
+    shifted: tuple[Access, ...] = ()  # vectors that all rows share, read from copies that start at each possible offset
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Plan:
     dims: tuple[Dim, ...]  # the contiguous one last
     num_warps: int = 4
     num_ctas: int = 1
+    maxnreg: int | None = None
     wide: bool = False  # indices need 64 bits
     ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
 

@@ -125,22 +125,21 @@ class _Planner:
             return None
         along = [access for access in (*footprint.loads, *footprint.stores) if not access.index.axes.isdisjoint(inner)]
         same = sum(access.index == footprint.major[0].index for access in along)
-        return Alignment(start, self.vector) if 2 * same >= len(along) else None
+        repays_a_launch = self.total > 256 * self.budget.least_work and self.total > 64 * self.count(inner)
+        shared = [load for load in footprint.loads if load.index == flattened(inner)] if repays_a_launch else []
+        return Alignment(start, self.vector, tuple(shared)) if 2 * (same + len(shared)) >= len(along) else None
 
     def prefetch_distance(self, plan: Plan) -> int:
-        """Only tiles that are one stretch of memory, in a kernel too large for L2, are prefetched."""
-        if not self.budget.prefetch_bytes or not 0 < len(plan.dims) <= 2:
+        """Memory would idle while a block reduces its rows. Other kernels keep it busy without help."""
+        if not self.budget.prefetch_bytes or not self.footprint.folded or len(plan.dims) != 2:
             return 0
-        first, last = plan.dims[0], plan.dims[-1]
-        width = self.count(last.axes) if last is not first else 1
-        covered = last.walk is Walk.WHOLE or (last.block == width and not _is_symbolic(last.axes))
-        contiguous = last is first or covered or (first.block == 1 and last.walk is Walk.SPREAD)
+        rows, columns = plan.dims
         streams = sum(load.buffer.dtype.itemsize for load in self.footprint.loads if load.index == plan.flat_index())
-        if not contiguous or first.walk is Walk.WHOLE or self.total * streams < 8 * self.budget.prefetch_bytes:
+        if columns.walk is not Walk.WHOLE or self.total * streams < 8 * self.budget.prefetch_bytes:
             return 0
-        if first.walk is Walk.LOOP:
-            return first.block * first.parts if len(self.footprint.folded) == 2 else 0
-        return _floor_power_of_2(self.budget.prefetch_bytes * 3 // 2 // (streams * width))
+        if rows.walk is Walk.LOOP:
+            return rows.block * rows.parts
+        return _floor_power_of_2(self.budget.prefetch_bytes * 3 // 2 // (streams * self.count(columns.axes)))
 
     def pointwise(self) -> Plan:
         footprint = self.footprint
@@ -229,8 +228,15 @@ class _Planner:
             self.tile(5 * budget.tile // self.words if budget.is_gpu else budget.tile) // row.block
         )
         rows = self.looped("row", footprint.others(row.axes), height, row, budget.programs // 2)
+        alignment = self.alignment(row.axes)
+        if alignment and height <= 2 and len(footprint.innermost_run(rows.axes, footprint.major[:1])) == len(rows.axes):
+            # Rows that lie a whole vector's length apart have the same head, so their columns stay in the same lanes.
+            single = self.looped("row", rows.axes, 1, row, budget.programs // 2 * height)
+            if single.parts >= self.vector:
+                rows = replace(single, parts=single.parts // self.vector * self.vector)
+                row = self.whole("column", row.axes, replace(alignment, shifted=()))
         vectors, most = cdiv(row.block, WARP * self.vector), 2 * self.per_thread // self.vector
-        along = max(cdiv(vectors, most), cdiv(_LOOP_WARPS, rows.block))
+        along = max(cdiv(vectors, most), cdiv(_LOOP_WARPS, height))
         choices = range(along, max(along, min(2 * along - 1, _MOST_WARPS // rows.block)) + 1)
         along = min(choices, key=lambda warps: cdiv(vectors, warps) * warps)  # the fewest idle lanes
         return _plan(rows, row, warps=min(min(along, vectors) * min(rows.block, _LOOP_WARPS), _MOST_WARPS))

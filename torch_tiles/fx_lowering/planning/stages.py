@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from torch_tiles.fx_lowering.loops.expr import Expr, load, postorder, where
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import Expr, load, position, postorder, where
 from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Store
-from torch_tiles.fx_lowering.loops.sizes import SizeValues, contiguous_strides
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size, contiguous_strides
 from torch_tiles.fx_lowering.planning.plan import Dim, Plan
 
 _NARROW_LIMIT = 2**31 - 2**26  # leaves room for the lanes of a last, partly idle round of blocks
@@ -19,6 +21,8 @@ _NARROW_LIMIT = 2**31 - 2**26  # leaves room for the lanes of a last, partly idl
 class Stage:
     nest: Nest
     part: Axis | None = None  # which of the programs sharing the looped dimension this is
+    head: Axis | None = None  # by how many elements the row's tile starts early
+    prepare: Nest | None = None  # makes the shifted copies
     finish: Nest | None = None  # merges the parts
     workspace: tuple[Buffer, ...] = ()
 
@@ -58,11 +62,38 @@ def stage_for(nest: Nest, plan: Plan) -> Stage:
             return expr
         return FOLDS[expr.detail.kind].direct(expr.operands, expr.detail.axes)[expr.detail.component]
 
+    def narrowed(expr: Expr) -> Expr:
+        """The place that an arg-reduction tracks fits in 32 bits whenever indices do."""
+        if expr.op != "reduce" or expr.operands[-1].op != "index" or len(expr.operands) != 2:
+            return expr
+        value, place = expr.operands
+        state = reduce(expr.detail.kind, (value, position(place.detail, torch.int32)), expr.detail.axes)
+        return state[expr.detail.component].to(expr.dtype)
+
+    if not plan.wide and any(narrowed(fold) is not fold for fold in nest.folds):
+        nest = nest.rewritten(narrowed)
     if any(spelt_out(fold) is not fold for fold in nest.folds):
         nest = nest.rewritten(spelt_out)
-    if looped is None:
-        return Stage(nest)
-    return _split(nest, plan, looped) if looped.parts > 1 else Stage(nest)
+    stage = _split(nest, plan, looped) if looped and looped.parts > 1 else Stage(nest)
+    return _with_shifted_copies(stage, plan.dims[-1]) if plan.dims else stage
+
+
+def _with_shifted_copies(stage: Stage, row: Dim) -> Stage:
+    """Copy h of a shared vector starts h elements past a boundary, just as a row with that head does."""
+    if row.alignment is None or not row.alignment.shifted:
+        return stage
+    nest, head = stage.nest, Axis(row.alignment.vector)
+    pitch = as_size(head.size * ((row.size + 2 * head.size) // head.size))
+    index, shape = flattened(row.axes) + Index.of(head) * (pitch + 1), (head.size, pitch)
+    copies = {a: Buffer("shifted", a.buffer.dtype, nest.device, shape, (pitch, 1)) for a in row.alignment.shifted}
+    stores = tuple(Store(copy, index, load(a.buffer, a.index), (head, *row.axes)) for a, copy in copies.items())
+
+    def from_copy(expr: Expr) -> Expr:
+        return load(copies[expr.detail], index, *expr.operands) if expr.op == "load" and expr.detail in copies else expr
+
+    prepare = Nest(nest.device, (head, *row.axes), stores, (Origin("", "shift", ""),))
+    workspace = (*stage.workspace, *copies.values())
+    return replace(stage, nest=nest.rewritten(from_copy), head=head, prepare=prepare, workspace=workspace)
 
 
 def with_online_softmax(nest: Nest) -> Nest:
@@ -118,4 +149,4 @@ def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
     late = tuple(store for store in nest.stores if store not in early)
     finish = Nest(nest.device, axes, late, (Origin("", "finish", ""), *nest.origins)).rewritten(from_parts)
     first = replace(nest, stores=(*early, *partial_stores))
-    return Stage(first, part, finish, tuple(store.buffer for store in partial_stores))
+    return Stage(first, part, finish=finish, workspace=tuple(store.buffer for store in partial_stores))

@@ -11,14 +11,13 @@ from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Axis, Gathered, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.sizes import Size, as_size, exact_quotient, product
 from torch_tiles.fx_lowering.planning.plan import Dim, Plan, Walk
+from torch_tiles.fx_lowering.planning.stages import Stage
 from torch_tiles.fx_lowering.source.body import AND, ATOM, COMPARISON, PRODUCT, SUM, UNARY, Body, Code, infix
 
 
 class Geometry:
-    def __init__(
-        self, plan: Plan, part: Axis | None, program: Code, body: Body, value_of: Callable[[Expr], Code]
-    ) -> None:
-        self.plan, self.part, self.body, self.value_of = plan, part, body, value_of
+    def __init__(self, plan: Plan, stage: Stage, program: Code, body: Body, value_of: Callable[[Expr], Code]) -> None:
+        self.plan, self.part, self.head, self.body, self.value_of = plan, stage.part, stage.head, body, value_of
         self.looped = plan.looped
         self.tiled = [dim for dim in plan.dims if dim.block > 1]  # the others are scalars
         self.dtype = torch.int64 if plan.wide else torch.int32
@@ -41,7 +40,7 @@ class Geometry:
 
     def dims(self, axes: Iterable[Axis]) -> list[Dim]:
         """The dimensions along which a value over these axes has more than one element."""
-        found = {self.dim_of(axis) for axis in axes if axis is not self.part}
+        found = {self.dim_of(axis) for axis in axes if axis not in (self.part, self.head)}
         if any(dim.alignment for dim in found):
             return self.tiled  # where a row starts depends on the row
         return [dim for dim in self.tiled if dim in found]
@@ -123,6 +122,9 @@ class Geometry:
             code = infix(start, "+", lanes, SUM) if start else self._widened(lanes)
         if dim.alignment:
             if "head" not in self.body.known:
+                if self.looped is self.plan.dims[0] and self.looped is not dim:
+                    # The planner gives each program rows that all have the same head, so the first will do.
+                    self.body.remember(self.looped, self._blocks.get(self.looped, Code("0")))
                 head = infix(self.index(dim.alignment.row_start), "%", Code(str(dim.alignment.vector)), PRODUCT)
                 self.body.remember("head", self.body.assign("head", head))
             code = infix(code, "-", self.body.known["head"], SUM)
@@ -131,19 +133,12 @@ class Geometry:
         self._starts[dim] = start if dim.block > 1 else coordinate
 
     def stretch_ahead(self) -> tuple[Code, Code]:
-        """Where a contiguous tile will lie `plan.ahead` further on, and how much of that is inside the loops."""
-        first, *rest = self.plan.dims
-        width = product(dim.size for dim in rest)
-        start = infix(self._starts[first] or Code("0"), "+", Code(str(self.plan.ahead)), SUM)
-        length = self.size(first.block * width)
-        if rest:
-            start = infix(start, "*", self.size(width), PRODUCT)
-            if (column := self._starts[rest[0]]) is not None:
-                start, length = infix(start, "+", column, SUM), Code(str(rest[0].block))
-        start = self.body.assign("ahead", start, varies=True)
-        return start, self.body.assign(
-            "count", f"tl.minimum({length}, {self.size(first.size * width)} - {start})", True
-        )
+        """Where a tile of whole rows will start `plan.ahead` rows on, and how much of it is then inside the loops."""
+        rows, columns = self.plan.dims
+        row = infix(self._starts[rows] or Code("0"), "+", Code(str(self.plan.ahead)), SUM)
+        start = self.body.assign("ahead", infix(row, "*", self.size(columns.size), PRODUCT), varies=True)
+        count = f"tl.minimum({self.size(rows.block * columns.size)}, {self.size(rows.size * columns.size)} - {start})"
+        return start, self.body.assign("count", count, varies=True)
 
     def _digit(self, dim: Dim, first: int, last: int) -> Code:
         """The position within the axes from `first` to `last` of a flattened dimension."""
@@ -168,6 +163,8 @@ class Geometry:
             elif isinstance(atom, Gathered):
                 value = self.value_of(atom.value)
                 yield value if self.plan.wide else Code(f"{value.within(ATOM)}.to(tl.int32)"), coefficient
+        if self.head is not None and self.head in index.terms:
+            yield self.body.known["head"], index.terms[self.head]
         for dim in self.plan.dims:
             steps, first = [index.terms.get(axis, 0) for axis in dim.axes], 0
             for last, step in enumerate(steps):
@@ -210,7 +207,8 @@ class Geometry:
 
     def _starts_on_vector(self, index: Index, dim: Dim) -> bool:
         assert dim.alignment is not None
-        gap = index - flattened(dim.axes) - dim.alignment.row_start
+        is_copy = self.head is not None and self.head in index.terms
+        gap = index - flattened(dim.axes) - (Index.of(self.head) if self.head and is_copy else dim.alignment.row_start)
         steps = (*gap.terms.values(), gap.constant)
         return gap.axes.isdisjoint(dim.axes) and all(exact_quotient(s, dim.alignment.vector) is not None for s in steps)
 

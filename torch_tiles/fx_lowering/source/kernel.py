@@ -51,7 +51,7 @@ class KernelSource:
 
 
 def write_kernel(stage: Stage, plan: Plan, program: str = "tl.program_id(0)") -> KernelSource:
-    return _Writer(stage.nest, plan, stage.part, program).write()
+    return _Writer(stage, plan, program).write()
 
 
 def _pointer_names(nest: Nest) -> dict[Buffer, str]:
@@ -65,11 +65,12 @@ def _pointer_names(nest: Nest) -> dict[Buffer, str]:
 
 
 class _Writer:
-    def __init__(self, nest: Nest, plan: Plan, part: Axis | None, program: str) -> None:
-        self.nest, self.body = nest, Body()
+    def __init__(self, stage: Stage, plan: Plan, program: str) -> None:
+        nest = self.nest = stage.nest
+        self.body = Body()
         self.pointers = _pointer_names(nest)
         self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
-        self.geometry = Geometry(plan, part, Code(program), self.body, self.typed)
+        self.geometry = Geometry(plan, stage, Code(program), self.body, self.typed)
         self.looped = plan.looped
         self.uses = Counter(child for expr in nest.exprs for child in expr.children)
         self.uses.update(root for store in nest.stores for root in (store.value, store.mask))
