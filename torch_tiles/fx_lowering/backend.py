@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from torch_tiles.fx_lowering import passes
+from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.module import CompiledGraph
-from torch_tiles.fx_lowering.options import parse_settings
+from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.fx_lowering.passes.outputs import hide_outputs, restore_outputs
+from torch_tiles.runtime import Target
+from torch_tiles.runtime.cache import COMPILER_DIGEST
+from torch_tiles.settings import cache_dir
 from torch_tiles.torch_internals import autograd, hosting
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.caching import GraphCache
 
 
 def compile_graph(
@@ -25,9 +31,16 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_settings(mode, options)
-    return through_autograd(
-        graph, example_inputs, lambda aten_graph: CompiledGraph(aten_graph, settings), settings.eager_random
-    )
+    compiler = partial(CompiledGraph, settings=settings)
+    return through_autograd(graph, example_inputs, compiler, settings.eager_random, _cache_for(graph, settings))
+
+
+def _cache_for(graph: fx.GraphModule, settings: Settings) -> GraphCache:
+    values = (node.meta.get("example_value") for node in graph.graph.nodes)
+    gpus = sorted({value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}, key=str)
+    targets = [Target.for_device(device) for device in (torch.device("cpu"), *gpus)]
+    key = repr((COMPILER_DIGEST, settings, targets, gpus and torch.backends.cudnn.version()))
+    return GraphCache(cache_dir() / "graphs", key, CompiledGraph.dumps, CompiledGraph.loads)
 
 
 def through_autograd(
@@ -35,6 +48,7 @@ def through_autograd(
     example_inputs: Sequence[Any],
     compiler: Callable[[fx.GraphModule], CompiledGraph],
     eager_random: bool = False,
+    cache: GraphCache | None = None,
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
     min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
@@ -53,10 +67,11 @@ def through_autograd(
         passes.improve_part(part)
         return compiler(part)
 
-    passes.improve_traced(graph)
-    wrapped, compiled = autograd.aot_compile(
-        graph, example_inputs, compile_part, decompositions(eager_random), partition
-    )
+    # Compiling makes many objects and little garbage, and each collection would walk all of PyTorch's too.
+    with collector_paused():
+        passes.improve_traced(graph)
+        table = decompositions(eager_random)
+        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, partition, cache)
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
         return _without_wrappers(compiled[0], wrapped)
     return wrapped

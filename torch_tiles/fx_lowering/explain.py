@@ -88,7 +88,12 @@ class Report:
     def __str__(self) -> str:
         counts = (len(self.host_sources), len(self.kernels), len(self.library_calls), len(self.fallbacks))
         sections = ["graphs: {}, kernels: {}, library calls: {}, fallbacks: {}".format(*counts)]
-        for title, items in (("Run by PyTorch", self.fallbacks), ("Not fused", self.refusals)):
+        lists: dict[str, list[Any]] = {
+            "Run by PyTorch": self.fallbacks,
+            "Not fused": self.refusals,
+            "No CUDA graph": self.uncaptured,
+        }
+        for title, items in lists.items():
             if items:
                 sections.append("\n  ".join([f"{title}:", *dict.fromkeys(map(str, items))]))
         sources = dict.fromkeys(kernel.source.removeprefix(PRELUDE).strip() for kernel in self.kernels)
@@ -103,6 +108,8 @@ class Report:
                 self.library_calls.append(call.op_name)
         self.refusals += graph.program.refusals
         self.host_sources.append(graph.source)
+        if any(buffer.device.type == "cuda" for step in graph.program.steps for buffer in step.writes()):
+            self.uncaptured += [f"{graph.role.kind} graph: {why}" for why in [graph.why_not_captured] if why]
 
 
 _graphs_run: ContextVar[dict[CompiledGraph, None]] = ContextVar("graphs_run")

@@ -9,14 +9,19 @@ from typing import Any
 
 from torch import fx
 
+from torch_tiles.fx_lowering import pickling
+from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.fusion import fuse
 from torch_tiles.fx_lowering.loops.program import Call, Nest, Program, buffers_in
 from torch_tiles.fx_lowering.lowering import lower_graph
-from torch_tiles.fx_lowering.memory import plan_memory
+from torch_tiles.fx_lowering.memory import MemoryPlan, plan_memory
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.progress import with_progress
+from torch_tiles.fx_lowering.replay.replayer import Replayer
+from torch_tiles.fx_lowering.replay.traffic import Traffic
 from torch_tiles.fx_lowering.schedule import ProfiledSchedule, Schedule
 from torch_tiles.fx_lowering.signature import signature
-from torch_tiles.fx_lowering.source.host import HostWriter
+from torch_tiles.fx_lowering.source.host import HostCode, write_host
 from torch_tiles.torch_internals import autograd, compilation, hosting
 
 
@@ -24,38 +29,74 @@ class CompiledGraph:
     """Takes its inputs as one list, which it empties so that each can be freed after its last use."""
 
     def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
-        self.settings, self.role = settings, autograd.role_of(graph)
+        role = autograd.role_of(graph)
         with compilation.outside_tracing():
-            self.program = lower_graph(graph, settings)
-            fuse(self.program)
-            _mark_library_results_aligned(self.program)
-            saved = buffers_in([self.program.inputs[place] for place in self.role.saved_inputs])
-            self.taken = plan_memory(self.program, list(saved))
-            self._bind()
+            program = lower_graph(graph, settings)
+            fuse(program)
+            _mark_library_results_aligned(program)
+            memory = plan_memory(program, list(buffers_in([program.inputs[place] for place in role.saved_inputs])))
+        self._start(program, memory, role, settings)
 
-    def _bind(self) -> None:
-        steps = self.program.steps
-        self.calls_pytorch = any(isinstance(step, Call) for step in steps)
-        self.schedules: dict[Nest, Schedule] = {}
-        distinct: dict[Hashable, Schedule] = {}
-        for nest in (step for step in steps if isinstance(step, Nest)):
-            if (key := signature(nest)) not in distinct:
-                distinct[key] = Schedule(nest, self.settings)
-            self.schedules[nest] = distinct[key]
-        for schedule in distinct.values():
-            schedule.compile_ahead(self.program.hints)
-        writer = HostWriter(self.program, self.schedules, self.taken)
-        self.source = writer.write()
-        exec(compile(self.source, "<tiles graph>", "exec"), writer.globals)
-        self._run = writer.globals["run"]
+    def dumps(self) -> bytes:
+        return pickling.dumps(self.program, self.memory, self.role, self.settings)
+
+    @classmethod
+    def loads(cls, data: bytes) -> CompiledGraph:
+        graph = cls.__new__(cls)
+        graph._start(*pickling.loads(data))
+        return graph
+
+    def _start(self, program: Program, memory: MemoryPlan, role: autograd.Role, settings: Settings) -> None:
+        self.program, self.memory, self.role, self.settings = program, memory, role, settings
+        self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
         compilation.mark_boxed(self)
+        if role.kind != "backward":  # which may never be called
+            _ = self._run
+
+    @cached_property
+    def schedules(self) -> dict[Nest, Schedule]:
+        """Nests that differ only in their buffers share one."""
+        distinct: dict[Hashable, Schedule] = {}
+        schedules = {}
+        with compilation.outside_tracing(), collector_paused():
+            for nest in (step for step in self.program.steps if isinstance(step, Nest)):
+                if (key := signature(nest)) not in distinct:
+                    distinct[key] = Schedule(nest, self.settings)
+                schedules[nest] = distinct[key]
+            for schedule in with_progress(distinct.values(), f"compiling the {self.role.kind} graph's kernels"):
+                schedule.compile_ahead(self.program.hints)
+        return schedules
+
+    @cached_property
+    def _host(self) -> HostCode:
+        return write_host(self.program, self.schedules, self.memory.taken)
+
+    @property
+    def source(self) -> str:
+        return self._host.source
+
+    @cached_property
+    def why_not_captured(self) -> str | None:
+        return self._traffic.why_not_captured()
+
+    @cached_property
+    def _traffic(self) -> Traffic:
+        return Traffic(self.program, self.role)
+
+    @cached_property
+    def _run(self) -> Callable[[list[Any]], Any]:
+        if self.settings.cuda_graphs and self.why_not_captured is None:
+            return Replayer(self._traffic, self._host.run, self.memory.peak_bytes)
+        return self._host.run
 
     @cached_property
     def _run_profiled(self) -> Callable[[list[Any]], Any]:
         """The same code, in which each launch is an event for `torch.profiler`."""
-        names = self._run.__globals__
+        if not isinstance(run := self._run, FunctionType):
+            return run
+        names = run.__globals__
         profiled = {name: ProfiledSchedule(value) for name, value in names.items() if isinstance(value, Schedule)}
-        return FunctionType(self._run.__code__, {**names, **profiled})
+        return FunctionType(run.__code__, {**names, **profiled})
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self._run_profiled(inputs) if hosting.is_profiling() else self._run(inputs)

@@ -12,11 +12,13 @@ class Settings:
     round_every_op: bool = False  # 16-bit results are rounded after each op, as in eager, even inside a kernel
     eager_random: bool = False  # random numbers are drawn by PyTorch, and so match eager's
     autotune: bool = False  # a few neighbouring plans are timed at a kernel's first launch
+    cuda_graphs: bool = False  # a graph's launches are recorded once and then replayed
 
 
 _MODES: dict[str, dict[str, bool]] = {
     "default": {},
-    "max-autotune": {"autotune": True},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
     "max-autotune-no-cudagraphs": {"autotune": True},
 }
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
+
+from torch_tiles.torch_internals import caching
 
 Kind = Literal["inference", "forward", "backward"]
 _ROLE = "torch_tiles_role"
@@ -36,27 +38,50 @@ def aot_compile(
     compiler: Callable[[fx.GraphModule], Any],
     decompositions: Mapping[Any, Callable[..., Any]],
     partition: Callable[..., Any],
+    cache: caching.GraphCache | None = None,
 ) -> tuple[Callable[..., Any], list[Any]]:
-    """The function that AOTAutograd makes of `graph`, and what `compiler` has returned so far."""
-    from torch._dynamo.backends.common import aot_autograd
+    """The function that AOTAutograd makes of `graph`, and what has been compiled or loaded for it so far."""
+    from torch._dynamo.utils import flatten_graph_inputs
+    from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 
     compiled: list[Any] = []
     roles = _Roles(graph)
+    takes_lists = any(isinstance(value, list | tuple | dict) for value in example_inputs)  # under compiled autograd
+    if takes_lists or not caching.is_cacheable(graph, example_inputs):
+        cache = None
 
-    def compile_as(kind: Kind, aten_graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        aten_graph.meta[_ROLE] = getattr(roles, kind)(aten_graph)
-        compiled.append(compiler(aten_graph))
-        return compiled[-1]
+    def compiler_for(kind: Kind) -> Any:
+        def compile_part(part: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+            part.meta[_ROLE] = getattr(roles, kind)(part)
+            compiled.append(result := compiler(part))
+            return caching.Cacheable(result, cache.dump) if cache else result
 
-    backend = aot_autograd(
-        inference_compiler=partial(compile_as, "inference"),
-        fw_compiler=partial(compile_as, "forward"),
-        bw_compiler=partial(compile_as, "backward"),
-        decompositions=decompositions,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    return backend(graph, example_inputs), compiled
+        if kind == "backward":  # which may be compiled and run while Dynamo watches
+            return torch.compiler.disable(lambda *args: torch.compiler.disable(compile_part(*args)))
+        return SerializableAOTDispatchCompiler(caching.Cacheable, compile_part) if cache else compile_part
+
+    def load(data: bytes) -> Any:
+        assert cache is not None
+        compiled.append(result := cache.load(data))
+        return result
+
+    def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+        with caching.using_cache(cache, load) if cache else nullcontext():
+            function = aot_module_simplified(
+                module,
+                inputs,
+                fw_compiler=compiler_for("forward"),
+                bw_compiler=compiler_for("backward"),
+                inference_compiler=compiler_for("inference"),
+                decompositions=dict(decompositions),
+                partition_fn=partition,
+                keep_inference_input_mutations=True,
+            )
+        return torch.compiler.disable(function)
+
+    if takes_lists:
+        return flatten_graph_inputs(graph, example_inputs, trace), []
+    return trace(graph, example_inputs), compiled
 
 
 def _input_names(graph: fx.GraphModule) -> list[str]:

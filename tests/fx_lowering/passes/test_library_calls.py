@@ -5,23 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from tests.fx_lowering.harness import assert_same, check, compiled, copies, observe
-from torch_tiles.fx_lowering.backend import through_autograd
+from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering.loops.program import Call
-from torch_tiles.fx_lowering.module import CompiledGraph
-from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.passes import padding
 
 
 def library_calls(function, *args):
     """Checks `function` against eager, and returns the calls of its forward and backward graphs."""
-    graphs = []
-
-    def compiler(graph):
-        graphs.append(CompiledGraph(graph, Settings()))
-        return graphs[-1]
-
-    spied = torch.compile(function, backend=lambda *traced: through_autograd(*traced, compiler), fullgraph=True)
-    assert_same(observe(spied, copies(args)), observe(function, copies(args)))
+    watched, graphs = spied(function)
+    assert_same(observe(watched, copies(args)), observe(function, copies(args)))
     return [step for graph in graphs for step in graph.program.steps if isinstance(step, Call)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from torch_tiles.fx_lowering.loops.program import Buffer, Program
 from torch_tiles.fx_lowering.memory.lifetimes import Lifetimes
@@ -10,8 +11,15 @@ from torch_tiles.fx_lowering.memory.order import order_for_memory
 from torch_tiles.fx_lowering.memory.reuse import reuse_buffers
 
 
-def plan_memory(program: Program, handed_over: Collection[Buffer]) -> dict[Buffer, Buffer]:
-    """Reorder the steps, and return for some new buffers the earlier one whose memory each takes."""
+@dataclass(frozen=True)
+class MemoryPlan:
+    taken: dict[Buffer, Buffer]  # for some new buffers, the earlier one whose memory each takes
+    peak_bytes: int  # at most, for the sizes that were traced
+
+
+def plan_memory(program: Program, handed_over: Collection[Buffer]) -> MemoryPlan:
+    """Reorders the steps, and rewrites those that will work in place."""
     lifetimes = Lifetimes(program, handed_over)
     order_for_memory(program, lifetimes)
-    return reuse_buffers(program, lifetimes)
+    peak_bytes = max(lifetimes.in_use(program.steps), default=0)
+    return MemoryPlan(reuse_buffers(program, lifetimes), peak_bytes)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -31,9 +31,21 @@ def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype
     return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
 
 
-class HostWriter:
+class HostCode(NamedTuple):
+    source: str
+    run: Callable[[list[Any]], Any]
+
+
+def write_host(program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> HostCode:
+    """`taken` gives, for some new buffers, the earlier buffer whose memory each takes."""
+    writer = _Writer(program, schedules, taken)
+    source = writer.write()
+    exec(compile(source, "<tiles graph>", "exec"), writer.globals)
+    return HostCode(source, writer.globals["run"])
+
+
+class _Writer:
     def __init__(self, program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> None:
-        """`taken` gives, for some new buffers, the earlier buffer whose memory each takes."""
         self.program, self.schedules, self.taken = program, schedules, taken
         self.lines: list[str] = []
         self.globals: dict[str, Any] = {

@@ -1,0 +1,79 @@
+"""A compiled graph comes back from disk, unless something that it depends on has changed."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.fx_lowering.harness import check, compiled
+from torch_tiles.fx_lowering import backend, module
+
+
+@pytest.fixture
+def lowerings(monkeypatch, tmp_path):
+    """Fills with the graphs that are lowered. Only the folder of graphs is new, so kernels compile once."""
+    seen, lower = [], module.lower_graph
+    monkeypatch.setattr(backend, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(module, "lower_graph", lambda graph, *rest: (seen.append(graph), lower(graph, *rest))[1])
+    return seen
+
+
+def block(x, weight):
+    return F.layer_norm((x @ weight).relu(), weight.shape[1:]) * torch.tensor([1.0, -2.0, 3.0], device=x.device)
+
+
+@pytest.mark.parametrize(("grad", "dynamic"), [(False, False), (True, False), (True, True)])
+def test_a_second_compilation_lowers_nothing(grad, dynamic, lowerings, device):
+    for _ in range(2):
+        torch.compiler.reset()
+        args = (torch.randn(shape, device=device, requires_grad=grad) for shape in ((5, 4), (4, 3)))
+        check(block, *args, dynamic=dynamic)
+        assert len(lowerings) == 1 + grad
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(x, x, x) + 1
+
+
+CHANGES = {
+    "strides": {"prepare": lambda x: x.mT},
+    "dtype": {"prepare": lambda x: x.double()},
+    "options": {"options": {"round_every_op": True}},
+    "autocast": {"context": lambda: torch.autocast("cpu", torch.float16)},
+    "attention_kernels": {"context": lambda: sdpa_kernel(SDPBackend.MATH)},
+    "source": {"digest": "other"},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_a_miss(change, lowerings, monkeypatch):
+    x = torch.randn(1, 2, 8, 8)
+    compiled(attend)(x)
+    torch.compiler.reset()
+    monkeypatch.setattr(backend, "COMPILER_DIGEST", change.get("digest", backend.COMPILER_DIGEST))
+    with change.get("context", contextlib.nullcontext)():
+        compiled(attend, options=change.get("options"))(change.get("prepare", torch.clone)(x))
+    assert len(lowerings) == 2
+
+
+def test_overlapping_inputs_never_get_the_graph_of_separate_ones(lowerings):
+    def function(a, b):
+        return a.add_(1) + b
+
+    compiled(function)(torch.zeros(4), torch.zeros(4))
+    torch.compiler.reset()
+    x = torch.zeros(4)
+    assert compiled(function)(x[:], x[:]).tolist() == [2] * 4
+
+
+def test_a_damaged_entry_is_a_miss(lowerings, tmp_path):
+    check(torch.sin, torch.randn(4))
+    (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    data = bytearray(entry.read_bytes())
+    data[data.index(b"_data") + 100] ^= 1
+    entry.write_bytes(data)
+    torch.compiler.reset()
+    check(torch.sin, torch.randn(4))
+    assert len(lowerings) == 2

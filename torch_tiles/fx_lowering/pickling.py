@@ -1,0 +1,42 @@
+"""Turns a program into bytes and back."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import Expr
+from torch_tiles.fx_lowering.loops.index import Index
+from torch_tiles.fx_lowering.loops.program import Nest, Program
+from torch_tiles.torch_internals import ops as op_info
+
+
+def _overload(namespace: str, name: str, overload: str) -> Any:
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Expressions and indices are built again, as they are interned and hashed by the identity of their parts."""
+        if type(value) is Expr:
+            return Expr, (value.op, value.dtype, value.operands, value.detail)
+        if type(value) is Index:
+            return Index, (list(value.terms.items()), value.constant)
+        if isinstance(value, op_info.OpOverload):
+            return _overload, (value.namespace, *value.__name__.split("."))
+        return NotImplemented
+
+
+def dumps(program: Program, *rest: Any) -> bytes:
+    # Operands go first, so that a deep expression needs no deep recursion.
+    exprs = [step.exprs for step in program.steps if isinstance(step, Nest)]
+    with io.BytesIO() as file:
+        _Pickler(file).dump((exprs, program, *rest))
+        return file.getvalue()
+
+
+def loads(data: bytes) -> tuple[Any, ...]:
+    return pickle.loads(data)[1:]

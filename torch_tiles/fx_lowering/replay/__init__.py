@@ -1,0 +1,1 @@
+"""`mode="reduce-overhead"`: runs a program as a CUDA graph."""

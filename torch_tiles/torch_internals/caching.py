@@ -1,0 +1,129 @@
+"""Keeps compiled graphs in AOTAutograd's cache, so that a later process skips its tracing too.
+
+The key is made here. PyTorch's own hashes all of its source and Triton's binary, and imports Inductor's code
+generators, which takes seconds; and it leaves out settings that decide which attention kernel is traced.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._functorch import config
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor.output_code import OutputCode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+
+@dataclass(frozen=True)
+class GraphCache:
+    folder: Path
+    key: str  # all that the compiler's results depend on, beyond the graph and PyTorch's own state
+    dump: Callable[[Any], bytes]
+    load: Callable[[bytes], Any]
+
+
+class Cacheable(OutputCode):
+    """A compiled graph in the form that AOTAutograd stores."""
+
+    def __init__(self, compiled: Any, dump: Callable[[Any], bytes]) -> None:
+        super().__init__()
+        self._compiled, self._dump, self._boxed_call = compiled, dump, True
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        return self._compiled(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        try:
+            self._data = zlib.compress(self._dump(self._compiled), 1)  # whose checksum makes a damaged entry a miss
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise autograd_cache.BypassAOTAutogradCache(f"the graph calls what cannot be saved: {error}") from error
+        del self._compiled, self._dump
+
+    def post_compile(self, *unused: Any, **also_unused: Any) -> None:
+        self._compiled = _loaders[-1](zlib.decompress(self._data))
+
+
+_loaders: list[Callable[[bytes], Any]] = []  # Dynamo compiles one graph at a time
+
+
+def is_cacheable(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """A key cannot see the Python behind a custom op, a tensor subclass or a hook, nor which inputs overlap."""
+    if not autograd_cache.should_use_local_autograd_cache() or hasattr(graph, "saved_tensors_hooks_pack_0"):
+        return False
+    for module in graph.modules():
+        if not isinstance(module, fx.GraphModule) or "_checkpoint_context_fn" in module.meta:
+            return False
+        if not all(_is_described_by_its_code(module, node) for node in module.graph.nodes):
+            return False
+    if not all(isinstance(value, torch.Tensor | torch.SymInt | int) for value in inputs):
+        return False
+    memories = [value.untyped_storage()._cdata for value in inputs if isinstance(value, torch.Tensor)]
+    return len(set(memories)) == len(memories)
+
+
+def _is_described_by_its_code(module: fx.GraphModule, node: fx.Node) -> bool:
+    if node.op == "get_attr":
+        return isinstance(getattr(module, str(node.target), None), fx.GraphModule)
+    is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    if is_op and not str(node.target).startswith(("aten.", "prims.")):
+        return False
+    value = node.meta.get("example_value")
+    if isinstance(value, torch.Tensor) and (type(value) is not FakeTensor or value.layout != torch.strided):
+        return False
+    # Guards on floats, and on inputs whose size comes from data, are not saved with an entry.
+    return not isinstance(value, torch.SymFloat) and not (node.op == "placeholder" and free_unbacked_symbols(value))
+
+
+def _tracing_state() -> tuple[Any, ...]:
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return (
+        (torch.__version__, torch.version.git_version),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
+        [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
+        (torch.is_autocast_cache_enabled(), torch.are_deterministic_algorithms_enabled()),
+        (torch.is_deterministic_algorithms_warn_only_enabled(), torch.get_default_device()),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
+        (cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
+        (cudnn.enabled, cudnn.deterministic, torch._C._get_mkldnn_enabled()),
+        config.save_config(),
+    )
+
+
+def _described(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    layout = (value.shape, value.stride(), value.storage_offset(), value.is_conj(), value.is_neg())
+    return value.dtype, value.device, layout, value.requires_grad, value.is_leaf, value.is_inference()
+
+
+@contextmanager
+def using_cache(cache: GraphCache, load: Callable[[bytes], Any]) -> Iterator[None]:
+    def key_of(graph: Any, inputs: Sequence[Any], aot_config: Any, *unused: Any, **also_unused: Any) -> Any:
+        for module in graph.modules():
+            autograd_cache.check_cacheable(module)
+        code = [(name, module.code) for name, module in graph.named_modules()]
+        facts = (cache.key, code, list(map(_described, inputs)), aot_config.static_input_indices, _tracing_state())
+        return hashlib.sha256(ascii(facts).encode()).hexdigest(), []
+
+    _loaders.append(load)
+    try:
+        with (
+            # An entry is saved whole, so its backward graph cannot wait for the first backward pass.
+            config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
+            mock.patch.object(autograd_cache, "autograd_cache_key", key_of),
+            mock.patch.object(autograd_cache.AOTAutogradCache, "_get_tmp_dir", lambda: str(cache.folder)),
+        ):
+            yield
+    finally:
+        _loaders.pop()
