@@ -15,10 +15,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.nvptx.layout import LANE_DIGITS, Layout, LayoutBuilder, Team
-from torch_tiles.ir import Shape
+from torch_tiles.ir import Op, Shape
+from torch_tiles.ir.types import bfloat16, float16, float32
 
 VECTOR_BYTES = 16
 _CACHE_LINE_BYTES = 128
+_FIRST_VECTOR_ATOMIC_ARCH = 90
 
 # Costs, in instructions of one thread.
 _ELEMENT = 12
@@ -35,6 +37,16 @@ class Usage:
 
     folds: Mapping[int, float] = field(default_factory=dict)  # reductions and scans, by axis
     broadcasts: Sequence[Shape] = ()  # the shapes that widen to this one
+
+
+def widest_access(op: Op, arch: int) -> int:
+    """The most bytes that one instruction of a load, store or atomic can take."""
+    if op.opcode in ("load", "store"):
+        return VECTOR_BYTES
+    dtype = op.result.dtype
+    if op.attributes.get("kind") != "add" or dtype not in (float16, bfloat16, float32):
+        return dtype.itemsize
+    return VECTOR_BYTES if arch >= _FIRST_VECTOR_ATOMIC_ARCH else 4 if dtype == float16 else dtype.itemsize
 
 
 def blocked_layout(team: Team, shape: Shape, dim: int, run: int, itemsize: int, usage: Usage) -> Layout:

@@ -33,6 +33,7 @@ class Context:
     ) -> None:
         self.team, self.arch, self._emit_op = team, arch, emit_op
         self.layouts, self.facts, self.dots, self._origins = code.layouts, code.facts, code.dots, code.origins
+        self.body = code.body
         self.uses, self.hinted = code.body.use_counts(), hinted_values(code.body)
         self.builder = ll.IRBuilder(entry)
         self.lines = LineTable(self.builder, next((op.location for op in code.body.walk() if op.location), None))

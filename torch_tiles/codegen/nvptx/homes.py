@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from torch_tiles.codegen.facts import Facts
-from torch_tiles.codegen.nvptx.blocked import VECTOR_BYTES, Usage, blocked_layout
+from torch_tiles.codegen.nvptx.blocked import Usage, blocked_layout, widest_access
 from torch_tiles.codegen.nvptx.fragments import DotPlan, plan_dot
 from torch_tiles.codegen.nvptx.layout import LANE_DIGITS, Layout, Team
 from torch_tiles.ir import OPS, Block, Function, Op, Shape, Value
@@ -30,7 +30,7 @@ _SECTOR_BYTES = 32
 
 class Homes:
     def __init__(self, function: Function, facts: Facts, team: Team, arch: int) -> None:
-        self.facts, self.team = facts, team
+        self.facts, self.team, self.arch = facts, team, arch
         self._homes: dict[Value, tuple[Layout, ...]] = {}
         self._blocked: dict[tuple[Shape, int], Layout] = {}
         self._fragments: set[Layout] = set()
@@ -96,7 +96,7 @@ class Homes:
 
     def _width(self, op: Op, dim: int) -> int:
         pointer = op.operands[0]
-        widest = VECTOR_BYTES // pointer.dtype.itemsize if op.opcode in ("load", "store") else 1
+        widest = widest_access(op, self.arch) // pointer.dtype.itemsize
         return min(self.facts[pointer].aligned_run(dim), widest)
 
     def _blocked_along(self, shape: Shape, dim: int) -> Layout:

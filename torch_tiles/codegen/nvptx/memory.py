@@ -30,6 +30,7 @@ _CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg"
 _EVICTION_POLICIES = ("evict_normal", "evict_first", "evict_last")
 _LARGEST_IMMEDIATE = 1 << 28
 _ELEMENTS_PER_BRANCH = 16  # each takes a register while it is in flight
+_FEW_VECTORS = 4
 _FIRST_THREAD = "first thread"
 
 
@@ -170,13 +171,23 @@ def _rarely(context: Context, group: Sequence[_Ragged]) -> Iterator[None]:
         yield
 
 
+def _would_wait_in_turn(context: Context, load: Op, footprint: Footprint) -> bool:
+    """To save registers, the assembler moves each read-only load of a long copy down to the write that takes it."""
+    return len(footprint.vectors) > _FEW_VECTORS and any(
+        op.operands[1] is load.result if op.opcode == "store" else op.result.shape == load.result.shape
+        for op in context.body.walk()
+        if op.opcode in ("store", "atomic")
+    )
+
+
 def emit_load(context: Context, op: Op) -> None:
     pointer, mask, other = (*op.operands, None, None)[:3]
     assert pointer is not None
     builder, registers, type_ = context.builder, context.registers, context.type_of(op.result)
     footprint, groups = Footprint(context, pointer, mask), context.alias_groups(pointer)
     # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
-    name = _instruction(op, read_only=not groups & context.written_groups and context.team.num_ctas == 1)
+    may_sink = context.team.num_ctas == 1 and not _would_wait_in_turn(context, op, footprint)
+    name = _instruction(op, read_only=may_sink and not groups & context.written_groups)
     order_access(context, groups, footprint.keys(writes=False), writes=False)
     nothing = zero(type_)
 
