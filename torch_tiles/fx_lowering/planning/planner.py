@@ -81,6 +81,7 @@ class _Planner:
         if alignment:
             size = cdiv(size + alignment.vector - 1, alignment.vector) * alignment.vector
         if _is_symbolic(axes):
+            size = max(size, 2)  # a block of one has no mask, and a size that comes from data may be zero
             # Four classes for each doubling: few kernels to compile, and at most a fifth of a tile idle.
             step = max(_floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP * self.vector))
             most, least = self.budget.resident // self.words, max(0, (size - 1) // step * step - 2 * self.vector)
