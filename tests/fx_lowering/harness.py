@@ -1,10 +1,15 @@
 """Compares a compiled function with eager in all that a caller can see."""
 
+import contextlib
+from unittest import mock
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_tiles as tt
+from torch_tiles.fx_lowering import module
 from torch_tiles.fx_lowering.backend import compile_graph
+from torch_tiles.fx_lowering.lowering import lower_graph
 
 TOLERANCES = {  # (rtol, atol); every other dtype must match exactly
     torch.float64: (1e-10, 1e-12),
@@ -18,6 +23,19 @@ TOLERANCES = {  # (rtol, atol); every other dtype must match exactly
 
 def compiled(function, **keywords):
     return torch.compile(function, **{"backend": compile_graph, "fullgraph": True, **keywords})
+
+
+@contextlib.contextmanager
+def programs_of():
+    """Collects the program of each graph that is compiled."""
+    programs = []
+
+    def lower(*args):
+        programs.append(lower_graph(*args))
+        return programs[-1]
+
+    with mock.patch.object(module, "lower_graph", lower):
+        yield programs
 
 
 def observe(function, args):
@@ -42,19 +60,19 @@ def _strides(tensor):
     return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
 
 
-def assert_same(got, want, strides=True):
-    """Compare two records of `observe`."""
+def assert_same(got, want, slack=None):
+    """Compare two records of `observe`. `slack` adds to the absolute tolerance of the values that it names."""
     assert got.keys() == want.keys()
     for label, value in want.items():
         if not isinstance(value, torch.Tensor):
             assert type(got[label]) is type(value) and got[label] == value, f"{label}: {got[label]}, eager {value}"
             continue
         rtol, atol = TOLERANCES.get(value.dtype, (0, 0))
+        atol += (slack or {}).get(label, 0)
         torch.testing.assert_close(
             got[label], value, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text, label=label: f"{label}: {text}"
         )
-        if strides:
-            assert _strides(got[label]) == _strides(value), f"{label}: {got[label].stride()}, eager {value.stride()}"
+        assert _strides(got[label]) == _strides(value), f"{label}: {got[label].stride()}, eager {value.stride()}"
 
 
 def copies(args):

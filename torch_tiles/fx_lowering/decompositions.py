@@ -46,8 +46,8 @@ RECOMPUTABLE = (
 
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
     """In pieces, so that the backward pass keeps two numbers for each row rather than the whole result."""
-    if x.numel() == 0:
-        return NotImplemented
+    if any(type(size) is int and size == 0 for size in x.shape):
+        return x.float() if half_to_float else x.clone()
     wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
     shifted = wide - wide.amax(dim, keepdim=True)
     result = shifted - shifted.exp().sum(dim, keepdim=True).log()
@@ -75,7 +75,14 @@ def _is_in(elements: torch.Tensor, choices: torch.Tensor, assume_unique: bool = 
     return ~found if invert else found
 
 
+def _fix_group_size(x: torch.Tensor, *rest: Any) -> Any:
+    """The lowering splits the channels into groups, so it needs both counts as plain numbers."""
+    int(x.shape[1]), int(rest[-2])
+    return NotImplemented
+
+
 _OURS = {
+    aten.native_group_norm.default: _fix_group_size,
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,
     aten._cdist_forward.default: _distances,
@@ -89,4 +96,5 @@ def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
         return op in LOWERINGS or op in VIEWS or is_library_call(op) or op_info.is_random(op)
 
     table = {op: rule for op, rule in op_info.standard_decompositions(_BEYOND_CORE).items() if not kept_whole(op)}
-    return {**table, **_OURS, **({} if eager_random else randomness.DECOMPOSITIONS)}
+    table |= _OURS | ({} if eager_random else randomness.DECOMPOSITIONS)
+    return {op: op_info.unless_data_decides(rule) for op, rule in table.items()}

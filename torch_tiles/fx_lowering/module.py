@@ -19,6 +19,7 @@ from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.progress import with_progress
 from torch_tiles.fx_lowering.replay.replayer import Replayer
 from torch_tiles.fx_lowering.replay.traffic import Traffic
+from torch_tiles.fx_lowering.reproduce import InternalError, blamed_on
 from torch_tiles.fx_lowering.schedule import ProfiledSchedule, Schedule
 from torch_tiles.fx_lowering.signature import signature
 from torch_tiles.fx_lowering.source.host import HostCode, write_host
@@ -28,7 +29,18 @@ from torch_tiles.torch_internals import autograd, compilation, hosting
 class CompiledGraph:
     """Takes its inputs as one list, which it empties so that each can be freed after its last use."""
 
+    _graph: fx.GraphModule | None = None  # for a script that reproduces a fault
+
     def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
+        self._graph = graph
+        try:
+            with blamed_on("compiling a graph"):
+                self._compile(graph, settings)
+        except InternalError as error:
+            error.add_script(graph, settings)
+            raise
+
+    def _compile(self, graph: fx.GraphModule, settings: Settings) -> None:
         role = autograd.role_of(graph)
         with compilation.outside_tracing():
             program = lower_graph(graph, settings)
@@ -99,7 +111,11 @@ class CompiledGraph:
         return FunctionType(run.__code__, {**names, **profiled})
 
     def __call__(self, inputs: list[Any]) -> Any:
-        return self._run_profiled(inputs) if hosting.is_profiling() else self._run(inputs)
+        try:
+            return self._run_profiled(inputs) if hosting.is_profiling() else self._run(inputs)
+        except InternalError as error:  # some kernels are compiled on first need
+            error.add_script(self._graph, self.settings)
+            raise
 
 
 def _mark_library_results_aligned(program: Program) -> None:

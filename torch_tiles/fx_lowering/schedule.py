@@ -13,6 +13,7 @@ from torch_tiles.fx_lowering.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.reproduce import blamed_on
 from torch_tiles.runtime import Target
 from torch_tiles.torch_internals import hosting
 
@@ -31,14 +32,16 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
         """Start on the kernels that the first call will need, so that they assemble while Python goes on."""
         if all(symbol in hints for symbol in self.symbols):
             target = Target.for_device(self.nest.device)
-            for launch in self.launches(target, SizeValues(hints)):
-                launch.compile(target)
+            with blamed_on(f"compiling {self.nest.name}", self.nest.origins):
+                for launch in self.launches(target, SizeValues(hints)):
+                    launch.compile(target)
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
         target, misaligned, *values = key
         sizes, device = SizeValues(dict(zip(self.symbols, values, strict=True))), self.nest.device
-        launches = self.launches(target or Target.for_device(device), sizes)
-        kernels = [launch.compile(target or Target.for_device(device), bool(misaligned)) for launch in launches]
+        with blamed_on(f"compiling {self.nest.name}", self.nest.origins):
+            launches = self.launches(target or Target.for_device(device), sizes)
+            kernels = [launch.compile(target or Target.for_device(device), bool(misaligned)) for launch in launches]
         bound = [
             partial(kernel.launcher(device), launch.programs, 1, 1, *map(sizes, launch.source.sizes.values()))
             for kernel, launch in zip(kernels, launches, strict=True)

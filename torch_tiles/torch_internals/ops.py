@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 OpOverload = torch._ops.OpOverload
+_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -134,9 +135,14 @@ def source_line(node: fx.Node) -> str:
     frames = re.findall(r'File "([^"\n]+)", line (\d+), in [^\n]*\n([^\n]*)', node.meta.get("stack_trace") or "")
     if not frames:
         return ""
-    outside_torch = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
+    outside_torch = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FOLDERS)]
     path, line, text = (outside_torch or frames)[-1]
     return f"{os.path.basename(path)}:{line}: {text.strip()}"
+
+
+def traced_size(size: int | torch.SymInt) -> int | None:
+    """What a size was while tracing, unless it depends on data. Reading it adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def size_hints(inputs: Iterable[Any]) -> dict[Any, int]:
@@ -153,6 +159,19 @@ def standard_decompositions(beyond_core: Sequence[Any]) -> dict[Any, Callable[..
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
     return {**_core_aten_decompositions_post_autograd(), **get_decompositions(beyond_core)}
+
+
+def unless_data_decides(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """The op stays whole if its decomposition asks about a size that is known only at run time."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return decomposition(*args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            return NotImplemented
+
+    return attempt
 
 
 def min_cut_partitioner(fusible: Iterable[Any], recomputable: Iterable[Any]) -> Callable[..., Any]:

@@ -46,7 +46,8 @@ def call_pytorch(cx: Context, target: Callable[..., Any], args: Any, kwargs: Any
     cx.known_symbols |= new_symbols
     is_library = is_library_call(op_info.wrapped_op(target, args))
     on_host = not any(isinstance(leaf, View | Buffer) for leaf in tree_leaves((host_args, host_kwargs, result)))
-    call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if is_library or on_host else reason)
+    expected = is_library or on_host or target is torch.ops.torch_tiles.launch.default
+    call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if expected else reason)
     call.mutated, call.ordered, call.is_library = mutated, op_info.has_side_effect(target), is_library
     # A kernel must not run ahead of a check on its sizes, nor write what a collective is still reading.
     call.barrier = bool(new_symbols) or (call.ordered and on_host) or op_info.is_collective(target)

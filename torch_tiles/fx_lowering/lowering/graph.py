@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
 from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View
 from torch_tiles.fx_lowering.loops.sizes import as_shape
@@ -30,6 +29,7 @@ from torch_tiles.fx_lowering.lowering.registry import (
 )
 from torch_tiles.fx_lowering.lowering.values import NUMBERS, Lazy, number, operand, rounded, symbols_in, why_not_plain
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.reproduce import internal_error
 from torch_tiles.torch_internals import ops as op_info
 
 _REMEMBERED_ORIGINS = 12
@@ -62,8 +62,7 @@ class _Walker:
             try:
                 self.values[node] = self._visit(node)
             except Exception as error:
-                where = f"{node.format_node()}\n  from {_origin(node).source_line or 'an unknown line'}"
-                raise CompilationError(f"internal error while lowering {where}\n  {error!r}") from error
+                raise internal_error(f"lowering {node.format_node()}", [_origin(node)], error) from error
         return self.program
 
     def _visit(self, node: fx.Node) -> Any:

@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, checked, constant, guarded, minimum, where
+from torch_tiles.fx_lowering.loops.expr import (
+    TRUE,
+    Expr,
+    binary,
+    checked,
+    constant,
+    guarded,
+    minimum,
+    nonnegative,
+    where,
+)
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.pointwise import common_dtype
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
-from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, count, operand, place, rounded, scalar, with_entry
+from torch_tiles.fx_lowering.lowering.values import (
+    Lazy,
+    Scalar,
+    count,
+    operand,
+    place,
+    reindexed,
+    rounded,
+    scalar,
+    with_entry,
+)
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -36,11 +58,24 @@ def _checking(index: Index, value: Expr) -> Expr:
     return where(atom.value >= 0, value, 0) if isinstance(atom, Gathered) else value
 
 
+def has_elements(shape: Shape) -> Expr:
+    """In a tensor that turns out to be empty, not even the zero that stands for a bad index is a place."""
+    if 0 in shape:
+        raise Unsupported("it indexes an empty tensor")
+    return reduce(operator.and_, (nonnegative(Index((), size - 1)) for size in shape if _may_be_zero(size)), TRUE)
+
+
+def _may_be_zero(size: Size) -> bool:
+    return type(size) is not int and not all(symbol.is_positive for symbol in size.free_symbols)
+
+
+def _read(x: Lazy, index: Sequence[Index]) -> Expr:
+    return reindexed(guarded(x.expr, has_elements(x.shape)), x.shape, index)
+
+
 def _element(x: Lazy, index: Sequence[Index]) -> Expr:
     """`x[index]`, checking every gathered index, even one that the value does not depend on."""
-    if 0 in x.shape:
-        raise Unsupported("it indexes an empty tensor")
-    value = x.at(index)
+    value = _read(x, index)
     for entry, size, own in zip(index, x.shape, coordinates(x.shape), strict=True):
         if size == 1 or not own.axes <= x.expr.axes:
             value = _checking(entry, value)
@@ -71,8 +106,11 @@ def advanced_index(x: Lazy, indices: Sequence[Lazy | None], trusted: bool = Fals
     if any(ids.dtype not in (torch.int32, torch.int64) for ids in given.values()):
         raise Unsupported("it indexes by a mask")
     rank = max(ids.rank for ids in given.values())
-    columns = zip(*((1,) * (rank - ids.rank) + ids.shape for ids in given.values()), strict=True)
-    joint = tuple(next((size for size in column if size != 1), 1) for column in columns)
+    joint = [1] * rank
+    for ids in given.values():
+        for dim in range(-ids.rank, 0):
+            if joint[dim] == 1 or not ids.may_be_one(dim):
+                joint[dim] = ids.shape[dim]
     sliced = [size for dim, size in enumerate(x.shape) if dim not in given]
     first = min(given) if max(given) - min(given) + 1 == len(given) else 0
     shape = (*sliced[:first], *joint, *sliced[first:])
@@ -92,9 +130,7 @@ def _index(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Expr:
 @lowers(aten.take.default)
 def _take(cx: Context, x: Lazy, ids: Lazy) -> Expr:
     x, flat = ranked(x), gathered(ids.expr, x.numel, wraps=True)
-    if 0 in x.shape:
-        raise Unsupported("it indexes an empty tensor")
-    return _checking(flat, x.at(unflattened(flat, x.shape)))
+    return _checking(flat, _read(x, unflattened(flat, x.shape) if 0 not in x.shape else ()))
 
 
 def _sorted_place(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool) -> Expr:

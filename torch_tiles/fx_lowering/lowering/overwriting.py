@@ -64,7 +64,7 @@ def _placement(meta: torch.Tensor) -> Any:
 
 def _is_alias(node: fx.Node) -> bool:
     parent = node.args[0] if node.target is operator.getitem else node
-    return isinstance(parent, fx.Node) and is_view(parent.target)
+    return isinstance(parent, fx.Node) and is_view(parent.target) and isinstance(node.args[0], fx.Node)
 
 
 class _Storage:

@@ -72,7 +72,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if train is False:
         return NotImplemented
     kept = _draw("uniform", x) >= p
-    return aten.native_dropout_backward(x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
+    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 
 def _bernoulli(like: Tensor, p: Tensor | float | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, un
 from torch_tiles.fx_lowering.loops.program import View
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.indexing import advanced_index, gathered, ranked
+from torch_tiles.fx_lowering.lowering.indexing import advanced_index, gathered, has_elements, ranked
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
 from torch_tiles.fx_lowering.lowering.values import (
     Lazy,
@@ -41,7 +41,9 @@ class _Places:
     mask: Expr = TRUE
 
     def put(self, cx: Context, view: View, value: Expr, fold: str | None = None) -> None:
-        cx.scatter(view, self.index, value, self.shape, self.mask, "add" if fold == "sum" else fold)
+        cx.scatter(
+            view, self.index, value, self.shape, self.mask & has_elements(view.shape), "add" if fold == "sum" else fold
+        )
 
 
 def _begin(cx: Context, x: Lazy) -> Lazy:

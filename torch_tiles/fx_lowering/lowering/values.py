@@ -15,6 +15,7 @@ from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, compute_dtype, co
 from torch_tiles.fx_lowering.loops.index import Index, axes_of, coordinates, strided
 from torch_tiles.fx_lowering.loops.program import Origin, View
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, as_size, product
+from torch_tiles.torch_internals import ops as op_info
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -95,7 +96,14 @@ class Lazy:
         return sorted({dim % self.rank for dim in named}) if self.rank else []
 
     def at(self, index: Sequence[Index]) -> Expr:
+        for dim, size in enumerate(self.shape):
+            if type(size) is not int and self.may_be_one(dim) and index[dim] != coordinates(self.shape)[dim]:
+                index = with_entry(index, dim, index[dim] * sympy.Min(size - 1, 1))
         return reindexed(self.expr, self.shape, index)
+
+    def may_be_one(self, dim: int) -> bool:
+        """Tracing turns a symbol that is one into the number, but lets a size such as n // 3 broadcast as it is."""
+        return op_info.traced_size(self.meta.shape[dim]) == 1
 
     def broadcast(self, shape: Shape) -> Expr:
         return self.at(coordinates(shape)[len(shape) - self.rank :])

@@ -1,0 +1,122 @@
+"""Families of ops on every target, in the corners that OpInfo's samples miss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_tiles as tt
+from tests.fx_lowering.harness import check, check_lowered, compiled, programs_of
+from torch_tiles.fx_lowering.loops.program import Call
+
+INF, NAN = float("inf"), float("nan")
+
+
+def test_pooling_and_upsampling(device):
+    def function(x):
+        pooled = F.max_pool2d(x.relu(), 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
+        return pooled, F.adaptive_avg_pool2d(x, (4, 3)), F.interpolate(x, scale_factor=2)
+
+    x = torch.randn(2, 8, 9, 10, device=device).contiguous(memory_format=torch.channels_last)
+    check_lowered(function, x.requires_grad_())
+
+
+def test_max_pooling_picks_eagers_place(device):
+    x = torch.randint(3, (2, 14, 14), device=device).float()
+    x[0, :4] = -INF
+    x[1, 2, 3] = x[1, 3, 2] = NAN
+    check_lowered(lambda x: [F.max_pool2d(x, size, 2, 1, return_indices=True) for size in (3, 7)], x)
+
+
+def test_pooling_at_symbolic_sizes(device):
+    x = torch.randn(2, 3, 9, 12, device=device, requires_grad=True)
+    check(lambda x: F.max_pool2d(x, 3, 2, 1).sum() + F.avg_pool2d(x, 2), x, dynamic=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+def test_scatters_with_reductions(dtype, device):
+    def function(x, ids, source):
+        kinds = [("amax", True), ("amin", False), ("mean", False), ("sum", True)]
+        return [x.scatter_reduce(0, ids, source, kind, include_self=own) for kind, own in kinds]
+
+    x, source = (torch.randint(-9, 9, (size,), device=device).to(dtype) for size in (12, 70))
+    if dtype.is_floating_point:
+        source[3], source[40], x[11] = NAN, -INF, NAN
+    check_lowered(function, x, torch.randint(10, (70,), device=device), source)
+
+
+def test_16_bit_scatters_accumulate_in_32(device):
+    table = torch.zeros(5, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
+    ids = torch.tensor([1] * 1000 + [2] * 3 + [4], device=device)
+    compiled(lambda table: F.embedding(ids, table, padding_idx=4))(table).sum().backward()
+    assert table.grad[:, 0].tolist() == [0, 1000, 3, 0, 0]
+
+
+@pytest.mark.parametrize("target", ["cpu", "emulator"])
+@pytest.mark.parametrize("bad", [-1, 6])
+def test_a_scatter_out_of_range_raises_and_stays_inside(bad, device):
+    memory = torch.zeros(8)
+    with pytest.raises(tt.KernelFault, match="index out of range"):
+        compiled(lambda x, ids: x.index_add_(0, ids, torch.ones(2)))(memory[1:7], torch.tensor([2, bad]))
+    assert memory[0] == memory[7] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_casts_give_eagers_bits(dtype, device):
+    edges = torch.tensor([448, 463.9, 464, 464.1, 57344, 61439, 61440, 1e9, INF, NAN, 0, 2**-10, 2**-17])
+    x = torch.cat([edges, -edges, torch.randn(200) * torch.logspace(-6, 4, 200)]).to(device)
+
+    def function(x):
+        narrow = x.to(dtype)
+        return narrow, narrow.float(), torch.cat([narrow, narrow])
+
+    for got, want in zip(compiled(function)(x), function(x), strict=True):
+        assert got.dtype == want.dtype
+        torch.testing.assert_close(got.float(), want.float(), rtol=0, atol=0, equal_nan=True)
+    assert not tt.explain(function, x).fallbacks
+
+
+def test_special_functions_in_float64(device):
+    def function(x):
+        bessel = [getattr(torch.special, name)(x) for name in ("i0", "i0e", "i1", "i1e")]
+        return bessel, x.digamma(), [x.polygamma(order) for order in (1, 2, 5)], x.frexp(), torch.special.erfcx(x / 9)
+
+    x = torch.linspace(-45.3, 45.1, 150, dtype=torch.float64, device=device)
+    torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-8, atol=1e-12)
+
+
+def test_running_extremes_and_searches(device):
+    def function(x, whole):
+        return x.cummax(1), x.cummin(0), torch.bucketize(x, x[0].sort().values), torch.gcd(whole, whole.flip(0))
+
+    x = torch.randint(9, (5, 70), device=device).float()
+    x[2, 30] = x[2, 50] = NAN
+    check(function, x, torch.randint(-60, 60, (40,), device=device))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_long_row_is_scanned_by_many_programs(dynamic, ptx_device):
+    x = torch.randint(-5, 6, (40_001,), device=ptx_device, dtype=torch.int32)
+    check(lambda x: (x + 1).cumsum(0), x, dynamic=dynamic)
+    kernels = tt.explain(lambda x: x.cumsum(0), x).kernels
+    assert "[(10,)]" in kernels[0].source and "[(10,)]" in kernels[-1].source
+
+
+def test_group_norm_at_symbolic_sizes(device):
+    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 12, 5, 7), (12,)])
+    with programs_of() as programs:
+        check(lambda x, weight: F.group_norm(x, 4, weight), x, weight, dynamic=True)
+    assert not [step for program in programs for step in program.steps if isinstance(step, Call)]
+
+
+def test_a_symbolic_size_of_one_broadcasts(device):
+    def function(x, ids):
+        return x + x[1::3].exp(), (x[1::3] * 2).expand(5, -1) + 1, x[ids[1::3], ids]
+
+    check(function, torch.randn(4, 6, device=device), torch.tensor([3, 2, 0, 1], device=device), dynamic=True)
+
+
+def test_indices_past_32_bits(gpu):
+    x = torch.zeros(2**31 + 1000, dtype=torch.int8, device=gpu)
+    x[-3] = 7
+    doubled, place, picked = compiled(lambda x, ids: (x * 2, x.argmax(), x[ids]))(x, torch.tensor([-3, 5], device=gpu))
+    assert doubled[-4:].tolist() == [0, 14, 0, 0] and place == len(x) - 3 and picked.tolist() == [7, 0]
