@@ -245,6 +245,7 @@ def test_a_launch_is_never_mistaken_for_the_one_before(device):
     usual = {"x": x, "y": y, "out": out, "a": 2.0, "n": 64}
     changes = [{"x": x[1:]}, {"x": x.half()}, {"out": x}, {"a": 2}, {"n": 1}, {"n": 63}, {"n": 2**31}, {"BLOCK": 64}]
     changes += [{"num_warps": 2}, {"y": torch.nn.Parameter(y)}, {"y": torch.from_dlpack(out[4:])}]
+    changes += [{"num_stages": 2}, {"num_stages": 3}, {"enable_fp_fusion": False}, {"x": x[:0]}, {"n": True}]
     kernel = tt.jit(axpy.fn)
     for change in changes * 2:  # the second time, each is already prepared
         for arguments in (usual, usual | change, usual | change):

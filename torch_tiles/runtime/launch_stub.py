@@ -6,20 +6,14 @@ The stub keeps no state, so any number of threads may call it.
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import re
 from collections.abc import Callable
 
-import llvmlite.binding as llvm
-
-from torch_tiles.codegen.llvm import initialize
 from torch_tiles.runtime import driver
+from torch_tiles.runtime.builtin import ONE_ARGUMENT, compile_builtin
 
 # Context, function, stream; grid x, y, z; threads, shared bytes, argument count. Each argument follows in 8 bytes.
-PACKET_HEADER = "QQQ6I"
-
-_METH_O = 8  # CPython's flag for a function of one argument
+PACKET_HEADER = "NNN6I"
 
 _SOURCE = """
 %Packet = type { ptr, ptr, ptr, i32, i32, i32, i32, i32, i32, [0 x i64] }
@@ -94,28 +88,7 @@ done:
 """
 
 
-class _MethodDefinition(ctypes.Structure):
-    """CPython's PyMethodDef."""
-
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
 @functools.cache
 def launch_stub() -> Callable[[bytes], int]:
     """The stub, as a built-in function that returns the driver's status."""
-
-    def address_of(call: re.Match[str]) -> str:
-        name = call[1]
-        if name.startswith("cu"):
-            return f"inttoptr (i64 {driver.entry_point(name)} to ptr)"
-        return f"inttoptr (i64 {ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value} to ptr)"
-
-    initialize()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(re.sub(r"@((?:cu|Py)\w+)", address_of, _SOURCE)), machine)
-    engine.finalize_object()
-    method = _MethodDefinition(b"launch", engine.get_function_address("method"), _METH_O, None)
-    # CPython reads the definition even while it frees the function at exit, so this reference is never dropped.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, method)))
-    new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    return new_function(ctypes.addressof(method), None, None)
+    return compile_builtin(_SOURCE, ONE_ARGUMENT, driver.entry_point)

@@ -39,7 +39,8 @@ def _slot_format(element: ElementType) -> str:
     """How `struct` packs an argument into 8 bytes, of which the kernel reads the first."""
     if element in (types.float32, types.float64):
         return "f4x" if element == types.float32 else "d"
-    return "q" if isinstance(element, types.DType) and element.is_int_signed() else "Q"
+    # The codes for size_t convert faster than those for long long.
+    return "n" if isinstance(element, types.DType) and element.is_int_signed() else "N"
 
 
 def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool, **names: Any) -> Launchers:

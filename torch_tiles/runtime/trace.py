@@ -22,7 +22,7 @@ class Trace:
     def __init__(self, function: DSLFunction, arguments: Mapping[str, Any], options: ir.Options) -> None:
         self._inputs = function, dict(arguments), options
         built = self._build()
-        self.is_stale = built.is_stale
+        self.dependencies, self.is_stale = built.dependencies, built.dependencies.is_stale
         self.parameters = tuple(built.function.parameters)
         self.read, self.written = (
             frozenset(self.parameters[i].name for i in accessed_parameters(built.function, effect))

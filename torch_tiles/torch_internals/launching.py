@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# A tensor's Python object holds its at::Tensor first, and a pointer to that is the C interface's handle.
+TENSOR_HANDLE_OFFSET = object.__basicsize__
+
+
+def tensor_library() -> ctypes.CDLL:
+    """Where to look up the `aoti_torch_` functions, PyTorch's stable C interface to tensors."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def current_stream_getter() -> Callable[[int], int]:

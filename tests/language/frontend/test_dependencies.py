@@ -54,10 +54,10 @@ def test_a_change_outside_the_kernel_never_runs_stale_code(change, result):
     built = translate(module["kernel"], p=tl.pi32_t)
     module["kernel"][(1,)](out)
     module["UNUSED"] = 1
-    assert out.item() == 17 and not built.is_stale()
+    assert out.item() == 17 and not built.dependencies.is_stale()
     exec(change, module)
     module["kernel"][(1,)](out)
-    assert out.item() == result and built.is_stale()
+    assert out.item() == result and built.dependencies.is_stale()
 
 
 @pytest.mark.parametrize("change", ["del SCALE", "del settings.bias"])
@@ -65,7 +65,7 @@ def test_a_deleted_name_makes_a_kernel_stale(change):
     module = define(MODULE)
     built = translate(module["kernel"], p=tl.pi32_t)
     exec(change, module)
-    assert built.is_stale()
+    assert built.dependencies.is_stale()
 
 
 def test_closure_variables_are_watched():

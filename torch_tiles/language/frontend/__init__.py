@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ class KnownInteger:
 @dataclass(frozen=True, slots=True)
 class Built:
     function: ir.Function  # not yet optimised
-    is_stale: Callable[[], bool]  # whether a global, closure variable or helper that it read has changed
+    dependencies: Dependencies  # the globals, closure variables and helpers that it read
 
 
 def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir.Options) -> Built:
@@ -62,4 +62,4 @@ def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir
         raise CompilationError(f"{type(error).__name__}: {error}", kernel.location, hint) from error
     finally:
         ACTIVE_BUILDER.reset(token)
-    return Built(kernel.function, dependencies.is_stale)
+    return Built(kernel.function, dependencies)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import builtins
 import enum
+import keyword
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -47,6 +48,21 @@ class Dependencies:
         except (AttributeError, ValueError):  # a deleted attribute, or an emptied cell
             return True
         return bool(self._containers) and any(repr(held) != seen for held, seen in self._containers.values())
+
+    def quick_tests(self, refer: Callable[[object], str]) -> list[str]:
+        """Python expressions that, if all true, show that nothing is stale. `refer` gives a name for an object."""
+        tests = [
+            f"{name!r} not in {refer(space)}" if seen is UNDEFINED else f"{refer(space)}[{name!r}] is {refer(seen)}"
+            for space, name, seen in self._globals.values()
+        ]
+        for owner, name, seen in self._attributes.values():
+            if not name.isidentifier() or keyword.iskeyword(name) or getattr(owner, name, UNDEFINED) is not seen:
+                break
+            tests.append(f"{refer(owner)}.{name} is {refer(seen)}")
+        else:
+            if not self._containers:
+                return tests
+        return [f"not {refer(self.is_stale)}()"]
 
     def read_name(self, fn: FunctionType, name: str) -> Any:
         """A closure variable, global or builtin of the function, or UNDEFINED."""
