@@ -22,6 +22,7 @@ from torch_tiles.fx_lowering.planning.neighbours import neighbours
 from torch_tiles.fx_lowering.planning.plan import Plan
 from torch_tiles.fx_lowering.planning.planner import choose_plan, row_fits
 from torch_tiles.fx_lowering.planning.stages import Stage, halves, needs_wide_indices, stage_for, with_online_softmax
+from torch_tiles.fx_lowering.planning.unrolling import with_pieces_unrolled
 from torch_tiles.fx_lowering.source.bundle import write_bundle
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.fx_lowering.tuning import fastest
@@ -79,7 +80,7 @@ def _divisor(number: int) -> int:
 
 class NestKernels:
     def __init__(self, nest: Nest, settings: Settings) -> None:
-        self.nest, self.symbols = with_online_softmax(nest), _symbols_of(nest)
+        self.nest, self.symbols = with_online_softmax(with_pieces_unrolled(nest)), _symbols_of(nest)
         # Made-up data could fail a check, or send a scatter astray.
         self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
         self._written: dict[tuple[Nest, Plan], tuple[Stage, KernelSource]] = {}

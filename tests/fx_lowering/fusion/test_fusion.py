@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import torch_tiles as tt
 from tests.fx_lowering.harness import check, check_lowered
+from torch_tiles.fx_lowering.backend import compile_graph
 
 
 def rms_norm(x, w):
@@ -44,6 +45,13 @@ def test_forward_and_backward_are_one_kernel_each(device, name):
 def test_slices_and_cat_fuse_into_their_consumer(device):
     q, cos = torch.randn(2, 7, 3, 16, device=device), torch.randn(7, 16, device=device)
     assert len(check_lowered(rope, q, cos).kernels) == 1
+
+
+def test_group_norm_with_channels_last(device):
+    x = (torch.randn(3, 20, 9, 11, device=device) + 5).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(20, device=device)
+    got = torch.compile(lambda x: F.group_norm(x, 2, weight), backend=compile_graph)(x)
+    torch.testing.assert_close(got, F.group_norm(x.double(), 2, weight.double()).float())
 
 
 def test_a_value_used_only_inside_a_kernel_gets_no_buffer():

@@ -123,3 +123,8 @@ class Footprint:
         """32-bit registers that each element of a tile occupies until the last reduction."""
         full = [access for access in self.loads if access in self.major and access.buffer.dtype.itemsize > 1]
         return max(1, sum(max(1, access.buffer.dtype.itemsize // 4) for access in full))
+
+    def is_one_stretch(self, axes: Axes) -> bool:
+        """Whether the major accesses reach these axes from one address each, with no arithmetic for each vector."""
+        along = [access for access in self.major if not access.index.axes.isdisjoint(axes)]
+        return len(self.innermost_run(axes, along)) == len(axes) and all(self.fastest(a) is axes[-1] for a in along)

@@ -14,6 +14,7 @@ from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 _TRANSPOSE_SIDE = 64
 _SHORTEST_ALIGNED_ROW = 128  # in a shorter row, the ragged ends are most of the vectors
+_SCATTERED_WORDS = 3  # an element of a row that lies in pieces also needs registers for its address and mask
 _LOOP_WARPS = 8
 _MOST_WARPS = 16
 
@@ -189,15 +190,20 @@ class _Planner:
         inner, outer = footprint.row_axes, footprint.others(footprint.row_axes)
         alignment, tile = self.alignment(inner), budget.tile // self.words
         row, one = self.whole("column", inner, alignment), Dim("row", outer, 1)
-        held = row.block * self.words
+        held = row.block * self.words * (1 if footprint.is_one_stretch(inner) else _SCATTERED_WORDS)
         if row.block <= 2 * tile or (footprint.revisits and held <= budget.resident):
             rows = self.spread("row", outer, self.tile(tile) // row.block or 1)
             return _plan(rows, row, warps=self.warps(rows, row))
-        if footprint.revisits and held <= budget.cluster * budget.resident // 2 and not footprint.scans:
+        clustered = footprint.revisits and not footprint.scans and footprint.is_one_stretch(inner)
+        if clustered and held <= budget.cluster * budget.resident // 2:
             blocks = min(budget.cluster, _floor_power_of_2(held * 3 // 2 // budget.cluster_share))
             return _plan(one, row, warps=_LOOP_WARPS, num_ctas=max(2, blocks))
-        many = self.count(outer) >= 4 * budget.programs
-        block = tile // 4 if not budget.is_gpu else tile // 2 if many and not footprint.scans else tile
+        if not budget.is_gpu:
+            block = tile // 4
+        elif self.count(outer) >= 4 * budget.programs:
+            block = tile if footprint.scans else tile // 2
+        else:  # the few programs that cannot be split must keep memory busy alone
+            block = 2 * tile if footprint.revisits or footprint.scans else tile
         stream = replace(self.looped("column", inner, block, one, 4 * budget.programs), alignment=alignment)
         return _plan(one, stream, warps=self.warps(stream, per_thread=max(self.vector, self.per_thread // 2)))
 

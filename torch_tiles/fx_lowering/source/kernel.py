@@ -130,7 +130,9 @@ class _Writer:
         """A variable for each component, with a lane for each element of the tile that the component varies over."""
         fold = FOLDS[kind]
         initial, names = fold.initial(operands), [self.body.fresh(f"lane_{name}") for name in fold.names]
-        spans = [frozenset(dim.axes)] * len(names)
+        # The first component of a larger state may be a count, which lanes share unless some are idle.
+        shared = len(names) > 1 and not self.geometry.is_ragged(dim) and fold.neutral is None
+        spans = [frozenset([self.geometry.turn] if shared else dim.axes), *[frozenset(dim.axes)] * (len(names) - 1)]
         for _ in names:
             state = tuple(map(_variable, names, initial, spans))
             spans = [span | after.axes for span, after in zip(spans, fold.step(state, operands), strict=True)]
