@@ -78,6 +78,13 @@ def random_word(seed: Any, counter: Any) -> Any:
 
 
 @jit
+def random_short(seed: Any, counter: Any) -> Any:
+    """16 random bits."""
+    word = random_word(seed, counter >> 1)
+    return tl.where((counter & 1) == 0, word, word >> 16) & 0xFFFF
+
+
+@jit
 def _random_pair(seed: Any, pair: Any) -> Any:
     first, second, third, fourth = tl.randint4x(seed, pair >> 1)
     even = (pair & 1) == 0

@@ -90,7 +90,7 @@ class _Storage:
         owner = self.owner[source]
         if owner in self.pinned or not (owner in self.deadline or self._is_fresh(owner)):
             return False
-        chain = self._way_back(node, source, result)
+        chain = self._way_back(source, result)
         deadline = self.deadline.get(owner, math.inf)
         if not chain or any(self.order[reader] > deadline for reader in self.readers[chain[-1]][-1:]):
             return False
@@ -112,22 +112,23 @@ class _Storage:
             return True
         return getattr(maker.target, "namespace", None) == "aten" and not op_info.schema_of(maker.target).is_mutable
 
-    def _way_back(self, node: fx.Node, source: fx.Node, result: fx.Node) -> list[fx.Node]:
+    def _way_back(self, source: fx.Node, result: fx.Node) -> list[fx.Node]:
         """The result, then the ops that put it back into ever larger views, up to the whole tensor."""
         owner, chain = self.owner[source], [result]
-        while not _covers(source.meta["val"], owner.meta["val"]):
-            if len(chain[-1].users) != 1:
-                return []
-            (user,) = chain[-1].users
-            if user.target not in _TAKEN_BY or self.owner[user.args[0]] is not owner:
-                return []
-            if (region := replaced_region(user)) is None or _placement(region) != _placement(source.meta["val"]):
-                return []
+        while len(chain[-1].users) == 1 and self._puts_back(user := next(iter(chain[-1].users)), source):
             source = user.all_input_nodes[0]
             chain.append(user)
+        if not _covers(source.meta["val"], owner.meta["val"]):
+            return []
         changed = chain[-1].meta["val"]
         same_layout = not isinstance(changed, torch.Tensor) or _steps(changed) == _steps(source.meta["val"])
         return chain if same_layout else []
+
+    def _puts_back(self, node: fx.Node, view: fx.Node) -> bool:
+        if node.target not in _TAKEN_BY or self.owner[node.args[0]] is not self.owner[view]:
+            return False
+        region = replaced_region(node)
+        return region is not None and _placement(region) == _placement(view.meta["val"])
 
 
 def _covers(view: torch.Tensor, whole: Any) -> bool:

@@ -50,6 +50,8 @@ def _philox(cx: Context, seed: Lazy, kind: str, *_: Any) -> Expr:
     counter = place(strided(coordinates(cx.shape), as_shape(cx.result.stride())))
     if kind == "bits":
         return call("blocks.random_long", seed.expr, counter) & 2**63 - 1
+    if kind == "short":
+        return call("blocks.random_short", seed.expr, counter, dtype=torch.int32)
     if kind == "normal" and cx.dtype != torch.float64:
         return call("blocks.random_normal", seed.expr, counter, dtype=torch.float32)
     # No more bits than the type holds, so that rounding never reaches 1.
@@ -71,7 +73,11 @@ def _draw(kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if train is False:
         return NotImplemented
-    kept = _draw("uniform", x) >= p
+    if x.dtype.itemsize == 2 and isinstance(p, float) and p > 2**-7:
+        # Philox would otherwise take longer than memory. The error in p is far below what these types resolve.
+        kept = _draw("short", x, torch.int32) >= round(p * 2**16)
+    else:
+        kept = _draw("uniform", x) >= p
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 

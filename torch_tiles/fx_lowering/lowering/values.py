@@ -125,6 +125,8 @@ def loaded(view: View) -> Expr:
 
 def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
     """What a tensor of `dtype` would hold."""
+    if expr.dtype == torch.bool:
+        return expr.to(compute_dtype(dtype))
     return converted(expr, dtype).to(compute_dtype(dtype))
 
 
