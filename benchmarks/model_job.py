@@ -16,7 +16,8 @@ import torch
 from benchmarks.model_zoo import MODELS, Workload, by_name
 from benchmarks.timing import DEVICE
 
-_ROUNDS, _SECONDS_IN_ROUND = 5, 0.2
+_ROUNDS, _SECONDS_IN_ROUND = 5, 0.1
+_OUTPUT_SAMPLE, _GRADIENT_SAMPLE = 1 << 20, 1 << 12
 
 
 def synchronize() -> None:
@@ -35,7 +36,12 @@ class Job:
         self.work.model.train(self.work.train)
         self.options, (self.backend, _, mode) = options, backend.partition(":")
         self.model: Callable[..., Any] = self.work.model
-        if self.backend != "eager":
+        self.is_random = _set_dropout(self.work.model, not options.no_dropout) and self.work.train
+        if self.backend == "fp32":
+            torch.backends.cudnn.allow_tf32 = False
+            inputs = {name: x.float() if x.is_floating_point() else x for name, x in self.work.inputs.items()}
+            self.work = Workload(self.work.model.float(), inputs, self.work.train)
+        elif self.backend != "eager":
             self.model = torch.compile(self.model, backend=_backend_named(self.backend), mode=mode or None)
 
     def step(self, model: Callable[..., Any]) -> torch.Tensor:
@@ -59,10 +65,22 @@ class Job:
         return (time.perf_counter() - start) / steps
 
     def first_call(self) -> dict[str, Any]:
-        result = {"first_call_s": self.seconds(1)}
+        synchronize()
+        start = time.perf_counter()
+        output = self.step(self.model)
+        synchronize()
+        result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
+        if not self.is_random:
+            result["samples"] = {"distance": _sample([output], _OUTPUT_SAMPLE)}
+            if gradients := [p.grad for p in self.work.model.parameters() if p.grad is not None]:
+                result["samples"]["gradient_distance"] = _sample(gradients, _GRADIENT_SAMPLE)
+                gradients.clear()
+        self._free_memory()
+        return result
+
+    def _free_memory(self) -> None:
         self.work.model.zero_grad()
         torch.cuda.empty_cache()
-        return result
 
     def profile_first_call(self) -> dict[str, Any]:
         with cProfile.Profile() as profile:
@@ -78,7 +96,7 @@ class Job:
         on_gpu = DEVICE == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        self.seconds(3)
+        self.seconds(4)
         steps = max(2, round(_SECONDS_IN_ROUND / self.seconds(1)))
         result: dict[str, Any] = {"step_ms": 1e3 * statistics.median(self.seconds(steps) for _ in range(_ROUNDS))}
         if on_gpu:
@@ -90,24 +108,8 @@ class Job:
             result["growth_mib"] = (torch.cuda.memory_reserved() - before) / 2**20
         if self.options.profile:
             result["notes"] = "\n".join([self._kernel_profile(), *_unfused_ops(self.backend)])
-        return result | self._distances()
-
-    def _distances(self) -> dict[str, float]:
-        """Relative L2 distances from eager. Eager's own row shows the noise of dropout."""
-
-        def observe(model: Callable[..., Any]) -> list[list[torch.Tensor]]:
-            first = self.step(model).clone()
-            return [[first], [p.grad.clone() for p in self.work.model.parameters() if p.grad is not None]]
-
-        def norm(tensors: Any) -> float:
-            return sum(float(tensor.float().norm()) ** 2 for tensor in tensors) ** 0.5
-
-        pairs = zip(("distance", "gradient_distance"), observe(self.model), observe(self.work.model), strict=True)
-        return {
-            name: norm(a.float() - b for a, b in zip(got, want, strict=True)) / norm(want)
-            for name, got, want in pairs
-            if want
-        }
+        self._free_memory()
+        return result
 
     def _kernel_profile(self) -> str:
         with torch.profiler.profile() as profile:
@@ -123,6 +125,25 @@ class Job:
         for name, spent in microseconds.most_common(self.options.profile):
             lines.append(f"{spent / total:6.1%} {spent:9.0f} µs {launches[name]:4} x {name[:110]}")
         return "\n".join(lines)
+
+
+def _set_dropout(model: torch.nn.Module, wanted: bool) -> bool:
+    """Returns whether any is left."""
+    left = False
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            is_rate = name == "p" if isinstance(module, torch.nn.Dropout) else "drop" in name
+            if is_rate and isinstance(value, float) and value:
+                setattr(module, name, value * wanted)
+                left = wanted
+    return left
+
+
+def _sample(tensors: list[torch.Tensor], count: int) -> Any:
+    """Evenly spread elements, scaled so that each tensor keeps its share of the norm."""
+    steps = [tensor.numel() // count | 1 for tensor in tensors]
+    parts = [tensor.flatten()[::step].double() * step**0.5 for tensor, step in zip(tensors, steps, strict=True)]
+    return torch.cat(parts).cpu().numpy()
 
 
 def _backend_named(name: str) -> Any:

@@ -4,24 +4,28 @@
 
 Each job is a fresh process with empty caches. Jobs make their first calls in parallel, then take turns on the device.
 That lengthens first calls, so report those from a run with `--jobs 1`. Step time is wall time, host overhead included.
-A backend's own compile time is its first call less aot_eager's, which only traces.
+A backend's own compile time is its first call less aot_eager's, which only traces. The backend "fp32" is eager in
+full precision, and the reference for distances. A model that drops values at random gets none without `--no-dropout`.
 """
 
 import argparse
+import fcntl
 import json
 import multiprocessing
 import os
-import shutil
 import statistics
 import sys
 import tempfile
 import traceback
-from collections import defaultdict
-from multiprocessing.connection import Connection
+from collections import defaultdict, deque
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 DEFAULT_MODELS = ["gpt2_train", "llama_train", "resnet50_train", "vit_infer", "bert_latency", "llama_latency"]
+_UNFUSED = ("fp32", "eager", "aot_eager")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_TILES_CACHE_DIR", "CUDA_CACHE_PATH")
 _COLUMNS = {
     "step_ms": ("Step, ms", ".2f"),
@@ -31,8 +35,8 @@ _COLUMNS = {
     "peak_gib": ("Peak, GiB", ".2f"),
     "reserved_gib": ("Reserved, GiB", ".2f"),
     "growth_mib": ("Growth, MiB", ".0f"),
-    "distance": ("Output distance", ".0e"),
-    "gradient_distance": ("Gradient distance", ".0e"),
+    "distance": ("Output distance", ".1e"),
+    "gradient_distance": ("Gradient distance", ".1e"),
 }
 Results = dict[tuple[str, str], dict[str, Any]]
 
@@ -41,62 +45,95 @@ class Task(NamedTuple):
     model: str
     backend: str
     kind: str  # "cold", "warm", or "profiled" for a cold first call under cProfile
-    cache: str
+    cache: Path
+    alone: bool = False  # it ran out of memory among the others
 
 
 def work(task: Task, options: argparse.Namespace, parent: Connection) -> None:
-    """Reports twice: when its first call is over, and when it has had the device to itself."""
-    os.environ.update({variable: os.path.join(task.cache, variable) for variable in _CACHE_VARIABLES})
+    """Reports after its first call. A job that is timed then waits for its turn, and reports again."""
+    os.environ.update({variable: str(task.cache / variable) for variable in _CACHE_VARIABLES})
     try:
         from benchmarks.model_job import Job
 
         job = Job(task.model, task.backend, options)
-        if task.kind == "warm":
-            parent.send({"warm_call_s": job.first_call()["first_call_s"]})
-        elif task.kind == "profiled":
-            parent.send(job.profile_first_call())
-        else:
-            parent.send({} if task.backend == "eager" else job.first_call())
+        with open(task.cache.parent / "lock", "w") as lock:
+            if job.work.train and task.backend in _UNFUSED:  # these need the most memory
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            report = job.profile_first_call() if task.kind == "profiled" else job.first_call()
+        parent.send({"warm_call_s": report["first_call_s"]} if task.kind == "warm" else report)
+        if is_timed(task, options):
             parent.recv()
-            parent.send((job.first_call() if task.backend == "eager" else {}) | job.steady_state())
+            parent.send(job.steady_state())
     except Exception:
         parent.send({"failure": traceback.format_exc()[-3000:]})
 
 
-def _receive(pipe: Connection) -> dict[str, Any]:
-    try:
-        return pipe.recv()
-    except EOFError:
-        return {"failure": "the process died"}
+def is_timed(task: Task, options: argparse.Namespace) -> bool:
+    return task.kind == "cold" and task.backend not in ("fp32", "aot_eager") and not options.first_call_only
 
 
-def run_together(tasks: list[Task], options: argparse.Namespace, results: Results) -> None:
-    context = multiprocessing.get_context("spawn")
-    workers = []
-    for task in tasks:
+class Runner:
+    def __init__(self, tasks: list[Task], options: argparse.Namespace, results: Results) -> None:
+        self.queue, self.options, self.results = deque(tasks), options, results
+        self.starting: dict[Any, Task] = {}
+        self.waiting: list[tuple[Connection, Task]] = []
+        self.crowded_out: list[Task] = []
+
+    def run(self) -> None:
+        while self.queue or self.starting or self.waiting or self.crowded_out:
+            if not self.starting:
+                self._take_turns()
+                if self.crowded_out and not self.queue:
+                    self._start(self.crowded_out.pop())
+            while self.queue and len(self.starting) < self.options.jobs:
+                self._start(self.queue.popleft())
+            for pipe in wait(self.starting) if self.starting else ():
+                task = self.starting.pop(pipe)
+                if self._hear(pipe, task):
+                    if is_timed(task, self.options):
+                        self.waiting.append((pipe, task))
+                    if task.kind == "cold" and task.backend in self.options.warm:
+                        self.queue.appendleft(task._replace(kind="warm"))
+
+    def _start(self, task: Task) -> None:
+        context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=work, args=(task, options, theirs))
-        process.start()
+        context.Process(target=work, args=(task, self.options, theirs)).start()
         theirs.close()
-        workers.append((task, ours, process))
-    reports, crowded_out = [_receive(pipe) for _, pipe, _ in workers], []
-    for (task, pipe, process), report in zip(workers, reports, strict=True):
-        if task.kind == "cold" and "failure" not in report:
+        self.starting[ours] = task
+
+    def _take_turns(self) -> None:
+        while self.waiting:
+            pipe, task = self.waiting.pop(0)
             pipe.send("go")
-            report |= _receive(pipe)
-        process.join()
-        if len(tasks) > 1 and "out of memory" in report.get("failure", ""):
-            crowded_out.append(task)
-            continue
-        notes, failure = report.pop("notes", ""), report.get("failure", "")
+            self._hear(pipe, task)
+
+    def _hear(self, pipe: Any, task: Task) -> bool:
+        try:
+            report = pipe.recv()
+        except EOFError:
+            report = {"failure": "the process died"}
+        failure, notes = report.get("failure", ""), report.pop("notes", "")
+        if "out of memory" in failure and not task.alone:
+            cache = task.cache if task.kind == "warm" else Path(tempfile.mkdtemp(dir=task.cache.parent))
+            self.crowded_out.append(task._replace(cache=cache, alone=True))
+            return False
         figures = ", ".join(f"{key} {report[key]:{style}}" for key, (_, style) in _COLUMNS.items() if key in report)
-        print(f"== {task.model} {task.backend} {task.kind}: {figures}", *filter(None, [notes, failure]), sep="\n")
-        sys.stdout.flush()
-        results[task.model, task.backend].update(report)
-    for task in crowded_out:
-        if task.kind != "warm":
-            shutil.rmtree(task.cache, ignore_errors=True)
-        run_together([task], options, results)
+        print(f"== {task.model} {task.backend}: {figures}", *filter(None, [notes, failure]), sep="\n", flush=True)
+        self.results[task.model, task.backend].update(report)
+        return not failure
+
+
+def add_derived(results: Results) -> None:
+    """Own compile times, and relative L2 distances from the fp32 run, or else from eager."""
+    samples = {key: row.pop("samples", {}) for key, row in results.items()}
+    for (model, backend), row in results.items():
+        tracing = results.get((model, "aot_eager"), {}).get("first_call_s")
+        if tracing and "first_call_s" in row and backend not in _UNFUSED:
+            row["own_compile_s"] = row["first_call_s"] - tracing
+        ours, reference = samples[model, backend], samples.get((model, "fp32")) or samples.get((model, "eager"), {})
+        for key in ours.keys() & reference.keys() if ours is not reference else ():
+            row[key] = float(np.linalg.norm(ours[key] - reference[key]) / np.linalg.norm(reference[key]))
 
 
 def table(results: Results) -> str:
@@ -130,8 +167,10 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("models", nargs="*", default=DEFAULT_MODELS, help=f"{', '.join(DEFAULT_MODELS)}, or any Hugging Face name")
     add("--backends", nargs="+", default=["eager", "aot_eager", "inductor", "tiles"], help="NAME or NAME:MODE")
-    add("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) * 3 // 4), help="processes at a time")
-    add("--warm", nargs="*", metavar="BACKEND", help="also time a first call with full caches (default: of tiles)")
+    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="first calls at a time")
+    add("--warm", nargs="*", default=["tiles"], metavar="BACKEND", help="also time their first call with full caches")
+    add("--no-dropout", action="store_true", help="so that training can be compared with the reference")
+    add("--first-call-only", action="store_true", help="time no steps")
     add("--profile", type=int, nargs="?", const=25, metavar="N", help="list each job's N longest kernels")
     add("--profile-compile", action="store_true", help="run one more first call of tiles, under cProfile")
     add("--soak", type=int, default=0, metavar="STEPS", help="report how much memory grows over this many steps")
@@ -144,24 +183,16 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    results: Results = defaultdict(dict, {(m, b): {} for m in options.models for b in options.backends})
+    pairs = [(model, backend) for model in options.models for backend in options.backends]
+    results: Results = defaultdict(dict, {pair: {} for pair in pairs})
     with tempfile.TemporaryDirectory() as folder:
-
-        def tasks_for(backends: list[str], kind: str) -> list[Task]:
-            pairs = [(model, backend) for backend in backends for model in options.models]
-            return [Task(*pair, kind, tempfile.mkdtemp(dir=folder)) for pair in pairs]
-
-        cold = tasks_for(options.backends, "cold")
-        warmed = [] if options.warm is None else options.warm or ["tiles"]
-        later = [task._replace(kind="warm") for task in cold if task.backend in warmed]
-        later += tasks_for(["tiles"] * options.profile_compile, "profiled")
-        for tasks in (cold, later):
-            for start in range(0, len(tasks), options.jobs):
-                run_together(tasks[start : start + options.jobs], options, results)
-    for (model, backend), row in results.items():
-        tracing = results.get((model, "aot_eager"), {}).get("first_call_s")
-        if tracing and "first_call_s" in row and backend not in ("eager", "aot_eager"):
-            row["own_compile_s"] = row["first_call_s"] - tracing
+        longest_first = sorted(pairs, key=lambda pair: (not pair[1].startswith("inductor"), pair[1] in _UNFUSED))
+        kinds = [(*pair, "cold") for pair in longest_first]
+        kinds += [(model, "tiles", "profiled") for model in options.models if options.profile_compile]
+        Runner([Task(*each, Path(tempfile.mkdtemp(dir=folder))) for each in kinds], options, results).run()
+        for process in multiprocessing.active_children():
+            process.join()
+    add_derived(results)
     print("", table(results), "", *comparisons(results), sep="\n")
     if options.json:
         options.json.write_text(json.dumps({" ".join(key): row for key, row in results.items()}, indent=1))

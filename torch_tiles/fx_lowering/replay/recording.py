@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,6 +44,7 @@ class Recording:
         self.traffic, self.stream = traffic, None
         self.graph: Any = None
         self.reserved_bytes = 0
+        self.rehearsed_by: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # libraries start in each anew
         with torch.inference_mode(False):  # later calls may come from outside it
             self._staged = [
                 torch.empty(extent(x.shape, x.stride()), dtype=x.dtype, device=x.device)
@@ -54,6 +57,7 @@ class Recording:
         self._copy_in(inputs)
         staged = self._with_staged(inputs)
         outputs = list(run(list(staged)))
+        self.rehearsed_by.add(threading.current_thread())
         self._views_of_inputs = [
             (place, source, None if out is given else _layout(out, given.storage_offset()))
             for place, source in self.traffic.passed_through.items()

@@ -31,9 +31,6 @@ class _Device:
         self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self.stream: Any = None  # of the last replay
 
-    def has_room_for(self, size: int) -> bool:
-        return size + sum(each.reserved_bytes for each in self.recordings) <= MEMORY_SHARE * self.gpu.total_bytes
-
     def take_turn(self, recording: Recording) -> None:
         stream = self.gpu.current_stream()
         for earlier in (self.stream, recording.stream):
@@ -50,7 +47,7 @@ def _warn(reason: str) -> None:
 
 
 class Replayer:
-    """Sizes and addresses that come a second time are recorded, and replayed from the third."""
+    """Sizes and addresses that come a second time are rehearsed. The third time captures, and from then on replays."""
 
     def __init__(self, traffic: Traffic, run: Callable[[list[Any]], Any], peak_bytes: int) -> None:
         self.traffic, self.run, self.peak_bytes = traffic, run, peak_bytes
@@ -72,10 +69,13 @@ class Replayer:
         with _lock:
             recording = self.recordings.get(key)
             if recording is None and self._should_record(key, inputs):
-                return self._record(key, inputs)
-            if recording is not None and not recording.is_busy():
+                recording = self.recordings[key] = Recording(traffic, inputs)
+            if recording is not None:
                 device.take_turn(recording)
-                return recording.replay(inputs)
+                if recording.graph is None and threading.current_thread() not in recording.rehearsed_by:
+                    return recording.rehearse(self.run, inputs)
+                if (recording.graph is not None or self._capture(key, inputs)) and not recording.is_busy():
+                    return recording.replay(inputs)
         return self.run(inputs)
 
     def _should_record(self, key: Hashable, inputs: list[Any]) -> bool:
@@ -92,14 +92,19 @@ class Replayer:
         saved = [inputs[place].data_ptr() for place in self.traffic.saved]
         if saved and all(each.lent_addresses.isdisjoint(saved) for each in self._device.recordings):
             return False  # its forward graph ran normally, so these addresses need not come again
-        if not self._device.has_room_for(self.peak_bytes):
-            _warn(f"recordings may hold only {MEMORY_SHARE:.0%} of the GPU's memory")
-            return False
-        return True
+        return self._has_room()
 
-    def _record(self, key: Hashable, inputs: list[Any]) -> Any:
-        device, recording = self._device, Recording(self.traffic, inputs)
-        outputs = recording.rehearse(self.run, inputs)
+    def _has_room(self) -> bool:
+        held = sum(each.reserved_bytes for each in self._device.recordings)
+        if not (fits := held + self.peak_bytes <= MEMORY_SHARE * self._device.gpu.total_bytes):
+            _warn(f"recordings may hold only {MEMORY_SHARE:.0%} of the GPU's memory")
+        return fits
+
+    def _capture(self, key: Hashable, inputs: list[Any]) -> bool:
+        device, recording = self._device, self.recordings[key]
+        if not self._has_room():
+            del self.recordings[key]
+            return False
         # Another graph's temporaries could lie where this one keeps what it lends.
         sharers = [] if self.traffic.lent else [each.graph for each in device.recordings if not each.traffic.lent]
         try:
@@ -107,8 +112,8 @@ class Replayer:
                 recording.capture(device.gpu, self.run, inputs, sharers[0] if sharers else None)
         except RuntimeError as error:
             self._failed = True
+            del self.recordings[key]
             _warn(f"its capture failed: {error}")
-        else:
-            self.recordings[key] = recording
-            device.recordings.add(recording)
-        return outputs
+            return False
+        device.recordings.add(recording)
+        return True
