@@ -58,7 +58,10 @@ def blocked_layout(team: Team, shape: Shape, dim: int, run: int, itemsize: int, 
 
 def _candidates(team: Team, shape: Shape, dim: int, run: int, itemsize: int) -> Iterator[Layout]:
     others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
-    fewest_lane_digits = min(LANE_DIGITS, (_CACHE_LINE_BYTES // (run * itemsize) - 1).bit_length())
+    # Short rows of an odd length lie side by side, so lanes on different rows still share cache lines.
+    is_short = run == 1 and shape[dim] % 2 and shape[dim] * itemsize <= 2 * _CACHE_LINE_BYTES
+    stretch_bytes = _CACHE_LINE_BYTES // 4 if is_short else _CACHE_LINE_BYTES
+    fewest_lane_digits = min(LANE_DIGITS, (stretch_bytes // (run * itemsize) - 1).bit_length())
     lane_choices = [team.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
     choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(team, team.warps), _subsets(team, team.blocks)]
     for groups in itertools.product(*choices) if others else [(team.lanes, team.warps, team.blocks)]:

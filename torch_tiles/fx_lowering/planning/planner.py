@@ -110,10 +110,14 @@ class _Planner:
         return max(min(elements, _floor_power_of_2(self.total // (2 * self.budget.cores))), WARP * self.vector)
 
     def warps(self, *dims: Dim, per_thread: int | None = None) -> int:
-        """Enough for `per_thread` elements each, and four where each thread then still has a vector."""
+        """Enough for about `per_thread` elements each, and four where each thread then still has a vector."""
         elements = math.prod(dim.block for dim in dims)
-        needed = next_power_of_2(cdiv(elements, WARP * (per_thread or self.per_thread)))
+        needed = next_power_of_2(cdiv(elements * 7 // 8, WARP * (per_thread or self.per_thread)))
         return min(max(needed, min(4, next_power_of_2(cdiv(elements, WARP * self.vector)))), _MOST_WARPS)
+
+    def narrowness(self, inner: Axes, alignment: Alignment | None = None) -> int:
+        """Two where elements must be loaded one by one, which takes a register and an instruction for each."""
+        return 2 if self.budget.is_gpu and alignment is None and self.count(inner) % self.vector else 1
 
     def alignment(self, inner: Axes) -> Alignment | None:
         """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
@@ -188,16 +192,24 @@ class _Planner:
         """A reduction along contiguous memory: in registers, else across a cluster, else streamed."""
         footprint, budget = self.footprint, self.budget
         inner, outer = footprint.row_axes, footprint.others(footprint.row_axes)
-        alignment, tile = self.alignment(inner), budget.tile // self.words
+        alignment = self.alignment(inner)
+        tile = budget.tile // self.words // self.narrowness(inner, alignment)
         row, one = self.whole("column", inner, alignment), Dim("row", outer, 1)
-        held = row.block * self.words * (1 if footprint.is_one_stretch(inner) else _SCATTERED_WORDS)
-        if row.block <= 2 * tile or (footprint.revisits and held <= budget.resident):
+        held, room = row.block * self.words, budget.resident
+        if not footprint.is_one_stretch(inner):
+            held *= _SCATTERED_WORDS
+        weighted = any(load.index.axes == set(inner) for load in footprint.loads if load not in footprint.major)
+        if weighted:
+            # Weights need registers too: all at once in a ragged row, whose loads cannot wait for their uses.
+            held, room = held * (footprint.itemsize // 2 if alignment else 1), 2 * budget.cluster_share or room
+        if row.block <= 2 * tile or (footprint.revisits and held <= room):
             rows = self.spread("row", outer, self.tile(tile) // row.block or 1)
             return _plan(rows, row, warps=self.warps(rows, row))
         clustered = footprint.revisits and not footprint.scans and footprint.is_one_stretch(inner)
-        if clustered and held <= budget.cluster * budget.resident // 2:
-            blocks = min(budget.cluster, _floor_power_of_2(held * 3 // 2 // budget.cluster_share))
-            return _plan(one, row, warps=_LOOP_WARPS, num_ctas=max(2, blocks))
+        for scale in (2,) if weighted else (1, 2):
+            if clustered and budget.cluster > 1 and held <= budget.cluster * budget.cluster_share * scale:
+                blocks = next_power_of_2(cdiv(held, budget.cluster_share * scale))
+                return _plan(one, row, warps=_LOOP_WARPS * scale, num_ctas=blocks)
         if not budget.is_gpu:
             block = tile // 4
         elif self.count(outer) >= 4 * budget.programs:
@@ -205,7 +217,8 @@ class _Planner:
         else:  # the few programs that cannot be split must keep memory busy alone
             block = 2 * tile if footprint.revisits or footprint.scans else tile
         stream = replace(self.looped("column", inner, block, one, 4 * budget.programs), alignment=alignment)
-        return _plan(one, stream, warps=self.warps(stream, per_thread=max(self.vector, self.per_thread // 2)))
+        warps = self.warps(stream, per_thread=max(self.vector, self.per_thread // 2))
+        return _plan(one, stream, warps=min(warps, _LOOP_WARPS))
 
     def columns(self) -> Plan:
         """A reduction across rows, with the tile's other side along contiguous memory."""
@@ -222,7 +235,9 @@ class _Planner:
         columns = self.spread("column", inner, widest)
         block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
         rows = self.looped("row", outer, block, columns, budget.programs)
-        return _plan(rows, columns, warps=self.warps(rows, columns))
+        return _plan(
+            rows, columns, warps=self.warps(rows, columns, per_thread=self.per_thread // self.narrowness(inner))
+        )
 
     def rows_and_columns(self) -> Plan:
         """Each program takes rows in turn, finishing each row and keeping running column totals.
@@ -242,8 +257,11 @@ class _Planner:
             if single.parts >= self.vector:
                 rows = replace(single, parts=single.parts // self.vector * self.vector)
                 row = self.whole("column", row.axes, replace(alignment, shifted=()))
+        if rows.block > _LOOP_WARPS:
+            # Each thread holds pieces of several short rows, and the statistics of each.
+            return _plan(replace(rows, block=rows.block // self.narrowness(row.axes)), row, warps=_MOST_WARPS)
         vectors, most = cdiv(row.block, WARP * self.vector), 2 * self.per_thread // self.vector
         along = max(cdiv(vectors, most), cdiv(_LOOP_WARPS, height))
         choices = range(along, max(along, min(2 * along - 1, _MOST_WARPS // rows.block)) + 1)
         along = min(choices, key=lambda warps: cdiv(vectors, warps) * warps)  # the fewest idle lanes
-        return _plan(rows, row, warps=min(min(along, vectors) * min(rows.block, _LOOP_WARPS), _MOST_WARPS))
+        return _plan(rows, row, warps=min(min(along, vectors) * rows.block, _MOST_WARPS))
