@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, check, compiled, copies, observe
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering import progress
@@ -166,3 +169,9 @@ def test_progress_goes_only_to_a_terminal(is_terminal, monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     assert list(progress.with_progress("ab", "working")) == ["a", "b"]
     assert ("working, 1 of 2" in stream.getvalue()) == is_terminal
+
+
+def test_ptx_names_a_source_file_that_a_profiler_can_open():
+    ptx = tt.explain(lambda x: x.sin() * 1.625, torch.randn(8)).kernels[0].ptx("sm_90")
+    paths = [Path(*re.findall(r'"([^"]*)"', line)) for line in ptx.splitlines() if line.strip().startswith(".file")]
+    assert any("1.625" in path.read_text() for path in paths if path.name.startswith("fused_"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import linecache
 import math
@@ -27,6 +28,7 @@ from torch_tiles.fx_lowering.source.bundle import write_bundle
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.fx_lowering.tuning import fastest
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
+from torch_tiles.settings import cache_dir
 
 ALIGNMENT = 16
 PRELUDE = """import torch_tiles as tt
@@ -41,7 +43,11 @@ from torch_tiles.language.extra import cuda, libdevice
 def _kernel_function(text: str, name: str) -> JITFunction:
     """Kernels with the same source, as in the layers of a model, are one function and compile once."""
     source = f"{PRELUDE}\n{text}"
-    path = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
+    file = cache_dir().absolute() / "sources" / f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
+    with contextlib.suppress(OSError):  # only profilers read it
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.write_text(source, encoding="utf-8")
+    path = str(file)
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     namespace: dict[str, Any] = {"__name__": name}
     exec(compile(source, path, "exec"), namespace)
@@ -63,6 +69,14 @@ class Launch:
         return Options(self.plan.num_warps, self.plan.num_ctas, maxnreg=self.plan.maxnreg, enable_fp_fusion=False)
 
     def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
+        function, parameters = self._described(misaligned)
+        return function.specialize(parameters, self.options, target)
+
+    def start_compiling(self, target: Target) -> None:
+        function, parameters = self._described(misaligned=False)
+        function.start_specializing(parameters, self.options, target)
+
+    def _described(self, misaligned: bool) -> tuple[JITFunction, dict[str, Parameter]]:
         source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
         parameters = [Parameter(name, integer, _divisor(self.sizes(size))) for name, size in source.sizes.items()]
         for name, buffer in source.buffers.items():
@@ -71,7 +85,7 @@ class Launch:
             parameters.append(Parameter(name, tl.pointer_type(dtype_of(buffer.dtype)), divisor, alone))
         parameters += [Parameter(name, dtype_of(scalar.dtype)) for name, scalar in source.scalars.items()]
         function = _kernel_function(source.text(commented=False), source.name)
-        return function.specialize({parameter.name: parameter for parameter in parameters}, self.options, target)
+        return function, {parameter.name: parameter for parameter in parameters}
 
 
 def _divisor(number: int) -> int:

@@ -16,11 +16,10 @@ from torch_tiles.fx_lowering.loops.program import Call, Nest, Program, buffers_i
 from torch_tiles.fx_lowering.lowering import lower_graph
 from torch_tiles.fx_lowering.memory import MemoryPlan, plan_memory
 from torch_tiles.fx_lowering.options import Settings
-from torch_tiles.fx_lowering.progress import with_progress
 from torch_tiles.fx_lowering.replay.replayer import Replayer
 from torch_tiles.fx_lowering.replay.traffic import Traffic
 from torch_tiles.fx_lowering.reproduce import InternalError, blamed_on
-from torch_tiles.fx_lowering.schedule import ProfiledSchedule, Schedule
+from torch_tiles.fx_lowering.schedule import ProfiledSchedule, Schedule, compile_ahead
 from torch_tiles.fx_lowering.signature import signature
 from torch_tiles.fx_lowering.source.host import HostCode, write_host
 from torch_tiles.torch_internals import autograd, compilation, hosting
@@ -75,8 +74,7 @@ class CompiledGraph:
                 if (key := signature(nest)) not in distinct:
                     distinct[key] = Schedule(nest, self.settings)
                 schedules[nest] = distinct[key]
-            for schedule in with_progress(distinct.values(), f"compiling the {self.role.kind} graph's kernels"):
-                schedule.compile_ahead(self.program.hints)
+            compile_ahead(distinct.values(), self.program.hints, f"the {self.role.kind} graph's kernels")
         return schedules
 
     @cached_property

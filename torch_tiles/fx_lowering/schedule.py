@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch_tiles.fx_lowering.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.progress import with_progress
 from torch_tiles.fx_lowering.reproduce import blamed_on
 from torch_tiles.runtime import Target
 from torch_tiles.torch_internals import hosting
 
 _MOST_REMEMBERED_SIZES = 4096
+FEWEST_FOR_WORKERS = 8  # distinct kernels; fewer compile in the time that a worker process takes to start
 
 
 class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
@@ -27,14 +29,6 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
         super().__init__()
         self.nest, self.kernels = nest, NestKernels(nest, settings)
         self.symbols, self.launches = self.kernels.symbols, self.kernels.launches
-
-    def compile_ahead(self, hints: Mapping[sympy.Symbol, int]) -> None:
-        """Start on the kernels that the first call will need, so that they assemble while Python goes on."""
-        if all(symbol in hints for symbol in self.symbols):
-            target = Target.for_device(self.nest.device)
-            with blamed_on(f"compiling {self.nest.name}", self.nest.origins):
-                for launch in self.launches(target, SizeValues(hints)):
-                    launch.compile(target)
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
         target, misaligned, *values = key
@@ -70,6 +64,22 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
                 launch(*[values[place] for place in pick])
 
         return run
+
+
+def compile_ahead(schedules: Collection[Schedule], hints: Mapping[sympy.Symbol, int], activity: str) -> None:
+    """Compile the kernels that the first call will need, so that they are generated and assembled side by side."""
+    known = [schedule for schedule in schedules if all(symbol in hints for symbol in schedule.symbols)]
+    planned = []
+    for schedule in with_progress(known, f"planning {activity}"):
+        nest, target = schedule.nest, Target.for_device(schedule.nest.device)
+        with blamed_on(f"compiling {nest.name}", nest.origins):
+            for launch in schedule.launches(target, SizeValues(hints)):
+                planned.append((nest, launch, target))
+                if len(known) >= FEWEST_FOR_WORKERS:
+                    launch.start_compiling(target)
+    for nest, launch, target in with_progress(planned, f"compiling {activity}"):
+        with blamed_on(f"compiling {nest.name}", nest.origins):
+            launch.compile(target)
 
 
 class ProfiledSchedule:

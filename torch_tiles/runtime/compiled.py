@@ -5,33 +5,35 @@ from __future__ import annotations
 import functools
 import re
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
-from torch_tiles.runtime import cache, launchers
+from torch_tiles.runtime import cache, launchers, workers
 from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later
+from torch_tiles.runtime.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 
 
 class CompiledKernel:
     """Shows each stage: `ir`, `llvm_ir` and, for a GPU, `ptx`, `registers`, `spills` and `shared_bytes`."""
 
-    def __init__(self, function: ir.Function, target: Target) -> None:
+    def __init__(self, function: ir.Function, target: Target, ahead: Future[Any] | None = None) -> None:
         self.name, self.target, self.options = function.name, target, function.options
         self.parameters = tuple(function.parameters)
         self.ir = ir.print_function(function)
         self._launchers: dict[int | None, launchers.Launchers] = {}
+        self._forges_pointers = forges_pointers(function)
         ops = list(function.body.walk())
-        # Generated code quotes source locations, so they belong in the key.
-        key = (self.ir, [op.location for op in ops])
+        key = _key_of(function, self.ir)
         if target.kind == "cpu":
             self._code = _generate_host_code(function, key)
             return
         inline_assembly = [op.location for op in ops if op.opcode == "inline_asm"]
-        self._code = _generate_ptx(function, key, target.arch)
+        self._code = _generate_ptx(function, key, target.arch, ahead)
         if self.shared_bytes > target.shared_bytes:
             raise ResourceError(
                 f"{self.name} needs {self.shared_bytes} bytes of shared memory, and {target} has {target.shared_bytes}",
@@ -91,7 +93,7 @@ class CompiledKernel:
         if gpu_index is not None:
             return launchers.cuda_launcher(self._code, self._cubin.result().image, self.parameters, gpu_index)
         if self.target.kind == "emulator":
-            return launchers.emulator_launcher(self._code, self.parameters)
+            return launchers.emulator_launcher(self._code, self.parameters, self._forges_pointers)
         return launchers.cpu_launcher(self._code, self.parameters)
 
     @property
@@ -121,10 +123,29 @@ def _generate_host_code(function: ir.Function, key: object) -> Any:
     return cache.cached("cpu", (key, cpu.host_key(), torch.__version__), lambda: cpu.compile_function(function))
 
 
-def _generate_ptx(function: ir.Function, key: object, arch: int) -> Any:
+def _key_of(function: ir.Function, text: str) -> object:
+    """Generated code quotes source locations, so they belong in the key."""
+    return text, [op.location for op in function.body.walk()]
+
+
+def _ptx_key(key: object, arch: int) -> tuple[object, Path | None]:
     from torch_tiles.codegen import nvptx
 
     path = nvptx.libdevice_path()
     status = path.stat() if path and path.is_file() else None  # only a kernel that calls it needs it
-    libdevice = status and (str(path), status.st_size, status.st_mtime_ns)
-    return cache.cached("ptx", (key, arch, libdevice), lambda: nvptx.compile_function(function, arch))
+    return (key, arch, status and (str(path), status.st_size, status.st_mtime_ns)), path
+
+
+def generate_ahead(function: ir.Function, arch: int) -> Future[Any] | None:
+    """Start on a GPU kernel's PTX in another process, unless it is on disk."""
+    key, libdevice = _ptx_key(_key_of(function, ir.print_function(function)), arch)
+    return workers.generate_later(function, arch, libdevice) if cache.load("ptx", key) is None else None
+
+
+def _generate_ptx(function: ir.Function, key: object, arch: int, ahead: Future[Any] | None) -> Any:
+    from torch_tiles.codegen import nvptx
+
+    def generate() -> Any:
+        return (ahead and ahead.result()) or nvptx.compile_function(function, arch)
+
+    return cache.cached("ptx", _ptx_key(key, arch)[0], generate)

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, Options, Parameter, types
 from torch_tiles.language.function import DSLFunction
+from torch_tiles.runtime import workers
 from torch_tiles.runtime.aliasing import distinct_parameters, make_starter
 from torch_tiles.runtime.arguments import Formal, Reinterpreted, constant_key
 from torch_tiles.runtime.binder import MISSING, OPTION_DEFAULTS, Binder, Key, Prepared
@@ -68,6 +69,7 @@ class JITFunction(Launchable, DSLFunction):
     @never_traced
     def _binder(self) -> Binder:
         """Made on first use, since most DSL functions are only helpers."""
+        self._check_signature()
         return Binder(self.formals, self.defaults, self._prepare)
 
     def compile(self, /, *arguments: Any, target: str | Target | None = None, **keywords: Any) -> CompiledKernel:
@@ -83,6 +85,16 @@ class JITFunction(Launchable, DSLFunction):
 
     def specialize(self, arguments: Mapping[str, Any], options: Options, target: Target) -> CompiledKernel:
         """Compile from descriptions alone: a Parameter for each run-time argument and a value for each constant."""
+        trace, distinct = self._described(arguments, options)
+        return trace.kernel(distinct, target)
+
+    def start_specializing(self, arguments: Mapping[str, Any], options: Options, target: Target) -> None:
+        """Begin in the background on what `specialize` will return, where that saves time."""
+        if target.kind != "cpu" and workers.worker_count():
+            trace, distinct = self._described(arguments, options)
+            trace.start(distinct, target)
+
+    def _described(self, arguments: Mapping[str, Any], options: Options) -> tuple[Trace, frozenset[str]]:
         distinct = frozenset(
             value.name for value in arguments.values() if isinstance(value, Parameter) and value.distinct
         )
@@ -90,7 +102,7 @@ class JITFunction(Launchable, DSLFunction):
             name: dataclasses.replace(value, distinct=False) if isinstance(value, Parameter) else value
             for name, value in arguments.items()
         }
-        return self.trace(plain, options).kernel(distinct, target)
+        return self.trace(plain, options), distinct
 
     def trace(self, arguments: Mapping[str, Any], options: Options) -> Trace:
         key = (frozenset((name, constant_key(value)) for name, value in arguments.items()), options)
@@ -111,6 +123,7 @@ class JITFunction(Launchable, DSLFunction):
 
     def bind(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with defaults filled in."""
+        self._check_signature()
         self._check_count(len(arguments))
         positional = dict(zip(self.arg_names, arguments, strict=False))
         for name in keywords:
@@ -140,6 +153,11 @@ class JITFunction(Launchable, DSLFunction):
         kernel = trace.kernel(distinct_parameters(trace, values), Target.for_device(device))
         self._binder.prepared[key] = Prepared(trace.is_stale, start, self._binder.shortcut(key, values, trace, kernel))
         return self._binder.prepared[key]
+
+    def _check_signature(self) -> None:
+        for parameter in self.signature.parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise LaunchError(f"{self.name}: a launched kernel cannot take {parameter}; name each argument")
 
     def _check_count(self, given: int) -> None:
         if given > len(self.arg_names):
@@ -178,6 +196,8 @@ def jit(
     do_not_specialize_on_alignment: Iterable[str | int] = (),
     debug: bool | None = None,
     noinline: bool | None = None,
+    repr: Callable[..., str] | None = None,
+    launch_metadata: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
@@ -186,12 +206,15 @@ def jit(
     do_not_specialize_on_alignment: Iterable[str | int] = (),
     debug: bool | None = None,
     noinline: bool | None = None,
+    repr: Callable[..., str] | None = None,
+    launch_metadata: Callable[..., Any] | None = None,
 ) -> Any:
     """Make a function of the tile language launchable.
 
     A kernel is compiled anew when an integer argument becomes or stops being 1 or a multiple of 16, and when a tensor
     becomes or stops being aligned to 16 bytes. The two lists, of names or positions, turn that off.
-    `debug` and `noinline`, from Triton, change nothing: asserts are always on, and helpers always inline.
+    The other keywords, from Triton, change nothing: asserts are always on, helpers always inline, and a kernel has its
+    function's name.
     """
 
     def decorate(fn: Callable[..., Any]) -> JITFunction:

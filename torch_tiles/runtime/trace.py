@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from torch_tiles import ir
@@ -12,7 +13,8 @@ from torch_tiles.ir.passes import optimize
 from torch_tiles.ir.provenance import accessed_parameters
 from torch_tiles.language.frontend import Built, build_ir
 from torch_tiles.language.function import DSLFunction
-from torch_tiles.runtime.compiled import CompiledKernel
+from torch_tiles.runtime.compiled import CompiledKernel, generate_ahead
+from torch_tiles.runtime.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 
 
@@ -28,26 +30,32 @@ class Trace:
             frozenset(self.parameters[i].name for i in accessed_parameters(built.function, effect))
             for effect in (ir.Effect.READ, ir.Effect.WRITE)
         )
-        self.forges_pointers = any(map(_forges_pointer, built.function.body.walk()))
+        self.forges_pointers = forges_pointers(built.function)
         self._unused: ir.Function | None = built.function  # code generation rewrites the IR, so each use needs its own
         self._kernels: dict[tuple[frozenset[str], Target], CompiledKernel] = {}
+        self._started: dict[tuple[frozenset[str], Target], tuple[ir.Function, Future[Any] | None]] = {}
         self._lock = threading.Lock()
 
     def kernel(self, distinct: frozenset[str], target: Target) -> CompiledKernel:
         with self._lock:
             if (distinct, target) not in self._kernels:
-                function, self._unused = self._unused or self._build().function, None
-                function.parameters = [dataclasses.replace(p, distinct=p.name in distinct) for p in self.parameters]
-                self._kernels[distinct, target] = CompiledKernel(function, target)
+                function, ahead = self._started.pop((distinct, target), None) or (self._function(distinct), None)
+                self._kernels[distinct, target] = CompiledKernel(function, target, ahead)
             return self._kernels[distinct, target]
+
+    def start(self, distinct: frozenset[str], target: Target) -> None:
+        """Have a worker process begin on what `kernel` will need for a GPU."""
+        with self._lock:
+            if (distinct, target) not in self._kernels and (distinct, target) not in self._started:
+                function = self._function(distinct)
+                self._started[distinct, target] = function, generate_ahead(function, target.arch)
+
+    def _function(self, distinct: frozenset[str]) -> ir.Function:
+        function, self._unused = self._unused or self._build().function, None
+        function.parameters = [dataclasses.replace(p, distinct=p.name in distinct) for p in self.parameters]
+        return function
 
     def _build(self) -> Built:
         built = build_ir(*self._inputs)
         optimize(built.function)
         return built
-
-
-def _forges_pointer(op: ir.Op) -> bool:
-    """Whether the op makes a pointer from a number, which could then point anywhere."""
-    makes_pointer = not op.regions and any(result.element.is_ptr() for result in op.results)
-    return makes_pointer and not any(operand.element.is_ptr() for operand in op.operands)
