@@ -4,7 +4,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiles import language, testing
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError
-from torch_tiles.runtime import Config, autotune, cdiv, emulate, heuristics, jit, next_power_of_2, reinterpret
+from torch_tiles.language.missing import no_attribute as _no_attribute
+from torch_tiles.runtime import (
+    Config,
+    JITFunction,
+    autotune,
+    cdiv,
+    emulate,
+    heuristics,
+    jit,
+    next_power_of_2,
+    reinterpret,
+)
 
 if TYPE_CHECKING:
     from torch_tiles.fx_lowering.explain import explain
@@ -12,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CompilationError",
     "Config",
+    "JITFunction",
     "KernelFault",
     "LaunchError",
     "autotune",
@@ -32,4 +44,4 @@ def __getattr__(name: str) -> Any:
         from torch_tiles.fx_lowering.explain import explain
 
         return explain
-    raise AttributeError(f"module 'torch_tiles' has no attribute {name!r}")
+    raise _no_attribute(__name__, name)

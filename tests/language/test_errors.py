@@ -1,6 +1,7 @@
 """Each wrong kernel, what its error says, and what it underlines (the text between « and »)."""
 
 import linecache
+import operator
 import re
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.language.harness import define, make_kernel, translate
+from torch_tiles.language.context import MAX_NESTING
 from torch_tiles.language.missing import MISSING_NAMES
 
 PRELUDE = [
@@ -164,6 +166,10 @@ CONTROL_FLOW = {
     "for _ in tl.static_range(4096):\n    x += «tl.rand(0, i)»": "more than the limit of 100000 statements",
 }
 SYNTAX = {
+    "y = «p.stride»(0)": "pointer<fp32> has no attribute 'stride'",
+    "y = «p.shape[0]»": "a single pointer has no dimensions",
+    "y = «i.histogram»(4)": "tl.histogram is a Triton name",
+    "«tl.extra.cuda.gdc_wait»()": "tl.extra.cuda.gdc_wait is a Triton name",
     "for _ in range(n):\n    «break»": "`break` is not supported in a kernel",
     "for _ in range(n):\n    «continue»": "`continue` is not supported",
     "«while n > 0:»\n    pass\nelse:\n    pass": "a loop's `else` is not supported",
@@ -274,6 +280,22 @@ def test_too_much_shared_memory_is_reported_at_the_op_that_needs_it():
     assert caught.value.location.line == 4 and caught.value.hint
 
 
-def test_a_missing_name_says_so_on_the_host_too():
+@pytest.mark.parametrize("name", ["language.dot_scaled", "set_allocator", "testing.Benchmark", "runtime.driver.active"])
+def test_a_missing_name_says_so_on_the_host_too(name):
     with pytest.raises(AttributeError, match="Triton name that torch_tiles does not have"):
-        tl.dot_scaled  # noqa: B018
+        operator.attrgetter(name)(tt)
+
+
+def test_early_returns_may_nest_up_to_the_limit(device):
+    @tt.jit
+    def count(out, n, LIMIT: tl.constexpr):
+        for i in tl.static_range(LIMIT):
+            if i >= n:
+                return
+            tl.store(out + i, 1)
+
+    out = torch.zeros(MAX_NESTING, device=device)
+    count[(1,)](out, 70, MAX_NESTING - 1)
+    assert out.tolist() == [1] * 70 + [0] * (MAX_NESTING - 70)
+    with pytest.raises(tt.CompilationError, match=f"(?s)nest deeper than the limit of {MAX_NESTING}.*i >= n"):
+        count[(1,)](out, 70, 1000)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import torch_tiles.language as tl
 from tests.language.harness import define
-from torch_tiles.language.context import MAX_STEPS
+from torch_tiles.language.context import MAX_NESTING, MAX_STEPS
 from torch_tiles.language.frontend.calls import MAX_CALL_DEPTH
 from torch_tiles.language.frontend.expressions import MAX_UNROLLED_ITERATIONS
 from torch_tiles.language.missing import MISSING_NAMES
@@ -16,7 +16,7 @@ def test_the_reference_lists_every_name_present_or_missing():
 
 
 def test_the_reference_states_the_limits():
-    for limit in (tl.TRITON_MAX_TENSOR_NUMEL, MAX_UNROLLED_ITERATIONS, MAX_STEPS, MAX_CALL_DEPTH):
+    for limit in (tl.TRITON_MAX_TENSOR_NUMEL, MAX_UNROLLED_ITERATIONS, MAX_STEPS, MAX_CALL_DEPTH, MAX_NESTING):
         assert f"| {limit:,} |" in REFERENCE
 
 

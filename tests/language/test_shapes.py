@@ -107,3 +107,13 @@ def test_sort(device, shape, dtype):
         "x.sort(dim=0)": x.sort(0).values,
     }
     check(device, {"x": x}, expected)
+
+
+def test_item_gives_the_scalar_in_a_tile_of_one_element(device):
+    @tt.jit
+    def total(x):
+        tl.store(x, tl.sum(tl.load(x + tl.arange(0, 4)), 0, keep_dims=True).item())
+
+    x = torch.ones(4, device=device)
+    total[(1,)](x)
+    assert x.tolist() == [4, 1, 1, 1]

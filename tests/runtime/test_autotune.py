@@ -1,3 +1,4 @@
+import runpy
 import time
 
 import pytest
@@ -119,7 +120,10 @@ def test_an_untuned_kernel_can_be_captured_in_a_cuda_graph(gpu):
 
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="'size', which is no parameter of increment"):
+        tt.autotune(CONFIGS, key=[], reset_to_zero=["size"])(increment)
+    with pytest.warns(UserWarning, match="'size', which is no parameter of increment") as warned:
         tt.autotune(CONFIGS, key=["size"])(increment)
+    assert warned[0].filename == __file__
     with pytest.raises(TypeError, match="goes above"):
         tuned(increment.fn)
     with pytest.raises(tt.LaunchError, match="'BLOCK' is set by autotune"):
@@ -150,3 +154,12 @@ def test_a_users_own_timer_decides():
     kernel = tuned(do_bench=lambda call, quantiles: [times.pop(0)] * len(quantiles))
     kernel[blocks](torch.zeros(8), 8)
     assert kernel.best_config is CONFIGS[2]
+
+
+def test_a_kernel_is_tuned_after_its_file_has_gone(tmp_path):
+    path = tmp_path / "cell.py"
+    path.write_text("def fill(x, BLOCK: tl.constexpr):\n    tl.store(x + tl.arange(0, 4), 1.0)\n")
+    kernel, x = tt.autotune(CONFIGS, key=[])(tt.jit(runpy.run_path(str(path), {"tl": tl})["fill"])), torch.zeros(4)
+    path.unlink()
+    kernel[(1,)](x)
+    assert x.eq(1).all()

@@ -264,6 +264,4 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in _missing.MISSING_NAMES:
-            raise AttributeError(f"{_missing.describe_missing(name)}: {_missing.MISSING_NAMES[name]}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _missing.no_attribute(__name__, name)

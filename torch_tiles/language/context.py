@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,18 +11,35 @@ from torch_tiles.errors import CompilationError
 from torch_tiles.ir import Block, Builder, Op, Value
 
 MAX_STEPS = 100_000
+MAX_NESTING = 128  # the passes recurse into regions, on Python's stack
 
 
 class KernelBuilder(Builder):
     # Calls any function as the kernel's own source would, inlining it if it is written in the language.
     call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
     _steps = 0
+    nesting = 0
 
     def count_step(self) -> None:
         self._steps += 1
         if self._steps > MAX_STEPS:
             message = f"the kernel unrolls and inlines to more than the limit of {MAX_STEPS} statements and operations"
             raise CompilationError(message, hint="use range in place of tl.static_range")
+
+    def nest(self) -> None:
+        self.nesting += 1
+        if self.nesting > MAX_NESTING:
+            message = f"run-time branches and loops nest deeper than the limit of {MAX_NESTING}"
+            hint = "what follows an early `return` nests inside it: put an unrolled loop's body under an `if` instead"
+            raise CompilationError(message, hint=hint)
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        outer = self.nesting
+        self.nest()
+        with super().inside(block):
+            yield block
+        self.nesting = outer
 
     def op(self, opcode: str, *operands: Value, regions: Sequence[Block] = (), **attributes: Any) -> Op:
         self.count_step()

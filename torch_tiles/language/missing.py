@@ -21,10 +21,38 @@ MISSING_NAMES = {
     "mul": "use the operator *",
     "const": "drop the annotation; which arguments a kernel writes is inferred",
     "core": "take the name from tl itself",
+    "condition": "write the condition itself",
+    "target_info": "ask PyTorch on the host, and pass the answer as a tl.constexpr",
+    "tuple": "use Python's tuple",
     "float8e4b8": _AMD_FLOAT8,
     "float8e5b16": _AMD_FLOAT8,
 }
+_LAUNCH_ORDER = "remove the call; a kernel starts after the one before it has ended"
+_BY_MODULE = {
+    "torch_tiles": {
+        "set_allocator": _DESCRIPTORS,
+        "tools": _DESCRIPTORS,
+        "constexpr_function": "use @tt.jit, and annotate its locals with tl.constexpr",
+        "compile": "call kernel.compile(*arguments, target=...)",
+        "OutOfResources": "catch tt.CompilationError",
+    },
+    "torch_tiles.testing": dict.fromkeys(
+        ["perf_report", "Benchmark", "do_bench_cudagraph"], "time each case with tt.testing.do_bench"
+    ),
+    "torch_tiles.runtime.driver": {"active": "ask torch.cuda about the device"},
+    "torch_tiles.language": MISSING_NAMES,
+    "torch_tiles.language.extra.cuda": {"gdc_wait": _LAUNCH_ORDER, "gdc_launch_dependents": _LAUNCH_ORDER},
+}
 
 
-def describe_missing(name: str) -> str:
-    return f"tl.{name} is a Triton name that torch_tiles does not have"
+def explain_missing(module: str, name: str) -> tuple[str, str] | None:
+    """A message and a hint, if Triton's counterpart of the module has this name."""
+    if (hint := _BY_MODULE.get(module, {}).get(name)) is None:
+        return None
+    prefix = module.replace("torch_tiles.language", "tl").replace("torch_tiles", "tt")
+    return f"{prefix}.{name} is a Triton name that torch_tiles does not have", hint
+
+
+def no_attribute(module: str, name: str) -> AttributeError:
+    """What a module's `__getattr__` raises."""
+    return AttributeError(": ".join(explain_missing(module, name) or [f"module {module!r} has no attribute {name!r}"]))

@@ -94,20 +94,28 @@ def expand_dims(input: Operand, axis: Static) -> tensor:
 
 @method
 def subscript(input: tensor, index: Static) -> tensor:
-    items = index if isinstance(index, tuple) else (index,)
-    if not all(item is None or item is ... or _is_whole(item) for item in items):
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(part is None or part is ... or _is_whole(part) for part in parts):
         hint = "pick elements with tl.gather, tl.split or a masked tl.sum, or load them from memory"
+        if input.dtype.is_ptr() and not input.shape:
+            hint = "read memory with tl.load(pointer + offsets)"
         raise CompilationError("a tile can only be indexed with `:`, `...` and None", hint=hint)
-    unnamed = len(input.shape) - sum(map(_is_whole, items))
+    unnamed = len(input.shape) - sum(map(_is_whole, parts))
     # As in Triton, a scalar takes x[:, None] and becomes a tile of one element.
-    if (unnamed < 0 and input.shape) or items.count(...) > 1:
+    if (unnamed < 0 and input.shape) or parts.count(...) > 1:
         raise CompilationError(f"too many indices for {input!r}", hint="write one `:` for each dimension")
     place = 0
-    for item in items:
-        if item is None:
+    for part in parts:
+        if part is None:
             input = emit("expand_dims", input, axis=min(place, len(input.shape)))
-        place += max(unnamed, 0) if item is ... else 1
+        place += max(unnamed, 0) if part is ... else 1
     return input
+
+
+@method
+def item(input: tensor) -> tensor:
+    """The scalar in a tile of one element."""
+    return reshape(input, ())
 
 
 def _is_whole(item: object) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
+import ast
 import sys
 import time
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,10 @@ class Autotuner(Launchable):
         super().__init__(self.base.name)
         for name in (*self.key, *self.reset_to_zero, *self.restore_value):
             if name not in self.base.arg_names:
-                raise ValueError(f"autotune names {name!r}, which is no parameter of {self.base.name}")
+                problem = f"autotune names {name!r}, which is no parameter of {self.base.name}"
+                if name in (*self.reset_to_zero, *self.restore_value):
+                    raise ValueError(problem)
+                warnings.warn(problem, stacklevel=4)  # Triton ignores such a key, so ported kernels have them
         if unknown := set(self.prune_configs_by).difference(_PRUNING_KEYS):
             raise ValueError(f"prune_configs_by takes {', '.join(_PRUNING_KEYS)}, not {', '.join(unknown)}")
         self.cache: dict[Hashable, Config] = {}
@@ -108,7 +112,7 @@ class Autotuner(Launchable):
             return self.cache.setdefault(key, next(self._fitting(configs, values, target)))
         hardware = torch.cuda.get_device_name(device) if target.kind == "cuda" else target
         settings = [str(config) for config in configs]
-        disk_key = (inspect.getsource(self.base.fn), settings, key, hardware)
+        disk_key = (ast.dump(self.base.definition()), settings, key, hardware)
         if (index := cache.load("autotune", disk_key)) is None:
             if target.kind == "cuda" and torch.cuda.is_current_stream_capturing():
                 return next(self._fitting(configs, values, target))  # nothing can be timed during a capture

@@ -63,7 +63,7 @@ _PYTHON_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 class Calls:
     def __init__(self, kernel: KernelBuilder, dependencies: Dependencies) -> None:
         self.kernel, self.dependencies = kernel, dependencies
-        self.stack: list[tuple[DSLFunction, Scope]] = []
+        self.stack: list[tuple[DSLFunction, str]] = []  # each with its arguments' types and constants
 
     def call(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(callee, DSLFunction):
@@ -99,20 +99,20 @@ class Calls:
         return {name: v if name in given else self.dependencies.adopt(v) for name, v in bound.arguments.items()}
 
     def inline(self, function: DSLFunction, arguments: Scope) -> Any:
-        self._refuse_endless_recursion(function, arguments)
+        frame = function, describe(tuple(arguments.values()))
+        self._refuse_endless_recursion(frame)
         self.dependencies.read_function(function)
-        self.stack.append((function, arguments))
+        self.stack.append(frame)
         call_site = self.kernel.location
         result = Translator(function, arguments, self.kernel, self.dependencies).run()
         self.kernel.location = call_site
         self.stack.pop()
         return result
 
-    def _refuse_endless_recursion(self, function: DSLFunction, arguments: Scope) -> None:
+    def _refuse_endless_recursion(self, frame: tuple[DSLFunction, str]) -> None:
         """Recursion can end only if a compile-time argument or a type changes on the way."""
         hint = "helpers are inlined: write a loop, or end the recursion on a tl.constexpr argument"
-        for caller, earlier in self.stack:
-            if caller is function and describe(tuple(earlier.values())) == describe(tuple(arguments.values())):
-                raise CompilationError(f"{function.name} calls itself, and this recursion never ends", hint=hint)
+        if frame in self.stack:
+            raise CompilationError(f"{frame[0].name} calls itself, and this recursion never ends", hint=hint)
         if len(self.stack) >= MAX_CALL_DEPTH:
             raise CompilationError(f"calls or recursion nest deeper than the limit of {MAX_CALL_DEPTH}", hint=hint)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import DType, PointerType, TileType
 from torch_tiles.language.block_pointer import BlockPointer
@@ -93,6 +95,8 @@ class Dependencies:
             return self.adopt(value.value)
         if isinstance(value, _IMMUTABLE) and not isinstance(value, tuple):
             return value
+        if isinstance(value, np.bool_):
+            return bool(value)
         if isinstance(value, numbers.Real):  # such as NumPy's scalars
             return int(value) if isinstance(value, numbers.Integral) else float(value)
         if hasattr(type(value), "__array__") and hasattr(type(value), "__setitem__"):

@@ -21,7 +21,7 @@ from torch_tiles.language.frontend.branches import RESULT, RETURNED, Branch, Sid
 from torch_tiles.language.frontend.dependencies import UNDEFINED, Dependencies
 from torch_tiles.language.frontend.variables import Scope, Unavailable, leaves_of
 from torch_tiles.language.function import DSLFunction
-from torch_tiles.language.missing import MISSING_NAMES, describe_missing
+from torch_tiles.language.missing import explain_missing
 from torch_tiles.language.shapes import reshape
 from torch_tiles.language.tile import tensor
 
@@ -57,6 +57,8 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Not: lambda value: ~convert(value, int1) if isinstance(value, tensor) else not value,
 }
 
+_HOST_TENSOR_ATTRIBUTES = ("stride", "size", "dim", "ndim", "device", "data_ptr")
+_PASS_SIZES = "a tensor argument is only a pointer: pass its sizes and strides as arguments of their own"
 _USE_HELPER = "move it to a @tt.jit function outside the kernel"
 _UNSUPPORTED: dict[type, tuple[str, str]] = {
     ast.Break: ("`break`", "use a `while` loop whose condition includes a flag"),
@@ -161,10 +163,13 @@ class Evaluator:
             return self._absent_attribute(node, owner)
 
     def _absent_attribute(self, node: ast.Attribute, owner: Any) -> Any:
-        if isinstance(owner, ModuleType):
-            if owner.__name__ == "torch_tiles.language" and node.attr in MISSING_NAMES:
-                raise self.error(node, describe_missing(node.attr), MISSING_NAMES[node.attr])
-        elif node.attr == "value" and not isinstance(owner, tensor):  # of a constexpr, which is unwrapped already
+        if isinstance(owner, ModuleType | tensor):
+            module = owner.__name__ if isinstance(owner, ModuleType) else "torch_tiles.language"
+            if missing := explain_missing(module, node.attr):
+                raise self.error(node, *missing)
+            if isinstance(owner, tensor) and owner.dtype.is_ptr() and node.attr in _HOST_TENSOR_ATTRIBUTES:
+                raise self.error(node, f"{owner!r} has no attribute {node.attr!r}", _PASS_SIZES)
+        elif node.attr == "value":  # of a constexpr, which is unwrapped already
             return owner
         elif isinstance(owner, int | float):
             if node.attr in ("to", "cast"):
@@ -254,6 +259,9 @@ class Evaluator:
     def _subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.evaluate(node.value), self.evaluate(node.slice)
         self.kernel.location = self.locate(node)
+        asks_for_size = isinstance(node.value, ast.Attribute) and node.value.attr == "shape" and type(index) is int
+        if asks_for_size and owner == ():
+            raise self.error(node, "a scalar or a single pointer has no dimensions", _PASS_SIZES)
         return self.dependencies.adopt(owner[index])
 
     def _slice(self, node: ast.Slice) -> slice:

@@ -115,6 +115,7 @@ class Translator(Evaluator):
     def _continue_after(self, branch: Branch) -> None:
         live = [side for side in branch.sides if not side.has_returned]
         if len(live) == 1:
+            self.kernel.nest()
             self.early_returns.append(_EarlyReturn(branch, live[0], self.kernel.block))
             self.kernel.block, self.scope = live[0].block, live[0].scope
         else:
@@ -123,6 +124,7 @@ class Translator(Evaluator):
     def _join_early_returns(self, depth: int) -> None:
         while len(self.early_returns) > depth:
             pending = self.early_returns.pop()
+            self.kernel.nesting -= 1
             pending.live.scope, self.kernel.block = self.scope, pending.outer
             self.scope = pending.branch.join()
 

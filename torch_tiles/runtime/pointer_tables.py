@@ -1,0 +1,52 @@
+"""Kernels that make pointers from numbers, as a grouped matrix product does from a tensor of `data_ptr()` values."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_tiles import ir
+
+
+def forges_pointers(function: ir.Function) -> bool:
+    """Whether it makes a pointer from a number, which could then point anywhere."""
+    return any(
+        any(result.element.is_ptr() for result in op.results) and not any(o.element.is_ptr() for o in op.operands)
+        for op in function.body.walk()
+        if not op.regions
+    )
+
+
+def listed_storages(arguments: Iterable[tuple[ir.Parameter, Any]]) -> Iterator[tuple[str, torch.UntypedStorage]]:
+    """The storages of live CPU tensors that 64-bit integers among the arguments point into, each with a name."""
+    storages = _live_storages()
+    for parameter, value in arguments:
+        element = parameter.type.element_ty if isinstance(parameter.type, ir.PointerType) else parameter.type
+        if element not in (ir.types.int64, ir.types.uint64):
+            continue
+        numbers = _words(value.untyped_storage()) if parameter.type.is_ptr() else np.array([value % 2**64], np.uint64)
+        for start, storage in storages.items():
+            if (inside := np.flatnonzero(numbers - np.uint64(start) < storage.nbytes())).size:
+                yield f"*{parameter.name}[{inside[0]}]" if parameter.type.is_ptr() else f"*{parameter.name}", storage
+
+
+def _words(storage: torch.UntypedStorage) -> np.ndarray:
+    # Tensor.numpy() would mark the storage as one that can never be resized.
+    return np.frombuffer(ctypes.string_at(storage.data_ptr(), storage.nbytes() // 8 * 8), np.uint64)
+
+
+def _live_storages() -> dict[int, torch.UntypedStorage]:
+    """Nothing maps an address back to its tensor, so this asks the garbage collector for all of them."""
+    found = {}
+    for each in gc.get_objects():
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cpu:
+            try:
+                found[each.untyped_storage().data_ptr()] = each.untyped_storage()
+            except RuntimeError:  # sparse tensors and the like have no storage
+                continue
+    return found
