@@ -76,6 +76,22 @@ def test_a_tile_of_atomics_hands_data_from_one_program_to_another(ptx_device):
     assert torch.equal(out.cpu(), torch.arange(1024.0).flip(0))
 
 
+def test_one_element_of_a_vector_can_be_acquired_alone(ptx_device):
+    @tt.jit
+    def hand_over(data, flags, out):
+        if tl.program_id(0) == 0:
+            tl.store(data, 5.0)
+            tl.atomic_add(flags + tl.arange(0, 1024), 1.0, sem="release")
+        else:
+            while tl.atomic_add(flags + 3, 0.0, sem="acquire") == 0:
+                pass
+            tl.store(out, tl.load(data))
+
+    data, flags, out = (torch.zeros(1024, device=ptx_device) for _ in range(3))
+    hand_over[(2,)](data, flags, out)
+    assert out[0] == 5
+
+
 def test_a_release_waits_for_the_adds_of_the_programs_other_threads():
     @tt.jit
     def count_when_done(total, counter):

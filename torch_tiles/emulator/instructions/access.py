@@ -78,7 +78,11 @@ def synchronize(batch: Batch, form: Form, access: Access, place: Place, writes: 
         elif group:
             keys = keys + (place.threads // group + 1 << 47)
         observes = reads and form.opcode != "red"
-        ordering.log.append(Signal(ordering.now, place.threads, keys, observes, writes, acquires, releases))
+        # Each element of a vector is an atomic of its own, which a narrower one may meet.
+        parts = np.arange(0, access.width, 2 if form.types[-1].endswith("x2") else TYPES[form.types[-1]].itemsize)
+        keys = (keys[:, None] + (parts if isinstance(region, Storage) else -parts)).ravel()
+        threads, writes = (np.repeat(each, parts.size) for each in (place.threads, writes))
+        ordering.log.append(Signal(ordering.now, threads, keys, observes, writes, acquires, releases))
     try:
         region.shadow.atomic(place.offsets, access.width, place.threads, reads, changes)
     except Conflict as conflict:
