@@ -1,5 +1,6 @@
 import copy
 import math
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -263,3 +264,47 @@ def test_programs_may_choose_between_arguments(device):
     a, b = torch.zeros(64, device=device), torch.zeros(64, device=device)
     either[(2,)](a, b, 2.0, 3.0)
     assert a.eq(2).all() and b.eq(3).all()
+
+
+def test_numpy_booleans_are_booleans():
+    flag = np.True_
+
+    @tt.jit
+    def count(out, argument, CONSTANT: tl.constexpr):
+        tl.store(out, tl.where(argument, 1, 0) + 2 * CONSTANT + 4 * flag)
+
+    out = torch.zeros(1)
+    count[(1,)](out, np.True_, np.True_)
+    assert out.item() == 7
+
+
+def test_tritons_other_keywords_for_jit_are_accepted():
+    out = torch.zeros(1)
+    tt.jit(repr=str, launch_metadata=dict, debug=True, noinline=True)(put.fn)[(1,)](out, 3)
+    assert out.item() == 3
+
+
+def test_a_launch_like_the_one_before_sees_each_kind_of_change(monkeypatch):
+    settings, table, scale = types.SimpleNamespace(shift=0), [0], 1
+
+    @tt.jit
+    def plain(out):
+        tl.store(out, max(OFFSET * scale + settings.shift, 0))
+
+    @tt.jit
+    def listed(out):
+        tl.store(out, table[0])
+
+    def result(kernel):
+        kernel[(1,)](out := torch.zeros(1))
+        return out.item()
+
+    assert [result(plain), result(plain), result(listed), result(listed)] == [1, 1, 0, 0]
+    monkeypatch.setitem(globals(), "OFFSET", 2)
+    assert [result(plain), result(plain)] == [2, 2]
+    scale = 3
+    assert [result(plain), result(plain)] == [6, 6]
+    settings.shift, table[0] = 1, 5
+    assert [result(plain), result(plain), result(listed)] == [7, 7, 5]
+    monkeypatch.setitem(globals(), "max", tl.minimum)
+    assert result(plain) == 0

@@ -120,3 +120,13 @@ def test_too_much_shared_memory():
 
     with pytest.raises(ResourceError, match="bytes of shared memory, and sm_90 has 4"):
         total.compile(torch.zeros(1024), target=dataclasses.replace(Target.parse("sm_90"), shared_bytes=4))
+
+
+def test_a_launched_kernel_names_all_its_arguments():
+    @tt.jit
+    def variadic(out, *rest):
+        tl.store(out, rest[0])
+
+    for start in (lambda *arguments: variadic[(1,)](*arguments), variadic.compile):
+        with pytest.raises(tt.LaunchError, match=r"cannot take \*rest"):
+            start(torch.zeros(1), 2)

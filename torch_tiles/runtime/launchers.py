@@ -12,6 +12,7 @@ import torch
 from torch_tiles.ir import ElementType, Parameter, types
 from torch_tiles.runtime import driver
 from torch_tiles.runtime.launch_stub import PACKET_HEADER, launch_stub
+from torch_tiles.runtime.pointer_tables import listed_storages
 from torch_tiles.runtime.source import define
 from torch_tiles.runtime.target import emulation
 from torch_tiles.torch_internals import launching
@@ -84,7 +85,7 @@ def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter]) -> Launcher
     return _define_launch(parameters, statement, packed=False, run=kernel.load(), threads=torch.get_num_threads)
 
 
-def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter]) -> Launchers:
+def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter], forges_pointers: bool) -> Launchers:
     from torch_tiles import emulator
 
     program = emulator.Program(kernel.ptx)
@@ -101,6 +102,8 @@ def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter]) -> Lau
             return
         pairs = list(zip(parameters, arguments, strict=True))
         storages = [(parameter.name, value.untyped_storage()) for parameter, value in pairs if parameter.type.is_ptr()]
+        if forges_pointers:
+            storages += listed_storages(pairs)
         current = emulation.current
         program.launch(
             (x * kernel.num_ctas, y, z),
