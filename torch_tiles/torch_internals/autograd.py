@@ -41,13 +41,17 @@ def aot_compile(
     cache: caching.GraphCache | None = None,
 ) -> tuple[Callable[..., Any], list[Any]]:
     """The function that AOTAutograd makes of `graph`, and what has been compiled or loaded for it so far."""
-    from torch._dynamo.utils import flatten_graph_inputs
+    from torch._dynamo.utils import counters, flatten_graph_inputs
     from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 
     compiled: list[Any] = []
     roles = _Roles(graph)
     takes_lists = any(isinstance(value, list | tuple | dict) for value in example_inputs)  # under compiled autograd
-    if takes_lists or not caching.is_cacheable(graph, example_inputs):
+    # DistributedDataParallel first calls each piece of a graph on fake tensors, if this count shows that AOTAutograd
+    # made it. An entry of the cache would run kernels on them.
+    counters["aot_autograd"]["total"] += 1
+    is_piece = getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False)
+    if takes_lists or is_piece or not caching.is_cacheable(graph, example_inputs):
         cache = None
 
     def compiler_for(kind: Kind) -> Any:
