@@ -7,9 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_tiles as tt
-from torch_tiles.fx_lowering import module
 from torch_tiles.fx_lowering.backend import compile_graph
-from torch_tiles.fx_lowering.lowering import lower_graph
+from torch_tiles.fx_lowering.module import CompiledGraph
 
 TOLERANCES = {  # (rtol, atol); every other dtype must match exactly
     torch.float64: (1e-10, 1e-12),
@@ -27,14 +26,14 @@ def compiled(function, **keywords):
 
 @contextlib.contextmanager
 def programs_of():
-    """Collects the program of each graph that is compiled."""
-    programs = []
+    """Collects the program of each graph that is compiled, or loaded from the cache."""
+    programs, start = [], CompiledGraph._start
 
-    def lower(*args):
-        programs.append(lower_graph(*args))
-        return programs[-1]
+    def recording(graph, program, *rest):
+        programs.append(program)
+        start(graph, program, *rest)
 
-    with mock.patch.object(module, "lower_graph", lower):
+    with mock.patch.object(CompiledGraph, "_start", recording):
         yield programs
 
 

@@ -50,8 +50,8 @@ class _Counted(Exception):
 
 
 class Sample:
-    def __init__(self, op, sample, gradients):
-        self.op, self.gradients, self.summary = op, gradients, " ".join(sample.summary().split())[:300]
+    def __init__(self, op, sample, dynamic):
+        self.op, self.dynamic, self.summary = op, dynamic, " ".join(sample.summary().split())[:300]
         self.leaves, self.spec = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
@@ -132,7 +132,7 @@ def _observe(samples, function, widened=False):
     ]
 
 
-def _samples(op, variant, device, limit):
+def _samples(op, variant, device, limit, dynamic):
     dtype, gradients = VARIANTS[variant], variant == "gradients"
     supported = op.supported_backward_dtypes(device) if gradients else op.supported_dtypes(device)
     if dtype not in supported or (gradients and not op.supports_autograd):
@@ -141,7 +141,7 @@ def _samples(op, variant, device, limit):
     found = list(op.sample_inputs(device, dtype, requires_grad=gradients))
     for each in random.Random(f"{op.full_name} {variant}").sample(found, min(len(found), limit or len(found))):
         with contextlib.suppress(Exception):
-            sample = Sample(op, each, gradients)
+            sample = Sample(op, each, dynamic)
             sample.expected = sample.observe(sample)
             yield sample
 
@@ -152,7 +152,9 @@ def _together(samples, compiler, eager_random):
         return [sample(*(next(given) for _ in sample.tensors)) for sample in samples]
 
     partition = min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
-    function = aot_function(every_sample, compiler, None, partition, decompositions(eager_random), 0, True)
+    function = aot_function(
+        every_sample, compiler, None, partition, decompositions(eager_random), 0, True, dynamic=samples[0].dynamic
+    )
     return _observe(samples, function)
 
 
@@ -199,7 +201,7 @@ def _alone(sample, outcome, run):
     def result(backend):
         torch._dynamo.reset()
         with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
-            return sample.observe(torch.compile(sample.__call__, backend=backend, dynamic=False))
+            return sample.observe(torch.compile(sample.__call__, backend=backend, dynamic=sample.dynamic))
 
     try:
         problem, kind = run and sample.difference(result(ours)), outcome.wrong
@@ -215,11 +217,11 @@ def _alone(sample, outcome, run):
     outcome.excused += 1
 
 
-def run_op(name, variant, device="cpu", limit=None, run=True):
+def run_op(name, variant, device="cpu", limit=None, run=True, dynamic=False):
     """Without `run`, the graphs are only lowered, to learn which ATen calls remain."""
     outcome = Outcome()
     with warnings.catch_warnings(action="ignore"):
-        samples = list(_samples(OPS[name], variant, device, limit))
+        samples = list(_samples(OPS[name], variant, device, limit, dynamic))
         for start in range(0, len(samples), _SAMPLES_IN_A_GRAPH):
             doubtful = batch = samples[start : start + _SAMPLES_IN_A_GRAPH]
             try:
@@ -239,6 +241,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for the names of ops")
     parser.add_argument("--samples", type=int, help="the most samples of each op; all if not given")
     parser.add_argument("--target", choices=["cpu", "emulator", "cuda"], default="cpu")
+    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--count-only", action="store_true", help="lower the graphs, but compile and check nothing")
     parser.add_argument("--verbose", action="store_true", help="list each op with the ATen calls that remain")
     options = parser.parse_args()
@@ -247,7 +250,7 @@ def main():
         totals = Counter()
         for name in filter(re.compile(options.only).search, OPS):
             with tt.emulate() if options.target == "emulator" else contextlib.nullcontext():
-                outcome = run_op(name, variant, device, options.samples, not options.count_only)
+                outcome = run_op(name, variant, device, options.samples, not options.count_only, options.dynamic)
             ran = bool(outcome.passed or outcome.wrong or outcome.crashed)
             totals.update(ops=ran, lowered=ran and not outcome.aten_calls, passed=outcome.passed)
             totals.update(excused=outcome.excused, wrong=len(outcome.wrong), crashed=len(outcome.crashed))

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from tests.fx_lowering.harness import check, compiled, programs_of
 
 RANKS = 2
+WIDTH = 520  # a layer fills a bucket of gradients, so that DDP cuts the graph there
 
 
 def test_collectives_ddp_and_fsdp2(tmp_path, pytestconfig):
@@ -28,6 +29,13 @@ def test_collectives_ddp_and_fsdp2(tmp_path, pytestconfig):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+class Stack(nn.Sequential):
+    def forward(self, x):  # Dynamo starts no graph inside torch.nn
+        for layer in self:
+            x = layer(x)
+        return x
 
 
 def trained(model, batches):
@@ -49,21 +57,22 @@ def gather_then_change(x):
 def run_rank(rendezvous, rank):
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(12, 12), nn.LayerNorm(12), nn.GELU()) for _ in range(2)))
-    batches = torch.randn(3, RANKS, 5, 12)
+    model = Stack(*(Stack(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.GELU()) for _ in range(2)))
+    batches = torch.randn(3, RANKS, 5, WIDTH)
     want = trained(copy.deepcopy(model), batches)  # one process, with every rank's data
 
     check(gather_then_change, batches[0, rank])
 
     with programs_of() as programs:
-        replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=0.0005)
+        replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
         torch.testing.assert_close(trained(compiled(replicated, fullgraph=False), batches[:, rank]), want)
-    assert len(programs) >= 2
+    assert len(programs) >= 4  # forward and backward, for each bucket
 
     mesh = init_device_mesh("cpu", (RANKS,))
     with programs_of() as programs:
-        for number, block in enumerate(model):
-            model[number] = fully_shard(compiled(block, dynamic=False), mesh=mesh)
+        for block in model:
+            block.forward = compiled(block.forward)
+            fully_shard(block, mesh=mesh)
         shards = trained(fully_shard(model, mesh=mesh), batches[:, rank])
     torch.testing.assert_close([shard.full_tensor() for shard in shards], want)
     assert len(programs) >= 2

@@ -23,6 +23,7 @@ def model(x, rows):
 @pytest.mark.parametrize("stage", ["lowering", "kernel"])
 def test_a_fault_names_the_node_and_the_line_and_leaves_a_script(stage, dynamic, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path))
     write_kernel = launches.write_kernel
 
     def fails_on_erf(stage, *rest):

@@ -44,6 +44,11 @@ def test_scatters_with_reductions(dtype, device):
     check_lowered(function, x, torch.randint(10, (70,), device=device), source)
 
 
+def test_histograms(device):
+    x = torch.cat([torch.randn(500), torch.tensor([-1.0, 2.0, 0.5, NAN, INF])]).to(device)
+    check_lowered(lambda x: (x.histc(6, -1, 2), x.floor().histc(3, 0, 2)), x)
+
+
 def test_16_bit_scatters_accumulate_in_32(device):
     table = torch.zeros(5, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
     ids = torch.tensor([1] * 1000 + [2] * 3 + [4], device=device)
@@ -78,10 +83,11 @@ def test_float8_casts_give_eagers_bits(dtype, device):
 def test_special_functions_in_float64(device):
     def function(x):
         bessel = [getattr(torch.special, name)(x) for name in ("i0", "i0e", "i1", "i1e")]
+        bessel += [torch.special.modified_bessel_k0(x / 8), torch.special.scaled_modified_bessel_k1(x / 8)]
         return bessel, x.digamma(), [x.polygamma(order) for order in (1, 2, 5)], x.frexp(), torch.special.erfcx(x / 9)
 
     x = torch.linspace(-45.3, 45.1, 150, dtype=torch.float64, device=device)
-    torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-8, atol=1e-12)
+    torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-8, atol=1e-12, equal_nan=True)
 
 
 def test_running_extremes_and_searches(device):

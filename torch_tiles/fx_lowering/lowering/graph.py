@@ -55,6 +55,7 @@ class _Walker:
         self.cx = Context(self.program, find_demands(module.graph, self.hinted), settings)
         self.cx.known_symbols = symbols_in(inputs)
         self.overwrites = find_overwrites(module.graph)
+        self.numbers: dict[Lazy, sympy.Symbol] = {}  # what the host has read from 0-d CPU tensors
         self.values: dict[fx.Node, Any] = {}
 
     def run(self) -> Program:
@@ -158,8 +159,11 @@ class _Walker:
             raise Unsupported("its tensors are on different devices")
         if not any(expr.op == "load" for expr in postorder([value.expr])):
             return replace(value, view=None, base=None)
-        symbol = sympy.Symbol(self.cx.name("number"))
-        self.program.steps.append(Call(torch.Tensor.item, (self.cx.stored(value),), {}, symbol, self.cx.origins[-1]))
+        if (symbol := self.numbers.get(value)) is None:
+            symbol = self.numbers[value] = sympy.Symbol(self.cx.name("number"))
+            self.program.steps.append(
+                Call(torch.Tensor.item, (self.cx.stored(value),), {}, symbol, self.cx.origins[-1])
+            )
         passed = Expr("scalar", torch.float64 if value.dtype.is_floating_point else torch.int64, (), symbol)
         return Lazy(value.meta, passed.to(compute_dtype(value.dtype)))
 

@@ -79,7 +79,7 @@ class _Storage:
             if self.owner[node] is not node or node.target in SIZE_QUERIES:
                 continue
             used = [self.owner[leaf] for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, fx.Node)]
-            if node.target is aten.copy_.default:
+            if node.target is aten.copy_.default and used[0] is node.args[0]:
                 self.deadline.setdefault(used.pop(0), self.order[node])
             elif op_info.may_keep_arguments(node.target):
                 self.pinned.update(used)

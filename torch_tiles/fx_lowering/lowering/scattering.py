@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -201,6 +202,19 @@ def _embedding_backward(cx: Context, grad: Lazy, ids: Lazy, rows: Size, padding:
         hits = _hits(cx, cx.temporary(torch.int32, (rows,)), _Places([gathered(ids.expr, rows)], ids.shape))
         gain = binary("divide", gain, reindexed(hits, (rows,), [row]).to(gain.dtype))
     return _scattered(cx, _zeros(cx), _Places([row, column], grad.shape, counted), guarded(gain, counted), "sum")
+
+
+@lowers(aten.histc.default)
+def _histogram(cx: Context, x: Lazy, bins: Size, low: Scalar, high: Scalar) -> Expr:
+    if not all(isinstance(number, int | float) for number in (bins, low, high)) or not 0 < high - low < math.inf:
+        raise Unsupported("its range comes from data")
+    if x.dtype.is_floating_point and x.dtype.itemsize < 4:
+        raise Unsupported("eager finds the bins of 16-bit floats differently on each device")
+    value = x.expr if x.dtype.is_floating_point else x.expr.to(torch.int64)
+    inside = (value >= low) & (value <= high)
+    scaled = binary("divide" if x.dtype.is_floating_point else "quotient", (value - low) * bins, value.lift(high - low))
+    found = minimum(where(inside, scaled, 0).to(torch.int64), bins - 1)
+    return _hits(cx, cx.temporary(torch.int32, cx.shape), _Places([Index.of(Gathered(found, bins))], x.shape, inside))
 
 
 @lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)

@@ -15,6 +15,7 @@ from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
+_EULER = 0.5772156649015329
 _GAMMA_SHIFT = 10  # from here on, Stirling's series is as good as float64
 _HIGHEST_POLYGAMMA = 8
 
@@ -94,6 +95,30 @@ pointwise(aten.i0.default, aten.special_modified_bessel_i0.default)(partial(_mod
 pointwise(aten.special_i1.default, aten.special_modified_bessel_i1.default)(partial(_modified_bessel, 1, False))
 pointwise(aten.special_i0e.default)(partial(_modified_bessel, 0, True))
 pointwise(aten.special_i1e.default)(partial(_modified_bessel, 1, True))
+
+
+def _modified_bessel_k(order: int, scaled: bool, x: Expr) -> Expr:
+    """K0 or K1, perhaps times exp(x): the series near zero, and beyond it an integral by the trapezoid rule."""
+    terms, spacing, points = (9, 0.5, 10) if x.dtype == torch.float32 else (14, 0.3, 21)
+    digammas = [sum(1 / j for j in range(1, k + 1)) - _EULER for k in range(terms + 1)]
+    weights = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(terms)]
+    shifts = [weight * (digammas[k] + digammas[k + order]) / 2 for k, weight in enumerate(weights)]
+    quarter = x * x * 0.25
+    near = _polynomial(quarter, shifts) - log(x * 0.5) * _polynomial(quarter, weights)
+    near = _ratio(1, x) - near * x * 0.5 if order else near
+    # exp(x) K(x) is the integral of exp(-u^2) (1 + u^2 / x)^order / sqrt(2 x + u^2) over all u.
+    far = x.lift(0)
+    for u in (spacing * point for point in reversed(range(points))):
+        term = rsqrt(2 * x + u * u) * (fma(1 / x, u * u, 1) if order else 1)
+        far = fma(term, math.exp(-u * u) * spacing * (2 if u else 1), far)
+    near, far = (near * call("libdevice.exp", x), far) if scaled else (near, far * call("libdevice.exp", -x))
+    return where(x.eq(0), math.inf, where(x <= 2, near, far))
+
+
+for _order in (0, 1):
+    for _prefix in ("", "scaled_"):
+        _op = getattr(aten, f"special_{_prefix}modified_bessel_k{_order}").default
+        pointwise(_op)(partial(_modified_bessel_k, _order, bool(_prefix)))
 
 
 def _whole_power(x: Expr, power: int) -> Expr:
