@@ -22,6 +22,15 @@ def softmax(x, y, WIDTH: tl.constexpr):
 
 
 @tt.jit
+def center_in_a_loop(x, y, WIDTH: tl.constexpr):
+    offsets = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.load(x + offsets)
+    for _ in range(tl.num_programs(0)):
+        row -= tl.max(row, 0)
+    tl.store(y + offsets, row)
+
+
+@tt.jit
 def transpose(x, y, WIDTH: tl.constexpr):
     i = tl.arange(0, WIDTH)
     offsets = tl.program_id(0) * WIDTH * WIDTH + i[:, None] * WIDTH + i[None, :]
@@ -82,8 +91,14 @@ def test_each_barrier_is_missed(kernel, shape, reference):
             subject.run(mutant)
 
 
-def test_the_closing_cluster_barrier_is_missed():
+def test_the_opening_cluster_barrier_is_missed():
     subject = Subject(softmax, (4096,), lambda x: x.softmax(1), num_ctas=4)
+    with pytest.raises(tt.KernelFault, match="a block that may not have started"):
+        subject.run(subject.mutants(r"barrier\.cluster\.wait[^;]*;")[0])
+
+
+def test_the_closing_cluster_barrier_is_missed():
+    subject = Subject(center_in_a_loop, (4096,), lambda x: x - x.amax(1, keepdim=True), num_ctas=4)
     with pytest.raises(tt.KernelFault, match=r"exits while a peer|has exited|race at|unwritten"):
         subject.run(subject.mutants(r"barrier\.cluster\.wait[^;]*;")[-1])
 
