@@ -78,6 +78,11 @@ class Job:
         self._free_memory()
         return result
 
+    def settle(self) -> None:
+        """A model that changes its own state in its first call is compiled again in its second."""
+        self.seconds(1)
+        self._free_memory()
+
     def _free_memory(self) -> None:
         self.work.model.zero_grad()
         torch.cuda.empty_cache()

@@ -60,6 +60,8 @@ def work(task: Task, options: argparse.Namespace, parent: Connection) -> None:
             if job.work.train and task.backend in _UNFUSED:  # these need the most memory
                 fcntl.flock(lock, fcntl.LOCK_EX)
             report = job.profile_first_call() if task.kind == "profiled" else job.first_call()
+            if is_timed(task, options):
+                job.settle()
         parent.send({"warm_call_s": report["first_call_s"]} if task.kind == "warm" else report)
         if is_timed(task, options):
             parent.recv()

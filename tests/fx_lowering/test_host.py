@@ -16,10 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, check, compiled, copies, observe
 from tests.fx_lowering.spying import spied
-from torch_tiles.fx_lowering import progress
+from torch_tiles.fx_lowering import progress, schedule
 from torch_tiles.fx_lowering.lowering import lower_graph
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.source.host import write_host
+from torch_tiles.runtime import workers
 from torch_tiles.torch_internals import hosting
 
 
@@ -175,3 +176,11 @@ def test_ptx_names_a_source_file_that_a_profiler_can_open():
     ptx = tt.explain(lambda x: x.sin() * 1.625, torch.randn(8)).kernels[0].ptx("sm_90")
     paths = [Path(*re.findall(r'"([^"]*)"', line)) for line in ptx.splitlines() if line.strip().startswith(".file")]
     assert any("1.625" in path.read_text() for path in paths if path.name.startswith("fused_"))
+
+
+def test_a_graph_of_many_kernels_hands_them_to_workers(ptx_device, monkeypatch):
+    monkeypatch.setattr(schedule, "FEWEST_FOR_WORKERS", 2)
+    monkeypatch.setattr(workers, "worker_count", lambda: 1)
+    monkeypatch.setattr(workers, "generate_later", asked := mock.Mock(wraps=workers.generate_later))
+    check(lambda x: ((x * 0.4375) @ x).cos() - 0.4375, torch.randn(4, 4, device=ptx_device), dynamic=False)
+    assert asked.call_count == 2

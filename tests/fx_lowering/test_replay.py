@@ -212,3 +212,13 @@ def test_it_runs_inside_a_users_own_capture(gpu):
     x.normal_()
     graph.replay()
     close(result, chain(x))
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_memory_stays_flat_over_many_steps_and_sizes(mode, gpu):
+    fast, held = compiled(layers(gpu), mode=mode, dynamic=True), []
+    for _ in range(4):
+        for rows in [8, 24, 40, 56] * 10:
+            fast(torch.randn(rows, 16, device=gpu)).sum().backward()
+        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert held[-1] <= held[1]

@@ -39,7 +39,8 @@ class Trace:
     def kernel(self, distinct: frozenset[str], target: Target) -> CompiledKernel:
         with self._lock:
             if (distinct, target) not in self._kernels:
-                function, ahead = self._started.pop((distinct, target), None) or (self._function(distinct), None)
+                started = self._started.pop((distinct, target), None)
+                function, ahead = started or (self._function(distinct), None)
                 self._kernels[distinct, target] = CompiledKernel(function, target, ahead)
             return self._kernels[distinct, target]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.fx_lowering.harness import check, compiled
+from tests.fx_lowering.harness import assert_same, check, compiled, observe
 from torch_tiles.fx_lowering.passes import improve_traced
 
 LENGTH = 12
@@ -96,6 +96,14 @@ def test_a_mask_from_data_gets_contiguous_rows_and_no_copy_for_each_head():
     assert call["attn_mask"].shape == (2, 1, LENGTH, LENGTH)
     assert call["attn_mask"].is_contiguous()
     torch.testing.assert_close(result, attend(*args))
+
+
+def test_each_element_of_a_repeating_mask_gets_its_own_gradient():
+    def attend(q, mask):
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+
+    args = torch.randn(2, 4, LENGTH, 8), torch.randn(LENGTH, LENGTH).t().expand(2, 4, -1, -1).requires_grad_()
+    assert_same(observe(compiled(attend), args), observe(attend, args))
 
 
 def grouped(q, k, v):

@@ -39,6 +39,29 @@ def test_every_row_of_a_padded_product_is_aligned(function, shapes, padding_is_f
         assert all(step == 1 or step % 8 == 0 for matrix in (*call.args, call.result) for step in matrix.strides)
 
 
+def test_rewrites_with_a_symbolic_batch(padding_is_free, ptx_device):
+    shapes = (16, 8, 1, 1), (13, 16), (13,)
+    filters, weight, bias = (torch.nn.Parameter(small(*shape, device=ptx_device)) for shape in shapes)
+
+    def function(x):
+        return F.linear(F.conv2d(x, filters)[:, :, 0, 0].contiguous(), weight, bias).relu()
+
+    fast, graphs = spied(function)
+    for batch in (3, 5):
+        x = small(batch, 8, 2, 2, device=ptx_device)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_same(observe(fast, [x]), observe(function, [x]))
+    assert len(graphs) == 2
+
+
+def test_rewrites_with_a_size_that_depends_on_data(padding_is_free, ptx_device):
+    def function(x, weight, bias):
+        chosen = x[x[:, 0] > 0]
+        return F.linear(chosen, weight, bias).relu(), F.linear(chosen, weight[:8], bias[:8]).relu()
+
+    check(function, *(small(*shape, device=ptx_device, grad=False) for shape in ((9, 8), (13, 8), (13,))))
+
+
 def test_padding_does_not_spread_an_infinity(padding_is_free, ptx_device):
     left, right = (small(*shape, device=ptx_device, grad=False) for shape in ((8, 5), (5, 3)))
     left[2, 4] = torch.inf

@@ -51,7 +51,7 @@ def simplify_attention(graph: fx.Graph) -> bool:
             given |= {"attn_mask": None, "is_causal": pattern == "causal"}
             if may_share and (pattern == "full" or scores[0] == scores[1]):
                 _share_heads(call, given, constants)
-        elif as_shape(mask.stride())[-1] != 1 and constants.never_changes(node):
+        elif as_shape(mask.stride())[-1] != 1 and not mask.requires_grad and constants.never_changes(node):
             given["attn_mask"] = rows_of(node)
         else:
             continue
