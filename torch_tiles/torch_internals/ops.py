@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 from unittest import mock
 
@@ -152,7 +153,8 @@ def size_hints(inputs: Iterable[Any]) -> dict[Any, int]:
         n for value in dense for n in ([*value.shape, *value.stride()] if isinstance(value, torch.Tensor) else [value])
     )
     nodes = [number.node for number in numbers if isinstance(number, torch.SymInt)]
-    return {node.expr: int(node.hint) for node in nodes if node.expr.is_Symbol and node.hint is not None}
+    # The hint of a jagged dimension is no number.
+    return {node.expr: int(node.hint) for node in nodes if node.expr.is_Symbol and isinstance(node.hint, Integral)}
 
 
 def standard_decompositions(beyond_core: Sequence[Any]) -> dict[Any, Callable[..., Any]]:

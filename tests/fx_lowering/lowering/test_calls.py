@@ -36,6 +36,24 @@ def test_sparse_tensors(device):
     check(function, torch.randn(6, 5, device=device), torch.tensor([1, 4], device=device), fullgraph=False)
 
 
+def test_jagged_tensors(device):
+    def function(x):
+        return (x * 2).relu()
+
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(5, 4)], layout=torch.jagged, device=device)
+    torch.testing.assert_close(compiled(function)(x).values(), function(x).values())
+
+
+def test_a_sparse_gradient(device):
+    def function(table, ids):
+        return F.embedding(ids, table, sparse=True).sin().sum()
+
+    table, ids = torch.randn(5, 3, device=device, requires_grad=True), torch.tensor([1, 2, 1], device=device)
+    ours, eagers = (torch.autograd.grad(each(table, ids), table)[0] for each in (compiled(function), function))
+    assert ours.is_sparse
+    torch.testing.assert_close(ours.to_dense(), eagers.to_dense())
+
+
 def test_cond(device):
     def function(x):
         return torch.cond(x.sum() > 0, lambda y: y.sin() * 2, lambda y: y.cos(), (x + 1,)).exp()

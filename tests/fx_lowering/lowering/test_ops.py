@@ -90,6 +90,12 @@ def test_special_functions_in_float64(device):
     torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-8, atol=1e-12, equal_nan=True)
 
 
+def test_orthogonal_polynomials(device):
+    rules = [getattr(torch.special, name) for name in dir(torch.special) if "_polynomial_" in name]
+    x = torch.linspace(-1.5, 1.5, 13, dtype=torch.float64, device=device)
+    check_lowered(lambda x: [rule(x, 5) + rule(x, 1) + rule(x, 0) for rule in rules], x)
+
+
 def test_running_extremes_and_searches(device):
     def function(x, whole):
         return x.cummax(1), x.cummin(0), torch.bucketize(x, x[0].sort().values), torch.gcd(whole, whole.flip(0))

@@ -11,13 +11,14 @@ import torch
 from torch_tiles.fx_lowering.loops.expr import Expr, binary, call, fma, maximum, minimum, where
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.pointwise import log, pointwise, rsqrt
-from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
+from torch_tiles.fx_lowering.lowering.registry import Rule, Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
 _EULER = 0.5772156649015329
 _GAMMA_SHIFT = 10  # from here on, Stirling's series is as good as float64
 _HIGHEST_POLYGAMMA = 8
+_HIGHEST_DEGREE = 32
 
 for _name, _function in {"erfcx": "erfcx", "ndtri": "normcdfinv"}.items():
     pointwise(getattr(aten, f"special_{_name}").default)(partial(call, f"libdevice.{_function}"))
@@ -121,6 +122,37 @@ for _order in (0, 1):
         pointwise(_op)(partial(_modified_bessel_k, _order, bool(_prefix)))
 
 
+def _orthogonal(first: Rule, step: Rule, shifted: bool, x: Expr, degree: Expr) -> Expr:
+    """A polynomial from that of degree one, and the `step` from degrees k - 1 and k to the next."""
+    if degree.op != "constant" or not 0 <= degree.detail <= _HIGHEST_DEGREE:
+        raise Unsupported("its degree is not a small constant")
+    x = x + x - 1 if shifted else x
+    values = [x.lift(1), first(x)]
+    for k in range(1, int(degree.detail)):
+        values.append(step(k, x, *values[-2:]))
+    return values[int(degree.detail)]
+
+
+def _chebyshev_step(k: int, x: Expr, p: Expr, q: Expr) -> Expr:
+    return (x + x) * q - p
+
+
+_RECURRENCES: dict[str, tuple[Rule, Rule]] = {
+    "chebyshev_polynomial_t": (lambda x: x, _chebyshev_step),
+    "chebyshev_polynomial_u": (lambda x: x + x, _chebyshev_step),
+    "chebyshev_polynomial_v": (lambda x: x + x - 1, _chebyshev_step),
+    "chebyshev_polynomial_w": (lambda x: x + x + 1, _chebyshev_step),
+    "hermite_polynomial_h": (lambda x: x + x, lambda k, x, p, q: (x + x) * q - 2 * k * p),
+    "hermite_polynomial_he": (lambda x: x, lambda k, x, p, q: x * q - k * p),
+    "laguerre_polynomial_l": (lambda x: 1 - x, lambda k, x, p, q: ((2 * k + 1 - x) * q - k * p) * (1 / (k + 1))),
+    "legendre_polynomial_p": (lambda x: x, lambda k, x, p, q: ((2 * k + 1) * x * q - k * p) * (1 / (k + 1))),
+}
+for _name, _recurrence in _RECURRENCES.items():
+    for _prefix in ("", "shifted_") if "chebyshev" in _name else ("",):
+        _packet = getattr(aten, f"special_{_prefix}{_name}")
+        pointwise(_packet.default, _packet.n_scalar)(partial(_orthogonal, *_recurrence, bool(_prefix)))
+
+
 def _whole_power(x: Expr, power: int) -> Expr:
     return math.prod([x] * power, start=x.lift(1))
 
@@ -155,7 +187,7 @@ def _polygamma(order: int, x: Expr) -> Expr:
         sine = call("libdevice.sin", x * math.pi)
         return where(x < 0, _ratio(math.pi**2, sine * sine) - positive, positive)
     fraction = x - call("libdevice.rint", x)
-    cotangent = _ratio(1, call("libdevice.tan", fraction * math.pi))
+    cotangent = _ratio(call("libdevice.cospi", fraction), call("libdevice.sinpi", fraction))
     reflection = _polynomial(cotangent, _cotangent_derivative(order)) * math.pi ** (order + 1)
     pole = math.nan if order == 0 else math.inf if order % 2 else -math.inf
     return where(x < 0, where(fraction.eq(0), pole, (-positive if order % 2 else positive) - reflection), positive)
