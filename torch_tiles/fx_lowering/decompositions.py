@@ -81,7 +81,7 @@ def _fix_group_size(x: torch.Tensor, *rest: Any) -> Any:
     return NotImplemented
 
 
-_OURS = {
+_OURS: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _fix_group_size,
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,

@@ -93,7 +93,8 @@ def _script(module: fx.GraphModule, settings: Settings) -> str:
 
 def _class_of(module: fx.GraphModule, name: str) -> str:
     """The module's class, after those of the graphs inside it."""
-    classes, members = [], ["super().__init__()"]
+    classes: list[str] = []
+    members = ["super().__init__()"]
     for attribute in dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="get_attr")):
         value = operator.attrgetter(attribute)(module)
         if isinstance(value, fx.GraphModule):

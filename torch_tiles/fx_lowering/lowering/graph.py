@@ -72,7 +72,8 @@ class _Walker:
             return self._input(meta)
         if node.op == "get_attr":
             return self._attribute(operator.attrgetter(str(node.target))(self.module))
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        arguments: Any = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = arguments
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Lazy)]
         inherited = dict.fromkeys(origin for tensor in tensors for origin in tensor.origins)
         cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], _origin(node))

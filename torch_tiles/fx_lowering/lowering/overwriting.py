@@ -26,7 +26,7 @@ from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, U
 from torch_tiles.fx_lowering.lowering.values import steps
 from torch_tiles.torch_internals import ops as op_info
 
-_TAKEN_BY = {
+_TAKEN_BY: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,

@@ -24,7 +24,7 @@ from torch_tiles.fx_lowering.lowering.values import Lazy, place
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def _laid_out(seed: Tensor, kind: str, size: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _laid_out(seed: Tensor, kind: str, size: Sequence[int], order: list[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_permuted(size, order, dtype=dtype, device=seed.device)
 
 

@@ -70,7 +70,7 @@ def _takes_keyword(rule: Rule, name: str) -> bool:
     return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
-def apply_rule(rule: Rule, context: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def apply_rule(rule: Rule, context: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Pass every positional argument of the schema, defaults filled in, and the keywords that the rule names."""
     positional, keywords = list(args), {}
     for argument in schema_of(op).arguments[len(args) :]:
