@@ -2,7 +2,7 @@ import pytest
 
 from torch_tiles.ir import Builder, Options, Parameter, PointerType, TileType
 from torch_tiles.ir.passes import optimize
-from torch_tiles.ir.types import float32, int1, int32
+from torch_tiles.ir.types import float32, int1, int8, int32, int64, uint8
 
 
 def start(dtype=float32, **options):
@@ -93,3 +93,11 @@ def test_contraction_can_be_turned_off():
     b, p, x, y = start(enable_fp_fusion=False)
     b.op("store", p, b.value("add", b.value("mul", x, x), y))
     assert optimized(b) == ["mul", "add", "store"]
+
+
+@pytest.mark.parametrize(("number", "to", "folded"), [(1, int64, 1), (-1, uint8, 255), (200, int8, -56)])
+def test_a_cast_of_an_integer_constant_is_a_constant(number, to, folded):
+    b, p, _, _ = start(to)
+    b.op("store", p, b.value("cast", b.constant(number, int32), to=to))
+    assert optimized(b) == ["constant", "store"]
+    assert b.block.ops[0].attributes == {"value": folded, "dtype": to}

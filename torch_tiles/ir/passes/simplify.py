@@ -20,6 +20,7 @@ def _simplify_block(block: Block, known: dict[Hashable, Op], replaced: dict[Valu
     for op in block.ops:
         op.operands = [replaced.get(operand, operand) for operand in op.operands]
         _drop_full_mask(op)
+        _fold_integer_cast(op)
         for region in op.regions:
             # A combiner runs on single elements, apart from the code around it, so it shares nothing with that.
             _simplify_block(region, {} if op.opcode in ("reduce", "scan") else dict(known), replaced)
@@ -40,6 +41,14 @@ def _drop_full_mask(op: Op) -> None:
     position = {"load": 1, "store": 2, "atomic": 2}.get(op.opcode)
     if position is not None and len(op.operands) == 3 and constant_of(op.operands[position]) == 1:
         del op.operands[position:]
+
+
+def _fold_integer_cast(op: Op) -> None:
+    """A stride of one stays known when it is widened."""
+    if op.opcode == "cast" and not op.result.shape and isinstance(number := constant_of(op.operands[0]), int):
+        dtype = op.result.dtype
+        if dtype.is_int() and not dtype.is_bool():
+            op.opcode, op.operands, op.attributes = "constant", [], {"value": dtype.wrap(number), "dtype": dtype}
 
 
 def _unchanged_operand(op: Op) -> Value | None:
