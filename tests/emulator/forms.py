@@ -196,6 +196,15 @@ def load_matrices(form):
     return code, ["b32"] * count, ["b64"] * 2
 
 
+def store_matrices(form):
+    count = int(form.pick(("x1", "x2", "x4"))[1])
+    mixes = "".join(f"mad.lo.u32 a{index}, %i, {65537 + 2 * index}, a{index};" for index in range(count))
+    code = f"""st.shared.v2.b64 [in_shared], {{0, 0}}; bar.sync 0; {mixes}
+        {form.name} [neighbour], {{{names("a", count)}}}; bar.sync 0;
+        ld.shared.v2.b64 {{z0, z1}}, [in_shared]; bar.sync 0;"""
+    return code, ["b64"] * 2, ["b32"] * count
+
+
 def copy(form):
     """Copy each width whole, in part and not at all, and wait in this form's way."""
     wait = "cp.async.wait_all;" if "wait_all" in form else "cp.async.commit_group; cp.async.wait_group 0;"
@@ -238,6 +247,7 @@ TEMPLATES = {
     "shfl": shuffle,
     "mma": multiply,
     "ldmatrix": load_matrices,
+    "stmatrix": store_matrices,
     "cp": lambda form: around(f"{form.name} [in_global], 16") if "prefetch" in form.name else copy(form),
     "mbarrier": mailbox,
     "lop3": lambda form: (
@@ -291,7 +301,9 @@ def special_register_cases():
 
 
 def all_cases():
-    return [*(case_of(name) for row in ROWS for name in row.names()), *qualified_cases(), *special_register_cases()]
+    """Those of `wgmma`, which needs a target of its own, are in `warpgroups.py`."""
+    plain = [name for row in ROWS for name in row.names() if not name.startswith("wgmma.")]
+    return [*map(case_of, plain), *qualified_cases(), *special_register_cases()]
 
 
 def build(cases):

@@ -62,7 +62,7 @@ def emulate(ptx, blocks, *, options=None, **arguments):
 
 
 def assemble(ptx):
-    handle = nvjitlink.create(1, ["-arch=sm_90"])
+    handle = nvjitlink.create(1, ["-arch=sm_90a" if ".target sm_90a" in ptx else "-arch=sm_90"])
     try:
         nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), "example.ptx")
         nvjitlink.complete(handle)

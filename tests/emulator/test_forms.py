@@ -4,6 +4,7 @@ import pytest
 
 from tests.emulator.forms import BLOCKS, CHUNKS, all_cases, build
 from tests.emulator.harness import assemble, emulate
+from tests.emulator.warpgroups import TYPES, all_shapes
 from torch_tiles.emulator.parser import parse
 from torch_tiles.emulator.table import QUALIFIERS, ROWS, lookup
 
@@ -20,7 +21,8 @@ def test_forms_assemble_and_run(cases):
 
 def test_every_form_and_qualifier_has_a_case():
     cases = all_cases()
-    assert {name for row in ROWS for name in row.names()} <= {case.name for case in cases}
+    warpgroup = {each.name for name in TYPES for each in parse(all_shapes(name)).instructions}
+    assert {name for row in ROWS for name in row.names()} <= {case.name for case in cases} | warpgroup
     assert {qualifier for qualifier in QUALIFIERS if not any(f".{qualifier}." in case.code for case in cases)} == set()
 
 

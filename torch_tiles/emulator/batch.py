@@ -56,6 +56,7 @@ class Batch:
         )
         self.poison = Poison(weakref.proxy(self))  # A cycle would keep finished batches in memory.
         self.copies: list[tuple[Array, int, Place]] = []  # Asynchronous ones in flight: groups, width, destination.
+        self.readings: list[Any] = []  # Of shared memory, by each wgmma in flight.
         self.alive = self.mask = np.ones(self.size, bool)
         self.living = self.count = self.size  # `mask` and `count` tell the threads that are running.
         self._lanes: Array | None = None
@@ -68,6 +69,16 @@ class Batch:
     @cached_property
     def copy_groups(self) -> Array:
         """How many groups of asynchronous copies each thread has committed."""
+        return np.zeros(self.size, np.int64)
+
+    @cached_property
+    def product_groups(self) -> Array:
+        """How many groups of wgmma each thread has committed."""
+        return np.zeros(self.size, np.int64)
+
+    @cached_property
+    def proxy_fences(self) -> Array:
+        """The time of each thread's last fence.proxy.async."""
         return np.zeros(self.size, np.int64)
 
     @cached_property

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from torch_tiles.emulator.in_flight import guard_registers
 from torch_tiles.emulator.kernel import Array, Instruction, Kernel
 from torch_tiles.emulator.table import ORDERS, Step, decode, lookup
 from torch_tiles.errors import CompilationError
@@ -49,6 +50,7 @@ def build_blocks(kernel: Kernel) -> list[BasicBlock]:
         block.rank = rank
         block.steps = [(instruction, _decode(kernel, instruction, timers), []) for instruction in block.instructions]
     _mark_deaths(blocks)
+    guard_registers(kernel, blocks)
     return blocks
 
 

@@ -83,7 +83,7 @@ class Kernel:
 
     @functools.cached_property
     def has_fence(self) -> bool:
-        return any(instruction.opcode in ("fence", "membar") for instruction in self.instructions)
+        return any(each.opcode in ("fence", "membar") and ".proxy" not in each.name for each in self.instructions)
 
     def describe(self, instruction: Instruction) -> str:
         """Give the source line that an instruction came from, and the instruction."""

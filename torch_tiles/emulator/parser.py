@@ -41,7 +41,7 @@ VARIABLE = re.compile(r"(.*?)([\w$%]+)\s*((?:\[\d*\])*)\s*(?:=(.*))?", re.DOTALL
 INSTRUCTION = re.compile(r"(?:@(!?)\s*([\w$%]+)\s+)?([\w.:]+)(.*)", re.DOTALL)
 OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 NAME = re.compile(r"[^\s,{}()|]+")
-WITHOUT_OUTPUT = re.compile(r"nanosleep|cp\.|bar(rier)?\.(?!.*red)")
+WITHOUT_OUTPUT = re.compile(r"nanosleep|cp\.|wgmma\.wait|bar(rier)?\.(?!.*red)")
 SPECIAL = re.compile(
     r"%(n?(tid|ctaid|clusterid)|cluster_n?ctaid)\.[xyz]|%(laneid|n?warpid|n?smid|cluster_n?ctarank"
     r"|lanemask_(eq|lt|le|gt|ge)|dynamic_smem_size|clock|clock64|globaltimer)"
@@ -294,6 +294,8 @@ class _Parser:
                 inputs += [self.slot(part, scope, type_name) for part in NAME.findall(operand)]
         if name.startswith(("addc", "subc", "madc")):
             inputs.append(self.carry)
+        if name.startswith("wgmma.mma_async"):
+            inputs += outputs
         if ".cc." in name:
             outputs.append(self.carry)
         self.emit(name, outputs=outputs, inputs=bases + inputs, offsets=offsets)

@@ -122,6 +122,11 @@ class Shadow:
         cells = self._cells(offsets, width, threads)
         self._array(WRITE, 0)[cells.shadow] = self.ordering.stamp(cells.threads)
 
+    def last_writes(self, offsets: Array, width: int) -> Array:
+        """The stamps of the cells of each access."""
+        cells = self._cells(offsets, width, offsets)
+        return self._array(WRITE, 0)[cells.shadow].reshape(offsets.size, -1)
+
     def _cells(self, offsets: Array, width: int, threads: Array) -> Cells:
         if width < self.cell:
             self._narrow(width)

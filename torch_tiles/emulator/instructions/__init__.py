@@ -12,4 +12,5 @@ from torch_tiles.emulator.instructions import (  # noqa: F401
     mailbox,
     matrix,
     warp,
+    warpgroup,
 )

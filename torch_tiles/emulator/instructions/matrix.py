@@ -1,4 +1,4 @@
-"""Tensor-core multiplication, and the loads that feed it.
+"""Tensor-core multiplication, and the loads and stores of its fragments.
 
 A register of a warp holds a tile of 8 rows by 4 words: lane `4 * row + word` has that word. An A fragment's
 registers run down its 16 rows and then along K. A B fragment is held transposed, and its registers run along K.
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torch_tiles.emulator.floats import FORMATS
-from torch_tiles.emulator.instructions.access import addresses_of, assemble, fetch
+from torch_tiles.emulator.instructions.access import addresses_of, assemble, deposit, fetch
 from torch_tiles.emulator.instructions.barrier import whole_groups
 from torch_tiles.emulator.kernel import TYPES, WARP, Array, Instruction
 from torch_tiles.emulator.memory import WINDOWS, Access
@@ -87,5 +87,24 @@ def _load_matrices(form: Form, instruction: Instruction) -> Step:
         for index, slot in enumerate(instruction.outputs):
             matrix = matrices[:, index].swapaxes(1, 2) if "trans" in form else matrices[:, index]
             batch.write_running(slot, matrix.ravel().view(np.uint32))
+
+    return step
+
+
+@effect("stmatrix.sync.aligned.m8n8.{x1,x2,x4}{,.trans}.shared.b16", _whole_warps)
+def _store_matrices(form: Form, instruction: Instruction) -> Step:
+    count, access = int(form.pick(("x1", "x2", "x4"))[1]), Access(instruction, "write", "shared", 16)
+    expect_operands(instruction, 0, 1 + count)
+
+    def step(batch: Batch) -> None:
+        batch.ordering.tick(instruction)
+        addresses, threads = (
+            each.reshape(-1, WARP)[:, : 8 * count].ravel() for each in (addresses_of(batch, instruction), batch.threads)
+        )
+        words = [batch.read_running(slot, TYPES["b32"]).reshape(-1, WARP) for slot in instruction.inputs[1:]]
+        matrices = np.stack(words, axis=1).view(np.uint16).reshape(-1, 8, 8)
+        rows = np.ascontiguousarray(matrices.swapaxes(1, 2) if "trans" in form else matrices)
+        (place,) = batch.memory.locate(access, addresses, threads)
+        deposit(batch, access, place, rows.view("V16").ravel())
 
     return step
