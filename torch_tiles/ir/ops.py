@@ -297,6 +297,19 @@ OPS: dict[str, OpInfo] = {
     "assume": OpInfo(_condition, Effect.OTHER),
     # One line for each element of each operand. Attributes: prefix, hex.
     "print": OpInfo(_nothing, Effect.OTHER),
+    # The rest exist only inside the GPU back end. Attribute: buffer, a ring of tiles in shared memory.
+    **dict.fromkeys(("allocate", "release"), OpInfo(_nothing, Effect.OTHER)),
+    # (slot, whether to copy at all, pointer[, mask]): an asynchronous load, of zeros where masked off. Also: run.
+    "copy": OpInfo(_nothing, Effect.OTHER),
+    # The first closes a group of copies. The second waits until at most `pending` groups run, then is a barrier.
+    **dict.fromkeys(("commit_copies", "wait_copies"), OpInfo(_nothing, Effect.OTHER)),
+    # (slot, tile) and (slot).
+    "write_shared": OpInfo(_nothing, Effect.OTHER),
+    "read_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.attributes["buffer"].shape)]),
+    # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.
+    "group_dot": OpInfo(lambda op: [op.operands[2].type]),
+    # Its operands, once at most `pending` dots run.
+    "wait_dots": OpInfo(lambda op: _types(op.operands), Effect.OTHER),
 }
 
 

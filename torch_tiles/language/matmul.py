@@ -61,5 +61,7 @@ def dot(
         message = f"acc is {acc}, but this product is {result_type}{list(shape)}"
         raise ArgumentError("acc", message, f"start from tl.zeros({list(shape)}, ...) of that type")
     exact = input_precision in ("ieee", "tf32x3") or (allow_tf32 is not None and not allow_tf32)
+    if a.dtype.is_fp8() and max_num_imprecise_acc is not None:
+        a, b = convert(a, float16), convert(b, float16)  # Hopper's fp8 instruction keeps fewer bits of its sums
     total = emit("dot", a, b, convert(acc, total_type), precision="ieee" if exact else "tf32")
     return convert(total, result_type)

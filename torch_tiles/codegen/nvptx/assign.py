@@ -18,12 +18,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_tiles.codegen.facts import Facts, analyze
+from torch_tiles.codegen.facts import Facts
 from torch_tiles.codegen.nvptx.fragments import DotPlan
-from torch_tiles.codegen.nvptx.homes import CONTROL_FLOW, Homes
+from torch_tiles.codegen.nvptx.homes import CONTROL_FLOW, DOTS, Homes
 from torch_tiles.codegen.nvptx.layout import Layout, Team
+from torch_tiles.codegen.nvptx.staging import stage_dots
 from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, effect_of
 from torch_tiles.ir.provenance import pointer_origins
+
+_SHARED_OPCODES = (
+    *("allocate", "release", "read_shared", "write_shared"),
+    *("copy", "commit_copies", "wait_copies", "wait_dots"),
+)
 
 
 @dataclass
@@ -36,6 +42,10 @@ class LaidOut:
     origins: dict[Value, frozenset[int]] = field(default_factory=dict)
     dots: dict[Op, DotPlan] = field(default_factory=dict)
 
+    @property
+    def uses_wgmma(self) -> bool:
+        return any(op.opcode == "group_dot" for op in self.dots)
+
 
 class _Placement(NamedTuple):
     operands: Sequence[Layout]
@@ -44,7 +54,7 @@ class _Placement(NamedTuple):
 
 
 def assign_layouts(function: Function, team: Team, arch: int) -> LaidOut:
-    facts = analyze(function)
+    function, facts = stage_dots(function, team, arch)
     homes = Homes(function, facts, team, arch)
     placer = _Placer(homes)
     placer.place_block(function.body, [])
@@ -94,9 +104,11 @@ class _Placer:
             layout = homes.first(op.operands, op.operands[0].shape)
             result = layout.without(op.attributes["axis"]) if op.opcode == "reduce" else layout
             return [_Placement([layout] * len(op.operands), [result] * len(op.results))]
-        if op.opcode == "dot":
+        if op.opcode in DOTS:
             plan = homes.dots[op]
             return [_Placement([plan.a, plan.b, plan.total], [plan.total])]
+        if op.opcode in _SHARED_OPCODES:
+            return self._place_shared(op, wanted)
         if op.opcode == "gather":
             (layout,) = homes[op.result]
             return [_Placement([homes.first(op.operands[:1], op.operands[0].shape), layout], [layout])]
@@ -106,6 +118,19 @@ class _Placer:
         if op.opcode == "load" or OPS[op.opcode].elementwise or not op.operands:
             return [throughout(layout) for layout in layouts]
         return list({placement.results[0]: placement for placement in (self._view(op, at) for at in layouts)}.values())
+
+    def _place_shared(self, op: Op, wanted: list[Layout]) -> list[_Placement]:
+        buffer, team = op.attributes.get("buffer"), self.homes.team
+        if buffer is None or not op.operands:
+            layouts = [self.homes[result][0] for result in op.results]
+            return [_Placement(layouts, layouts)]
+        if op.opcode == "read_shared":
+            return [_Placement([self.scalar], [layout]) for layout in wanted]
+        if op.opcode == "copy":
+            layout = buffer.copy_layout(team, op.attributes["run"])
+        else:
+            layout = next(iter(self.homes[op.operands[1]]), None) or buffer.write_layout(team)
+        return [_Placement([layout if operand.shape else self.scalar for operand in op.operands], [])]
 
     def _where_to_compute(self, op: Op, wanted: list[Layout]) -> list[Layout]:
         result = op.results[0]
@@ -121,7 +146,9 @@ class _Placer:
         moves_anyway = (
             op.opcode == "reshape" and own[0].reshaped(op.operands[0].shape) not in self.homes[op.operands[0]]
         )
-        return wanted if len(wanted) == 1 and (widens or moves_anyway) else [own[0]]
+        # A row's statistic is then converted where it is made, and not in each trip of a loop of dots.
+        hoists = op.opcode == "expand_dims" and bool(self.homes.dots)
+        return wanted if len(wanted) == 1 and (widens or moves_anyway or hoists) else [own[0]]
 
     def _view(self, op: Op, layout: Layout) -> _Placement:
         """The operand's layout in which an op that only rearranges elements moves none."""
@@ -197,7 +224,7 @@ class _Copier:
                 new = Op(placement.opcode or op.opcode, operands, op.attributes, regions, op.location)
                 new.results = [self._version(*pair, new) for pair in zip(op.results, placement.results, strict=True)]
                 copy.ops.append(new)
-                if op.opcode == "dot":
+                if op.opcode in DOTS:
                     self.result.dots[new] = self.homes.dots[op]
         return copy
 

@@ -70,6 +70,10 @@ class Barriers:
         for head in self.pending[BLOCK] | self.pending[CLUSTER]:
             if isinstance(head, _LoopHead):
                 head.exposed.append(access)
+        self.note(access)
+
+    def note(self, access: Access) -> None:
+        """An access that is known to be safe, but that later ones may conflict with."""
         self.pending = (self.pending[BLOCK] | {access}, self.pending[CLUSTER] | {access})
 
     def emit(self, level: int) -> None:

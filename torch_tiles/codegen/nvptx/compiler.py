@@ -15,6 +15,7 @@ from torch_tiles.errors import CompilationError, ResourceError
 from torch_tiles.ir import Function
 
 MAX_ELEMENTS_PER_THREAD = 2048  # eight times what its registers hold
+_REGISTERS_BESIDE_WGMMA = 26  # the assembler refuses to work with fewer
 _RESERVED_NAMES = ("vprintf", "WARP_SZ", "text", "function_name", "inlined_at")
 
 
@@ -37,12 +38,15 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
 
     code = assign_layouts(function, team, target.number)
     _check_tiles(code)
+    _check_accumulators(code, team, function.options.maxnreg)
     emitted = emit_kernel(function, code, name, team, target.number)
     if emitted.shared.size > target.shared_bytes:
         message = f"{name} needs {emitted.shared.size} bytes of shared memory, and sm_{arch} has {target.shared_bytes}"
-        raise ResourceError(message, emitted.shared.grown_at, "use smaller tiles")
+        pipelined = any(op.attributes.get("pipelined") for op in code.body.walk())
+        hint = "lower num_stages, or use smaller tiles" if pipelined else "use smaller tiles"
+        raise ResourceError(message, emitted.shared.grown_at, hint)
 
-    machine, context = targets.target_machine(target), binding.create_context()
+    machine, context = targets.target_machine(target, code.uses_wgmma), binding.create_context()
     source, calls = emitted.builder.module, emitted.arithmetic.library_calls
     source.triple, source.data_layout = targets.TRIPLE, str(machine.target_data)
     with binding.parse_assembly(str(source), context) as module:
@@ -65,6 +69,21 @@ def _check_team(team: Team, arch: int) -> None:
     if team.num_ctas > most:
         message = f"num_ctas={team.num_ctas} asks for more blocks than the {most} that a program can have on sm_{arch}"
         raise ResourceError(message, hint=f"lower num_ctas; clusters need sm_{targets.FIRST_CLUSTER_ARCH} or newer")
+
+
+def _check_accumulators(code: LaidOut, team: Team, maxnreg: int | None) -> None:
+    """Those of a `wgmma` cannot spill while it runs."""
+    shared_out = targets.BLOCK_REGISTERS // team.block_threads // 8 * 8
+    most = min(targets.MAX_REGISTERS, shared_out, maxnreg or targets.MAX_REGISTERS)
+    for op, plan in code.dots.items():
+        if op.opcode == "group_dot" and (needed := plan.total.register_count + _REGISTERS_BESIDE_WGMMA) > most:
+            limit = f"maxnreg={maxnreg}" if most == maxnreg else f"num_warps={team.num_warps}"
+            message = (
+                f"a dot of shape {list(op.result.shape)} needs {needed} registers a thread, "
+                f"and with {limit} a thread has {most}"
+            )
+            other = "maxnreg" if most == maxnreg else "num_warps" if most == targets.MAX_REGISTERS else None
+            raise ResourceError(message, op.location, "use smaller tiles" + (f", or raise {other}" if other else ""))
 
 
 def _check_tiles(code: LaidOut) -> None:

@@ -35,6 +35,7 @@ class Context:
         self.layouts, self.facts, self.dots, self._origins = code.layouts, code.facts, code.dots, code.origins
         self.body = code.body
         self.uses, self.hinted = code.body.use_counts(), hinted_values(code.body)
+        self.uses_wgmma = code.uses_wgmma
         self.builder = ll.IRBuilder(entry)
         self.lines = LineTable(self.builder, next((op.location for op in code.body.walk() if op.location), None))
         self.arithmetic = GpuArithmetic(self.builder, arch)

@@ -8,6 +8,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen.nvptx.context import Context
 from torch_tiles.codegen.nvptx.ptx import known
+from torch_tiles.codegen.nvptx.wgmma import wait_for
 from torch_tiles.ir import DType, Op, Value
 
 Tiles = list[list[ll.Value]]  # the registers of several values
@@ -113,7 +114,16 @@ def emit_for(context: Context, op: Op) -> None:
     end, after = builder.block, builder.append_basic_block("done")
     advanced = arithmetic.integer_op("add", [counter, step], dtype)
     _arrive(phis, [[advanced], *following], end)
-    builder.cbranch(_continues(context, dtype, counter, advanced, stop, step, rises), head, after)
+    continues = _continues(context, dtype, counter, advanced, stop, step, rises)
+    if places := op.attributes.get("running"):
+        # Before the paths join, where moving a register of a running dot would make the assembler run all in turn.
+        builder.cbranch(continues, head, end := builder.append_basic_block("drain"))
+        builder.position_at_end(end)
+        for place, tile in zip(places, wait_for(builder, [following[place] for place in places], 0), strict=True):
+            following[place] = tile
+        builder.branch(after)
+    else:
+        builder.cbranch(continues, head, after)
     builder.position_at_end(before)
     builder.cbranch(enters, head, after)
     builder.position_at_end(after)

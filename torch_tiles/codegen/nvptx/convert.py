@@ -17,7 +17,7 @@ from torch_tiles.codegen.llvm import I32
 from torch_tiles.codegen.nvptx import ptx
 from torch_tiles.codegen.nvptx.context import Context
 from torch_tiles.codegen.nvptx.layout import Layout, row_major_strides
-from torch_tiles.codegen.nvptx.packing import Register, itemsize, unpack
+from torch_tiles.codegen.nvptx.packing import Register, itemsize, pack, unpack
 from torch_tiles.codegen.nvptx.ptx import Address
 from torch_tiles.codegen.nvptx.shared import BANK_ROW_BYTES
 from torch_tiles.codegen.nvptx.swizzle import Side, Transfer, plan_transfer
@@ -51,7 +51,8 @@ def emit_convert(context: Context, op: Op) -> None:
 class _Move:
     def __init__(self, context: Context, source: Value, result: Value) -> None:
         self.context, self.source, self.result, self.type = context, source, result, context.type_of(source)
-        self.transfer = plan_transfer(context.layouts[source], context.layouts[result], itemsize(self.type))
+        before, after = context.layouts[source], context.layouts[result]
+        self.transfer = plan_transfer(before, after, itemsize(self.type), stmatrix=context.uses_wgmma)
         rounds: dict[tuple[int, ...], list[list[tuple[list[int], int]]]] = defaultdict(lambda: [[], []])
         for reads, side in enumerate((self.transfer.writer, self.transfer.reader)):
             for vector in side.vectors:
@@ -66,24 +67,31 @@ class _Move:
         addresses = _Addresses(context, self.transfer, side, start)
         for vector, offset in self.rounds[turn][0]:
             when = context.arithmetic.all_of(first, context.thread.holds(side.layout, vector[0]))
-            context.shared.write(addresses.at(offset), [context.registers.get(self.source, r) for r in vector], when)
+            address, values = addresses.at(offset), [context.registers.get(self.source, r) for r in vector]
+            if side.matrix is None:
+                context.shared.write(address, values, when)
+            else:
+                words = pack(context.builder, values)
+                sources = ", ".join(f"${index + 1}" for index in range(len(words)))
+                text = f"stmatrix.sync.aligned.m8n8{side.matrix}.shared.b16 [$0+{address.offset}], {{{sources}}};"
+                ptx.guarded(context.builder, text, [address.base, *words], when)
 
     def read(self, turn: int, start: int) -> None:
         context, side = self.context, self.transfer.reader
         addresses = _Addresses(context, self.transfer, side, start)
         for vector, offset in self.rounds[turn][1]:
-            address = addresses.at(offset)
-            if side.matrix is None:
-                values = context.shared.read(
-                    address, self.type, len(vector), context.thread.holds(side.layout, vector[0])
-                )
-            else:
-                count = len(vector) * itemsize(self.type) // 4
-                results = ", ".join(f"${index}" for index in range(count))
-                text = f"ldmatrix.sync.aligned.m8n8{side.matrix}.shared.b16 {{{results}}}, [${count}+{address.offset}];"
-                words = ptx.assembly(context.builder, text, [I32] * count, [address.base], pure=False)
-                values = unpack(context.builder, words, self.type, len(vector))
+            values = read_vector(context, side, vector, addresses.at(offset), self.type)
             self.arrived.update(zip(vector, values, strict=True))
+
+
+def read_vector(context: Context, side: Side, vector: list[int], address: Address, type_: ll.Type) -> list[Register]:
+    if side.matrix is None:
+        return context.shared.read(address, type_, len(vector), context.thread.holds(side.layout, vector[0]))
+    count = len(vector) * itemsize(type_) // 4
+    results = ", ".join(f"${index}" for index in range(count))
+    text = f"ldmatrix.sync.aligned.m8n8{side.matrix}.shared.b16 {{{results}}}, [${count}+{address.offset}];"
+    words = ptx.assembly(context.builder, text, [I32] * count, [address.base], pure=False)
+    return unpack(context.builder, words, type_, len(vector))
 
 
 class _Addresses:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
-from torch_tiles.codegen.nvptx import ptx
+from torch_tiles.codegen.nvptx import buffers, ptx
 from torch_tiles.codegen.nvptx.assign import LaidOut
 from torch_tiles.codegen.nvptx.atomics import emit_atomic
 from torch_tiles.codegen.nvptx.barriers import BLOCK, CLUSTER
@@ -23,6 +23,7 @@ from torch_tiles.codegen.nvptx.packing import from_bits
 from torch_tiles.codegen.nvptx.prefetch import emit_prefetch
 from torch_tiles.codegen.nvptx.reduce import emit_reduce
 from torch_tiles.codegen.nvptx.scan import emit_scan
+from torch_tiles.codegen.nvptx.wgmma import emit_group_dot, emit_wait_dots
 from torch_tiles.ir import DType, Function, Op
 
 _EMITTERS: dict[str, Callable[[Context, Op], None]] = {
@@ -36,6 +37,15 @@ _EMITTERS: dict[str, Callable[[Context, Op], None]] = {
     "reduce": emit_reduce,
     "scan": emit_scan,
     "dot": emit_dot,
+    "group_dot": emit_group_dot,
+    "wait_dots": emit_wait_dots,
+    "allocate": buffers.emit_allocate,
+    "release": buffers.emit_release,
+    "copy": buffers.emit_copy,
+    "commit_copies": buffers.emit_commit_copies,
+    "wait_copies": buffers.emit_wait_copies,
+    "write_shared": buffers.emit_write_shared,
+    "read_shared": buffers.emit_read_shared,
     "for": emit_for,
     "while": emit_while,
     "if": emit_if,

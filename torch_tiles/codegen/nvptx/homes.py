@@ -16,13 +16,14 @@ from collections.abc import Iterable
 
 from torch_tiles.codegen.facts import Facts
 from torch_tiles.codegen.nvptx.blocked import Usage, blocked_layout, widest_access
-from torch_tiles.codegen.nvptx.fragments import DotPlan, plan_dot
+from torch_tiles.codegen.nvptx.fragments import DotPlan, group_layout, plan_dot
 from torch_tiles.codegen.nvptx.layout import LANE_DIGITS, Layout, Team
 from torch_tiles.ir import OPS, Block, Function, Op, Shape, Value
 from torch_tiles.ir.provenance import value_flows
 
 ACCESSES = ("load", "store", "atomic", "atomic_cas")
 CONTROL_FLOW = ("for", "while", "if")
+DOTS = ("dot", "group_dot")
 _VIEWS = ("expand_dims", "permute", "reshape")
 _TRIPS = 8  # a guess at how often a loop runs
 _SECTOR_BYTES = 32
@@ -41,12 +42,12 @@ class Homes:
         for op in ops:
             if op.opcode in ACCESSES and (dim := self._stream_dim(op)) is not None:
                 self._streams[op.operands[0].shape, dim].append(op)
-        dots = [op for op in ops if op.opcode == "dot"]
+        dots = [op for op in ops if op.opcode in DOTS]
         factors = _feeding(ops, (op.operands[0] for op in dots))
         chained = any(op.result in factors for op in dots)
         self.dots: dict[Op, DotPlan] = {op: plan_dot(op, team, arch, chained) for op in dots}
         for plan in self.dots.values():
-            self._fragments.update((plan.a, plan.b, plan.total))
+            self._fragments.update(layout for layout in (plan.a, plan.b, plan.total) if layout.shape)
         self._visit(function.body)
 
     def __getitem__(self, value: Value) -> tuple[Layout, ...]:
@@ -116,6 +117,8 @@ class Homes:
         for op in block.ops:
             if op.opcode in CONTROL_FLOW:
                 self._visit_control_flow(op)
+            elif op.opcode == "wait_dots":
+                self._homes.update({result: (group_layout(self.team, result.shape),) for result in op.results})
             elif op.results and op.results[0].shape:
                 homes = self._derive(op)
                 self._homes.update(dict.fromkeys(op.results, homes))
@@ -139,7 +142,7 @@ class Homes:
                 return merged
             case "atomic" | "atomic_cas":
                 return (self.for_access(op, merged),)
-            case "dot":
+            case "dot" | "group_dot":
                 return (self.dots[op].total,)
             case "reduce":
                 return (self.first(op.operands, op.operands[0].shape).without(op.attributes["axis"]),)
@@ -165,7 +168,8 @@ def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
     """The values that reach one of `ends` element by element."""
     found = set(ends)
     for op in reversed(ops):
-        if (OPS[op.opcode].elementwise or op.opcode in (*_VIEWS, "load")) and not found.isdisjoint(op.results):
+        passes_on = OPS[op.opcode].elementwise or op.opcode in (*_VIEWS, "load", "wait_dots")
+        if passes_on and not found.isdisjoint(op.results):
             found.update(op.operands)
     return found
 

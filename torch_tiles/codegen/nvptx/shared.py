@@ -1,4 +1,4 @@
-"""Scratch space in shared memory. A buffer lives for one exchange: threads write it, then threads read it."""
+"""Shared memory. The operands of dots are held until released. Above them, scratch lives for one exchange."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch_tiles.codegen.llvm import I8, I32
 from torch_tiles.codegen.nvptx import ptx
 from torch_tiles.codegen.nvptx.barriers import BLOCK, CLUSTER, Access, Barriers
 from torch_tiles.codegen.nvptx.packing import Register, itemsize, pack, unpack
+from torch_tiles.codegen.nvptx.panels import ALIGNMENT, Buffer
 from torch_tiles.codegen.nvptx.ptx import TRUE, Address
 from torch_tiles.codegen.nvptx.registers import Registers
 from torch_tiles.codegen.nvptx.thread import Thread, appending_to
@@ -23,6 +24,10 @@ _MAILBOX_BYTES = 8
 _SPARE_BYTES = 8 * 1024  # this much costs no occupancy, and a buffer of its own saves an exchange a barrier
 
 
+def _whole_rows(size: int) -> int:
+    return -(-size // BANK_ROW_BYTES) * BANK_ROW_BYTES
+
+
 class SharedMemory:
     def __init__(self, thread: Thread, registers: Registers, barriers: Barriers) -> None:
         self._thread, self._builder, self._registers, self._barriers = thread, thread.builder, registers, barriers
@@ -32,19 +37,37 @@ class SharedMemory:
         self._peers_started = self._arrives_at_entry = False
         self._reserved = BANK_ROW_BYTES if thread.team.num_ctas > 1 else 0
         self._free_mailboxes = list(range(0, self._reserved, _MAILBOX_BYTES))
+        self.held: dict[Buffer, range] = {}
+        self._alignment = BANK_ROW_BYTES
+
+    def hold(self, buffer: Buffer) -> None:
+        size, taken = buffer.slots * buffer.slot_bytes, self.held.values()
+        starts = sorted(-(-end // ALIGNMENT) * ALIGNMENT for end in (self._reserved, *(each.stop for each in taken)))
+        start = next(at for at in starts if all(at + size <= each.start or each.stop <= at for each in taken))
+        self.held[buffer] = range(start, start + size)
+        self.size, self._alignment = max(self.size, _whole_rows(start + size)), ALIGNMENT
+        self._barriers.before(Access(self.held[buffer], True, keys=frozenset({(buffer, self._registers.depth)})))
+
+    def touch(self, buffer: Buffer, *, writes: bool) -> None:
+        """Call this ahead of an access. Copies need not: their waits are barriers."""
+        keys = frozenset({(buffer, self._registers.depth)} if writes else ())
+        self._barriers.before(Access(self.held[buffer], writes, keys=keys))
+
+    def release(self, buffer: Buffer) -> None:
+        """Asynchronous reads last until their wait, so they count as made now."""
+        self._barriers.note(Access(self.held.pop(buffer), False))
 
     def allocate(self, sizes: Sequence[int]) -> list[int]:
         """The offsets of buffers that are in use together."""
-        sizes = [-(-size // BANK_ROW_BYTES) * BANK_ROW_BYTES for size in sizes]
+        sizes = [_whole_rows(size) for size in sizes]
         total = sum(sizes)
         start = max(self.size, self._reserved)
+        floor = max([self._reserved, *(_whole_rows(each.stop) for each in self.held.values())])
         if start + total > _SPARE_BYTES:
             busy = [a for a in self._barriers.accesses(BLOCK) if isinstance(a.memory, range)]
-            ends = sorted(access.memory.stop for access in busy if isinstance(access.memory, range))
-            room = [at for at in (self._reserved, *ends) if at + total <= max(self.size, _SPARE_BYTES)]
-            start = next(
-                (at for at in room if not any(a.overlaps(range(at, at + total)) for a in busy)), self._reserved
-            )
+            ends = sorted(_whole_rows(access.memory.stop) for access in busy if isinstance(access.memory, range))
+            room = [at for at in (floor, *ends) if floor <= at <= max(self.size, _SPARE_BYTES) - total]
+            start = next((at for at in room if not any(a.overlaps(range(at, at + total)) for a in busy)), floor)
         self.size = max(self.size, start + total)
         return [start + sum(sizes[:index]) for index in range(len(sizes))]
 
@@ -56,7 +79,7 @@ class SharedMemory:
 
     def begin(self, offsets: Sequence[int], sizes: Sequence[int], *, writes: bool, remote: bool = False) -> None:
         """Call this ahead of writing buffers and again ahead of reading them."""
-        stop = -(-(offsets[-1] + sizes[-1]) // BANK_ROW_BYTES) * BANK_ROW_BYTES
+        stop = _whole_rows(offsets[-1] + sizes[-1])
         if writes and remote:
             self.wait_for_peers()
         self._barriers.before(Access(range(offsets[0], stop), writes, CLUSTER if remote else BLOCK))
@@ -72,6 +95,8 @@ class SharedMemory:
         """The arrival goes last in the entry block, after every mailbox is set up."""
         if self._arrives_at_entry:
             self._cluster_barrier("arrive.relaxed", self._thread.entry)
+        if self._start is not None:
+            self._builder.module.get_global(SYMBOL).align = self._alignment
 
     def _cluster_barrier(self, step: str, block: ll.Block) -> None:
         with appending_to(self._builder, block):
@@ -82,7 +107,6 @@ class SharedMemory:
         builder = self._builder
         if self._start is None:
             memory = ll.GlobalVariable(builder.module, ll.ArrayType(I8, 0), SYMBOL, _SHARED_SPACE)
-            memory.align = BANK_ROW_BYTES
             with appending_to(builder, self._thread.entry):
                 self._start = builder.ptrtoint(memory, I32)
         address = builder.add(self._start, offset)

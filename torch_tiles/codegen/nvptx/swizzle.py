@@ -46,7 +46,7 @@ class Side:
     threads: tuple[Digit, ...]  # where each thread's address points: under ldmatrix, not at its own elements
     vectors: list[list[int]]  # the registers of each instruction
     size: int  # the bytes at each thread's address
-    matrix: str | None = None  # ldmatrix's qualifiers
+    matrix: str | None = None  # the qualifiers of ldmatrix or stmatrix
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,14 @@ class Transfer:
         return passes
 
 
-def plan_transfer(source: Layout, target: Layout, itemsize: int) -> Transfer:
+def plan_transfer(source: Layout, target: Layout, itemsize: int, stmatrix: bool = False) -> Transfer:
     def cost(transfer: Transfer) -> int:
         return sum(len(side.vectors) * (1 + transfer.conflicts(side)) for side in (transfer.writer, transfer.reader))
 
-    return min(_candidates(source, target, itemsize), key=cost)
+    return min(_candidates(source, target, itemsize, stmatrix), key=cost)
 
 
-def _candidates(source: Layout, target: Layout, itemsize: int) -> Iterator[Transfer]:
+def _candidates(source: Layout, target: Layout, itemsize: int, stmatrix: bool) -> Iterator[Transfer]:
     window, dims = _window(source, target, itemsize), range(len(source.shape))
     digits = (*source.registers, *source.threads, *target.registers, *target.threads)
     for fastest in dict.fromkeys(digit.dim for digit in digits if digit.dim is not None and digit.stride == 1):
@@ -94,9 +94,11 @@ def _candidates(source: Layout, target: Layout, itemsize: int) -> Iterator[Trans
         for dim in (fastest, *(dim for dim in reversed(dims) if dim != fastest)):
             strides[dim], size = size, size * window[dim]
         widest = min(power_of_two_in(window[fastest]), VECTOR_BYTES // itemsize)
-        writer, reader = (_plain_side(layout, fastest, widest, itemsize) for layout in (source, target))
+        writer, reader = (plain_side(layout, fastest, widest, itemsize) for layout in (source, target))
         if widest * itemsize == VECTOR_BYTES and window == target.shape and reader.size < VECTOR_BYTES:
-            reader = _matrix_side(target, fastest, itemsize) or reader
+            reader = matrix_side(target, fastest, itemsize) or reader
+        if widest * itemsize == VECTOR_BYTES and stmatrix and writer.size < VECTOR_BYTES:
+            writer = _matrix_writer(source, fastest, itemsize, window) or writer
         unit = max(writer.size, reader.size, _BANK_BYTES)
         for swizzle in (Swizzle(), *(Swizzle(shift, unit) for shift in _SHIFTS if size > 1 << shift)):
             yield Transfer(window, tuple(strides), size, swizzle, writer, reader)
@@ -118,12 +120,21 @@ def _window(source: Layout, target: Layout, itemsize: int) -> Shape:
     return tuple(window)
 
 
-def _plain_side(layout: Layout, dim: int, widest: int, itemsize: int) -> Side:
+def plain_side(layout: Layout, dim: int, widest: int, itemsize: int) -> Side:
     width = min(power_of_two_in(layout.run(dim)), widest)
     return Side(layout, layout.threads, list(layout.vectors(dim, width)), width * itemsize)
 
 
-def _matrix_side(layout: Layout, fastest: int, itemsize: int) -> Side | None:
+def _matrix_writer(layout: Layout, fastest: int, itemsize: int, window: Shape) -> Side | None:
+    """`stmatrix` is the reverse of `ldmatrix`. All lanes take part, and one instruction must stay in one round."""
+    side = matrix_side(layout, fastest, itemsize)
+    if side is None or any(digit.dim is None for digit in layout.threads[:LANE_DIGITS]):
+        return None
+    whole = all(dim is None or window[dim] % (2 * stride) == 0 for _, dim, stride in side.threads[:LANE_DIGITS])
+    return side if whole else None
+
+
+def matrix_side(layout: Layout, fastest: int, itemsize: int) -> Side | None:
     """`ldmatrix` reads 8 rows of 16 bytes and gives lane l word l % 4 of row l // 4, or the same of the transpose.
 
     Lanes 0 to 7 point at those rows, and each further 8 lanes at the rows of another register.

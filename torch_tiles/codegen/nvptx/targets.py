@@ -12,6 +12,8 @@ from torch_tiles.errors import CompilationError
 
 TRIPLE = "nvptx64-nvidia-cuda"
 MAX_THREADS = 1024
+MAX_REGISTERS = 255  # of a thread
+BLOCK_REGISTERS = 65536
 MAX_CLUSTER = 16
 FIRST_CLUSTER_ARCH = 90
 
@@ -57,8 +59,10 @@ def _target() -> binding.Target:
 
 
 @functools.cache
-def target_machine(chosen: Architecture) -> binding.TargetMachine:
-    return _target().create_target_machine(f"sm_{chosen.number}", f"+ptx{chosen.ptx_version}", opt=2)
+def target_machine(chosen: Architecture, exclusive: bool = False) -> binding.TargetMachine:
+    """With `exclusive`, it has the instructions that no later GPU has, and its code runs on none of those."""
+    name = f"sm_{chosen.number}{'a' if exclusive else ''}"
+    return _target().create_target_machine(name, f"+ptx{chosen.ptx_version}", opt=2)
 
 
 def run_passes(module: binding.ModuleRef, machine: binding.TargetMachine, *names: str) -> None:

@@ -34,6 +34,7 @@ class Thread:
         self.entry = entry  # stays open, so that what is computed once there is seen everywhere
         self._special: dict[str, ll.Value] = {}
         self._sums: dict[Weights, ll.Value] = {(): I32(0)}
+        self._uniform: dict[ll.Value, ll.Value] = {}
 
     def special(self, name: str, limit: int) -> ll.Value:
         """A special register, such as tid.x, whose value is below `limit`."""
@@ -68,6 +69,14 @@ class Thread:
             with appending_to(self.builder, self.entry):
                 self._sums[key] = self._sum(key)
         return self._sums[key]
+
+    def uniform(self, weights: Iterable[tuple[int, int]]) -> ll.Value:
+        """The same for digits of the warps, in a way that shows the assembler that all lanes agree."""
+        total = self.weighted(weights)
+        if ptx.known(total) is None and total not in self._uniform:
+            with appending_to(self.builder, self.entry):
+                self._uniform[total] = self.shuffle("idx", total, 0)
+        return self._uniform.get(total, total)
 
     def _sum(self, weights: Weights) -> ll.Value:
         team, builder = self.team, self.builder
