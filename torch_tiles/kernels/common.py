@@ -24,6 +24,11 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
+def dot_precision(dtype: torch.dtype) -> str:
+    """fp32 uses TF32 only where PyTorch's own products may."""
+    return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+
+
 def row_count(tensor: Tensor) -> int:
     return tensor.numel() // max(tensor.shape[-1], 1)
 

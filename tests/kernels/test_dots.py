@@ -1,0 +1,115 @@
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_tiles as tt
+from tests.kernels.test_ops import check
+from torch_tiles import kernels
+from torch_tiles.kernels import attention_op, attention_tiles, matmul_op, matmul_tiles
+from torch_tiles.runtime import Target
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "activation"),
+    [
+        (144, 80, 200, torch.bfloat16, "gelu"),
+        (70, 33, 45, torch.float16, "silu"),
+        (20, 24, 40, torch.float32, "relu"),
+    ],
+)
+def test_matmul(device, m, n, k, dtype, activation):
+    a, b, bias = (torch.randn(shape, device=device).to(dtype) for shape in [(2, m // 2, k), (n, k), n])
+    check(
+        lambda a, b, bias: kernels.matmul(a, b.T, bias, activation),
+        lambda a, b, bias: getattr(F, activation)(a @ b.T + bias),
+        *(a, b * k**-0.5, bias),
+    )
+
+
+@pytest.mark.parametrize(("a", "b"), [((5,), (5, 3)), ((0, 4), (4, 3)), ((2, 0), (0, 3)), ((600, 4), (4, 130))])
+def test_matmul_of_any_shape(a, b):
+    check(kernels.matmul, torch.matmul, torch.randn(a), torch.randn(b))
+
+
+def test_matmul_uses_tf32_only_where_pytorch_may(ptx_device, request):
+    a, b = torch.full((64, 32), 1 + 2**-16, device=ptx_device), torch.eye(32, device=ptx_device)
+    assert torch.equal(kernels.matmul(a, b), a)
+    settings = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, settings, "fp32_precision", settings.fp32_precision))
+    settings.fp32_precision = "tf32"
+    assert torch.equal(kernels.matmul(a, b), torch.ones_like(a))
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "size", "causal", "dtype"),
+    [
+        ((2, 1), 200, 200, 64, True, torch.bfloat16),
+        ((1, 1), 48, 272, 80, False, torch.float16),
+        ((2, 2), 70, 37, 12, True, torch.float32),
+    ],
+    ids=str,
+)
+def test_attention(device, heads, queries, keys, size, causal, dtype):
+    q = torch.randn(2, queries, heads[0], size, device=device).to(dtype).transpose(1, 2)
+    k, v = torch.randn(2, 2, heads[1], keys, size, device=device).to(dtype)
+    check(
+        lambda *inputs: kernels.attention(*inputs, causal=causal),
+        lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=causal, enable_gqa=True),
+        *(q, k, v),
+    )
+
+
+def test_attention_with_scores_far_from_zero():
+    q, (k, v) = torch.full((1, 1, 3, 16), 8.0), torch.randint(-2, 3, (2, 1, 1, 37, 16)).float()
+    k = k / 64 - 2
+    results = [
+        torch.autograd.grad(op(q.requires_grad_(), k, v, scale=1.0).sum(), q)[0]
+        for op in (kernels.attention, F.scaled_dot_product_attention)
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
+
+
+def test_attention_saves_memory_linear_in_the_length():
+    q, saved = torch.randn(1, 1, 512, 16, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+        kernels.attention(q, q, q)
+    assert sum(saved) == 512 * (4 * 16 + 1)
+
+
+def test_the_largest_tiles_fit_hopper_without_spilling():
+    q, log = torch.empty(2, 2, 512, 128, dtype=torch.bfloat16), torch.empty(2, 2, 512)
+    with tt.emulate():
+        tiling = attention_op.choose_tiling("attention_forward", q)
+    _, arguments, keywords = attention_op.launch_arguments(
+        "attention_forward", (q, q, q, q.clone(), log), False, 1, tiling
+    )
+    assert attention_tiles.attention_forward.compile(*arguments, **keywords, target="sm_90").spills == 0
+    a, tiling = q.new_empty(1000, 1000), matmul_op.choose_tiling(4096, 4096, q.dtype, Target.parse("sm_90"))
+    _, arguments, keywords = matmul_op.launch_arguments(a, a, None, a.clone(), None, None, tiling)
+    kernel = matmul_tiles.matmul_forward.compile(*arguments, **keywords, target="sm_90")
+    assert kernel.spills == 0 and kernel.ptx.count("m64n256k16") == 4 and "wait_group.sync.aligned 1" in kernel.ptx
+
+
+X, Q = torch.zeros(4, 4), torch.zeros(1, 4, 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: kernels.matmul(X, X.half()), TypeError, "b must be torch.float32 like a"),
+        (lambda: kernels.matmul(X, X[:3]), ValueError, r"not \[4, 4\] and \[3, 4\]"),
+        (lambda: kernels.matmul(X, X, X), ValueError, r"bias must have shape \[4\]"),
+        (lambda: kernels.matmul(X, X, activation="tanh"), ValueError, "activation must be one of"),
+        (lambda: kernels.attention(Q, Q, Q.half()), TypeError, "k and v must be torch.float32"),
+        (lambda: kernels.attention(X, X, X), ValueError, "batch, heads, length, head size"),
+        (lambda: kernels.attention(Q, Q[:, :3], Q[:, :3]), ValueError, "heads that divide q's 4"),
+        (lambda: kernels.attention(Q, Q, Q[:, :, :4]), ValueError, "v must have shape"),
+        (lambda: kernels.attention(*[torch.zeros(1, 1, 1, 300)] * 3), ValueError, "from 1 to 256, not 300"),
+        (lambda: kernels.attention(Q, Q, Q, scale=0), ValueError, "scale must be positive"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

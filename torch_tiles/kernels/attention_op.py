@@ -1,0 +1,103 @@
+"""Scaled dot-product attention, in memory that is linear in the lengths."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torch_tiles.kernels import attention_tiles
+from torch_tiles.kernels.common import check_float, check_shape, dot_precision
+from torch_tiles.runtime import Target, cdiv, next_power_of_2
+
+MAX_HEAD_SIZE = 256
+_NARROWEST = 16
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    num_warps: int
+    num_stages: int
+
+
+# By kernel and by the bytes in a row of a tile. The fastest of those tried on an H100.
+_HOPPER = {
+    "attention_forward": {128: Tiling(128, 64, 8, 3), 256: Tiling(128, 128, 8, 3), 512: Tiling(128, 64, 8, 2)},
+    "attention_backward_queries": {128: Tiling(128, 64, 8, 3), 256: Tiling(128, 64, 8, 3)},
+    "attention_backward_keys": {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 128, 8, 3)},
+}
+
+
+def choose_tiling(kernel: str, q: Tensor) -> Tiling:
+    row_bytes = max(128, next_power_of_2(q.shape[-1]) * q.dtype.itemsize)
+    if Target.for_device(q.device).arch == 90 and q.dtype.itemsize == 2 and row_bytes in _HOPPER[kernel]:
+        return _HOPPER[kernel][row_bytes]
+    # These fit the smallest shared memory.
+    size = min(64, 16384 // row_bytes) if q.dtype.itemsize == 2 else min(32, 16384 // row_bytes)
+    return Tiling(size, size, 4, 2 if row_bytes < 256 else 1)
+
+
+def launch_arguments(
+    kernel: str, tensors: tuple[Tensor, ...], causal: bool, scale: float, tiling: Tiling
+) -> tuple[tuple[int, int, int], tuple[Any, ...], dict[str, int]]:
+    """The grid, the arguments and the keywords of a kernel, whose tensors start with q, k and v."""
+    q, k, v = tensors[:3]
+    (batch, heads, queries, size), (_, shared_heads, keys, _) = q.shape, k.shape
+    grid = (cdiv(queries, tiling.queries), heads, batch)
+    if kernel == "attention_backward_keys":
+        grid = (cdiv(keys, tiling.keys), shared_heads, batch)
+    numbers = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], queries, keys, scale * math.log2(math.e))
+    width = max(_NARROWEST, next_power_of_2(size))
+    constants = (heads // shared_heads, causal, dot_precision(q.dtype), size, width, tiling.queries, tiling.keys)
+    return grid, (*tensors, *numbers, *constants), {"num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
+
+
+def _launch(kernel: str, tensors: tuple[Tensor, ...], causal: bool, scale: float) -> None:
+    grid, arguments, keywords = launch_arguments(kernel, tensors, causal, scale, choose_tiling(kernel, tensors[0]))
+    getattr(attention_tiles, kernel)[grid](*arguments, **keywords)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
+        out, log = q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+        _launch("attention_forward", (q, k, v, out, log), causal, scale)
+        ctx.save_for_backward(q, k, v, out, log)
+        ctx.settings = causal, scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, out, log), dout = ctx.saved_tensors, dout.contiguous()
+        dq, dk, dv, offset = (each.new_empty(each.shape) for each in (q, k, v, log))
+        _launch("attention_backward_queries", (q, k, v, out, log, dout, offset, dq), *ctx.settings)
+        _launch("attention_backward_keys", (q, k, v, log, dout, offset, dk, dv), *ctx.settings)
+        return dq, dk, dv, None, None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None) -> Tensor:
+    """`softmax(q @ k.mT * scale) @ v` for tensors of `[batch, heads, length, head size]`.
+
+    Neighbouring heads of `q` share a head of `k` and `v` if those have fewer. With `causal`, query i sees keys 0 to i.
+    """
+    check_float("q", q)
+    if k.dtype != q.dtype or v.dtype != q.dtype:
+        raise TypeError(f"k and v must be {q.dtype} like q, not {k.dtype} and {v.dtype}")
+    if q.ndim != 4 or k.ndim != 4:
+        raise ValueError(f"q and k must be [batch, heads, length, head size], not {list(q.shape)} and {list(k.shape)}")
+    check_shape("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
+    check_shape("v", v, k.shape)
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1] or k.shape[2] == 0:
+        raise ValueError(f"k must have a key, and heads that divide q's {q.shape[1]}; its shape is {list(k.shape)}")
+    if not 0 < q.shape[3] <= MAX_HEAD_SIZE:
+        raise ValueError(f"the head size must be from 1 to {MAX_HEAD_SIZE}, not {q.shape[3]}")
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if not scale > 0:
+        raise ValueError(f"scale must be positive, not {scale}")
+    q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
+    return _Attention.apply(q, k, v, bool(causal), float(scale))
