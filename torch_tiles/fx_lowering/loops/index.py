@@ -23,6 +23,7 @@ class Axis:
     """A loop counter from 0 to size - 1."""
 
     size: Size
+    place: int = 0  # for the axis of a tensor's dimension, which one, counting from 1 at the right
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +178,7 @@ def _highest(atom: Atom) -> Size | None:
 
 @cache
 def _axis_at(place: int, size: Size) -> Axis:
-    return Axis(size)
+    return Axis(size, place)
 
 
 def axes_of(shape: Sequence[Size]) -> tuple[Axis, ...]:

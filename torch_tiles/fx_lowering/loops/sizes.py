@@ -24,8 +24,15 @@ def as_size(value: Any) -> Size:
 
 @lru_cache(maxsize=1 << 14)
 def _expanded(value: sympy.Expr) -> Size:
+    value = value.replace(lambda part: type(part).__name__ in ("FloorDiv", "CleanDiv"), _divided)
     value = sympy.expand(value, deep=True, power_base=False, power_exp=False, log=False)
     return int(value) if value.is_Integer else value
+
+
+def _divided(quotient: sympy.Expr) -> sympy.Expr:
+    """Shape functions leave sizes such as `n**2 // n` as they are."""
+    whole = exact_quotient(*map(as_size, quotient.args))
+    return quotient if whole is None else sympy.sympify(whole)
 
 
 def as_shape(values: Iterable[Any]) -> Shape:

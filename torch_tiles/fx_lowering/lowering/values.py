@@ -116,6 +116,14 @@ def reindexed(expr: Expr, shape: Shape, index: Sequence[Index]) -> Expr:
     return Rewriter(mapping)(expr) if mapping else expr
 
 
+def respelt(expr: Expr, shape: Shape) -> Expr:
+    """Over the axes of `shape`, which may be an argument's shape with its symbolic sizes written another way."""
+    own, index = axes_of(shape), coordinates(shape)
+    strays = [axis for axis in expr.axes.difference(own) if 0 < axis.place <= len(shape)]
+    mapping = {a: index[-a.place] for a in strays if type(a.size) is not int or type(shape[-a.place]) is not int}
+    return Rewriter(mapping)(expr) if mapping else expr
+
+
 def loaded(view: View) -> Expr:
     dtype = view.buffer.dtype
     if 0 in view.shape or not view.buffer.plain:
