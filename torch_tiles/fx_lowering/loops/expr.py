@@ -256,7 +256,7 @@ def checked(value: Expr, condition: Expr, message: str) -> Expr:
     return value if condition is TRUE else Expr("checked", value.dtype, (value, condition), message)
 
 
-def postorder(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
+def postorder(roots: Iterable[Expr], skip: Container[Any] = ()) -> Iterator[Expr]:
     """Each expression once, after its children, leaving out those in `skip` and what only they lead to."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]

@@ -27,7 +27,16 @@ from torch_tiles.fx_lowering.lowering.registry import (
     aten,
     is_view,
 )
-from torch_tiles.fx_lowering.lowering.values import NUMBERS, Lazy, number, operand, rounded, symbols_in, why_not_plain
+from torch_tiles.fx_lowering.lowering.values import (
+    NUMBERS,
+    Lazy,
+    number,
+    operand,
+    respelt,
+    rounded,
+    symbols_in,
+    why_not_plain,
+)
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import internal_error
 from torch_tiles.torch_internals import ops as op_info
@@ -142,7 +151,7 @@ class _Walker:
             return lowered if isinstance(lowered, Lazy) else None
         if 0 in as_shape(meta.shape):
             return self.cx.empty(meta)
-        lowered = lowered.to(compute_dtype(meta.dtype))
+        lowered = respelt(lowered, as_shape(meta.shape)).to(compute_dtype(meta.dtype))
         return self.cx.deferred(meta, rounded(lowered, meta.dtype) if self.cx.settings.round_every_op else lowered)
 
     def _settled(self, value: Any) -> Any:

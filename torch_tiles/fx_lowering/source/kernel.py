@@ -157,7 +157,7 @@ class _Writer:
 
     def _load_early(self, roots: Iterable[Expr]) -> None:
         """Start the loads that come from memory before any arithmetic waits for one. Shared rows can come later."""
-        for expr in list(postorder(roots, self.body.known.keys())):
+        for expr in list(postorder(roots, self.body.known)):
             direct = expr.op == "load" and expr.detail.index.is_affine() and expr.operands[0] is TRUE
             if direct and not any(
                 set(fold.detail.axes) >= expr.axes for fold in self.nest.folds if expr.axes != set(self.nest.axes)
@@ -199,7 +199,7 @@ class _Writer:
         return filled(expr) if expr.op == "constant" else self.value(expr)
 
     def value(self, root: Expr) -> Code:
-        for expr in postorder([root], self.body.known.keys()):
+        for expr in postorder([root], self.body.known):
             varies = self.geometry.varies(expr.axes)
             code, stem = self._code(expr)
             is_leaf = code.text.isidentifier() or expr.op == "constant"
