@@ -122,6 +122,11 @@ def loops(a, b, c, table, start, stop, step, CASE: tl.constexpr):
         if CASE == "branch":
             if i % 2 == 0:
                 total = tl.dot(fixed, right, total)
+        elif CASE == "swapped":
+            total, other = tl.dot(fixed, right, other), tl.dot(right, fixed, total)
+        elif CASE == "after fma":
+            exact = tl.dot(fixed.to(tl.float32), right.to(tl.float32), input_precision="ieee")
+            total = tl.dot(exact.to(tl.float16), right, total)
         elif CASE == "chained":
             total = tl.dot(tl.clamp(tl.dot(fixed, right), -2.0, 2.0).to(tl.float16), tl.trans(right), -total)
         else:
@@ -143,6 +148,8 @@ CASES = [
     "reduced",
     "branch",
     "chained",
+    "swapped",
+    "after fma",
 ]
 UNPIPELINED = {"filled", "dependent", "written"}
 
@@ -171,6 +178,10 @@ def expected_of(case, a, b, table, trips):
         other += {"reused": right, "two": right.T @ a, "reduced": total.sum(0)}.get(case, 0)
         if case == "chained":
             total = (a @ right).clamp(-2, 2) @ right.T - total
+        elif case == "swapped":
+            total, other = other + a @ right, total + right @ a
+        elif case == "after fma":
+            total = total + a @ right @ right
         elif case != "branch" or i % 2 == 0:
             total = total + a @ right
     return total + (b[len(trips)] if case == "carried" else other)

@@ -14,6 +14,7 @@ stays as it is and gets its pipelined operands through `read_shared`.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,7 +53,8 @@ def stage_dots(function: Function, team: Team, arch: int) -> tuple[Function, Fac
     if team.num_ctas > 1 or not any(op.opcode == "dot" for op in function.body.walk()):
         return function, analyze(function)
     function = replace(function, body=copy_block(function.body, {}))
-    _accumulate_in_dots(function, arch)
+    if function.options.enable_fp_fusion:
+        _accumulate_in_dots(function, arch)
     facts = analyze(function)
     _Stager(function, facts, team, arch).run()
     place_waits(function.body, facts)
@@ -95,12 +97,15 @@ def _sources(block: Block, values: list[Value]) -> list[Op]:
     return found[::-1]
 
 
-def _follows_a_dot(block: Block, value: Value) -> bool:
-    """Whether the value comes element by element from a dot of the block, and so is in fragments already."""
+def _follows(dots: Container[Op], block: Block, value: Value) -> bool:
+    """Whether the value comes element by element from one of the block's `wgmma` dots.
+
+    It is then in fragments already, and made after a wait, when no earlier trip's dot still reads its registers.
+    """
     reached = {value}
     for op in reversed(block.ops):
         if not reached.isdisjoint(op.results):
-            if op.opcode == "dot":
+            if op in dots:
                 return True
             if OPS[op.opcode].elementwise:
                 reached.update(op.operands)
@@ -147,7 +152,7 @@ class _Stager:
         self.factors[dot] = {}
         for position, span in enumerate((GROUP_ROWS, group_columns(self.team, dot.result.shape))):
             source, k = dot.operands[position], 1 - position
-            if position == 0 and _follows_a_dot(block, source):
+            if position == 0 and _follows(self.factors, block, source):
                 continue
             while (view := source.producer) is not None and view.opcode == "permute":
                 source, k = view.operands[0], view.attributes["order"][k]

@@ -5,8 +5,9 @@
     s = wait_dots(s, pending=1)           the second dot runs on during the exponentials
     p = exp(s)
 
-A dot's result is used only through a wait, or as the accumulator of another dot. In a pipelined loop the last dots
-run on into the next trip. That trip waits for them, and passes a barrier, before it refills the slot that they read.
+A dot's result is used only through a wait, or as the accumulator of another dot. In a pipelined loop, last dots that
+only accumulate run on into the next trip. That trip waits for them, and passes a barrier, before it refills the slot
+that they read. If it read their results too, the assembler would run every dot of the kernel in turn.
 """
 
 from __future__ import annotations
@@ -32,35 +33,50 @@ def place_waits(body: Block, facts: Facts) -> None:
     _Waits(facts, body.use_counts()).place(body)
 
 
+def _first_accumulator(value: Value) -> Value:
+    while value.producer is not None and value.producer.opcode == "group_dot":
+        value = value.producer.operands[2]
+    return value
+
+
+def _trades_accumulators(body: Block) -> bool:
+    """Whether a loop's dot adds to one carried value and gives another. LLVM may then move running registers."""
+    if not body.ops or body.ops[-1].opcode != "yield":
+        return False
+    pairs = zip(
+        reversed(body.arguments), map(_first_accumulator, reversed(body.yielded)), reversed(body.yielded), strict=False
+    )
+    return any(first not in (own, last) and first in body.arguments for own, first, last in pairs)
+
+
 class _Waits:
     def __init__(self, facts: Facts, uses: Counter[Value]) -> None:
         self.facts, self.uses = facts, uses
 
-    def place(self, block: Block, loop: Op | None = None) -> list[Value]:
+    def place(self, block: Block, may_overrun: bool = False) -> list[Value]:
         """Gives the yielded values that are left running."""
         self._release_buffers(block)
         self._wait_for_copies(block)
         running: list[_Running] = []
-        at = 0
+        at, moves_registers = 0, _trades_accumulators(block)
         while at < len(block.ops):
             op = block.ops[at]
-            if (
-                op.opcode == "yield"
-                and loop
-                and self._may_overrun(loop, [each.result for each in running if each.result])
-            ):
+            last = may_overrun and op.opcode == "yield"
+            if last and all(self._accumulates_in_place(block, each.result) for each in running if each.result):
                 break
             if count := self._must_finish(op, running):
                 results = [each.result for each in running[:count] if each.result]
                 running = running[count:]
                 self._wait(block, at, results, len(running))
                 at += 1
-            if op.opcode == "group_dot":
+            if op.opcode == "group_dot" and moves_registers:
+                op.attributes["waits"] = True
+            elif op.opcode == "group_dot":
                 for each in running:
                     each.result = None if each.result is op.operands[2] else each.result
                 running.append(_Running(op.result, buffers_of(op)))
             elif op.opcode == "for" and op.attributes.get("pipelined"):
-                if overrunning := self.place(op.regions[0], op):
+                if overrunning := self.place(op.regions[0], may_overrun=True):
                     self._overrun(op, overrunning)
             elif op.opcode in _CONTROL_FLOW:
                 for region in op.regions:
@@ -87,13 +103,12 @@ class _Waits:
         replace_uses(block.ops[at:], dict(zip(values, wait.results, strict=True)))
         block.ops.insert(at, wait)
 
-    def _may_overrun(self, loop: Op, results: list[Value]) -> bool:
-        """The assembler runs all dots in turn if a trip reads a result that a partial wait took over from the last."""
-        (body,) = loop.regions
-        if any(body.yielded.count(result) != 1 for result in results):
+    def _accumulates_in_place(self, body: Block, result: Value) -> bool:
+        """Whether only dots lead from a carried value to its next, so that nothing moves or reads its registers."""
+        if body.yielded.count(result) != 1:
             return False
-        arriving = [body.arguments[1 + body.yielded.index(result)] for result in results]
-        return not any(self._reads(op, value) for op in body.ops for value in arriving)
+        argument = body.arguments[1 + body.yielded.index(result)]
+        return _first_accumulator(result) is argument and self.uses[argument] == 1
 
     def _overrun(self, loop: Op, yielded: list[Value]) -> None:
         """Wait for a loop's last dots in its next trip. The loop itself waits for them on its way out."""

@@ -85,6 +85,8 @@ def emit_group_dot(context: Context, op: Op) -> None:
             f"{plan.instruction} {{{totals}}}, {first}, {named(right.at(column, k))}, {adds}, 1, 1{transposes};"
         )
     lines.append("wgmma.commit_group.sync.aligned;")
+    if op.attributes.get("waits"):
+        lines.append("wgmma.wait_group.sync.aligned 0;")
     registers.define(op.result, _updating(builder, "\n\t".join(lines), count, operands, sums))
 
 
