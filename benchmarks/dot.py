@@ -26,7 +26,6 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from torch_tiles.kernels import attention_op, attention_tiles, matmul_op, matmul_tiles
-from torch_tiles.runtime import Target
 
 COMPILERS = ("tiles", "triton")
 _TRITON_MODULES = {"torch_tiles.language": "triton.language", "torch_tiles.runtime": "triton"}
@@ -87,7 +86,7 @@ class Matmul(NamedTuple):
         return f"matmul {self.m} x {self.n} x {self.k} {self.layout} {str(self.dtype).removeprefix('torch.')}"
 
     def tilings(self) -> list[matmul_op.Tiling]:
-        chosen = matmul_op.choose_tiling(self.m, self.n, self.dtype, Target.for_device(torch.device("cuda")))
+        chosen = matmul_op.choose_tiling(self.m, self.n, self.dtype, torch.device("cuda"))
         return [chosen, chosen._replace(num_stages=3)]
 
     def prepare(self) -> Work:

@@ -5,10 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import torch_tiles as tt
-from tests.kernels.test_ops import check
+from tests.kernels.test_ops import check, values_and_gradients
 from torch_tiles import kernels
 from torch_tiles.kernels import attention_op, attention_tiles, matmul_op, matmul_tiles
-from torch_tiles.runtime import Target
 
 
 @pytest.mark.parametrize(
@@ -82,14 +81,27 @@ def test_the_largest_tiles_fit_hopper_without_spilling():
     q, log = torch.empty(2, 2, 512, 128, dtype=torch.bfloat16), torch.empty(2, 2, 512)
     with tt.emulate():
         tiling = attention_op.choose_tiling("attention_forward", q)
+        widest = matmul_op.choose_tiling(4096, 4096, q.dtype, q.device)
     _, arguments, keywords = attention_op.launch_arguments(
         "attention_forward", (q, q, q, q.clone(), log), False, 1, tiling
     )
     assert attention_tiles.attention_forward.compile(*arguments, **keywords, target="sm_90").spills == 0
-    a, tiling = q.new_empty(1000, 1000), matmul_op.choose_tiling(4096, 4096, q.dtype, Target.parse("sm_90"))
-    _, arguments, keywords = matmul_op.launch_arguments(a, a, None, a.clone(), None, None, tiling)
+    a = q.new_empty(1000, 1000)
+    _, arguments, keywords = matmul_op.launch_arguments(a, a, None, a.clone(), None, None, widest)
     kernel = matmul_tiles.matmul_forward.compile(*arguments, **keywords, target="sm_90")
     assert kernel.spills == 0 and kernel.ptx.count("m64n256k16") == 4 and "wait_group.sync.aligned 1" in kernel.ptx
+
+
+def test_both_compile_into_one_graph():
+    def model(x, w):
+        return kernels.attention(kernels.matmul(x, w, activation="relu"), x, x, causal=True)
+
+    inputs = torch.randn(1, 2, 24, 16), torch.randn(16, 16)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    with tt.emulate():
+        inputs = [each.half() for each in inputs]
+        seed, expected = values_and_gradients(model, inputs)
+        torch.testing.assert_close(values_and_gradients(compiled, inputs, seed)[1], expected)
 
 
 X, Q = torch.zeros(4, 4), torch.zeros(1, 4, 8, 16)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torch_tiles.kernels import attention_tiles
-from torch_tiles.kernels.common import check_float, check_shape, dot_precision
-from torch_tiles.runtime import Target, cdiv, next_power_of_2
+from torch_tiles.kernels.common import check_float, check_shape, device_limits, dot_precision
+from torch_tiles.runtime import cdiv, next_power_of_2
 
 MAX_HEAD_SIZE = 256
 _NARROWEST = 16
@@ -34,7 +34,7 @@ _HOPPER = {
 
 def choose_tiling(kernel: str, q: Tensor) -> Tiling:
     row_bytes = max(128, next_power_of_2(q.shape[-1]) * q.dtype.itemsize)
-    if Target.for_device(q.device).arch == 90 and q.dtype.itemsize == 2 and row_bytes in _HOPPER[kernel]:
+    if device_limits(q.device)[0] == 90 and q.dtype.itemsize == 2 and row_bytes in _HOPPER[kernel]:
         return _HOPPER[kernel][row_bytes]
     # These fit the smallest shared memory.
     size = min(64, 16384 // row_bytes) if q.dtype.itemsize == 2 else min(32, 16384 // row_bytes)
@@ -99,5 +99,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: floa
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if not scale > 0:
         raise ValueError(f"scale must be positive, not {scale}")
-    q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
+    # Views, since Dynamo refuses to pass one tensor to a Function twice.
+    q, k, v = (each.view_as(each) if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
     return _Attention.apply(q, k, v, bool(causal), float(scale))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.runtime import cdiv, next_power_of_2
+from torch_tiles.runtime import Target, cdiv, next_power_of_2
+from torch_tiles.torch_internals.launching import run_at_trace_time
 
 FLAT_BLOCK = 1024  # with 4 warps, one 16-byte access for each thread in a 16-bit type
 _ELEMENTS_PER_WARP = 512
@@ -24,6 +25,14 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
 
 
+@run_at_trace_time
+def device_limits(device: torch.device) -> tuple[int, int, int]:
+    """The architecture (0 for a CPU), the multiprocessors and one block's shared bytes."""
+    target = Target.for_device(device)
+    return target.arch, target.multiprocessors, target.shared_bytes
+
+
+@run_at_trace_time
 def dot_precision(dtype: torch.dtype) -> str:
     """fp32 uses TF32 only where PyTorch's own products may."""
     return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torch_tiles.kernels.common import FLAT_BLOCK, check_float, check_shape, dot_precision, flat_grid
+from torch_tiles.kernels.common import FLAT_BLOCK, check_float, check_shape, device_limits, dot_precision, flat_grid
 from torch_tiles.kernels.matmul_tiles import activation_backward, matmul_forward
-from torch_tiles.runtime import Target, cdiv
+from torch_tiles.runtime import cdiv
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 _STEP_BYTES = 128  # of k in one trip: a cache line, and the widest swizzle
@@ -26,21 +26,24 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-def choose_tiling(m: int, n: int, dtype: torch.dtype, target: Target) -> Tiling:
+def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     """The tile whose waves of programs end soonest, if a trip takes as long as its loads and its arithmetic."""
-    if dot_precision(dtype) == "ieee" or target.kind == "cpu":
+    arch, multiprocessors, shared_bytes = device_limits(device)
+    if dot_precision(dtype) == "ieee" or not arch:
         return Tiling(64, 64, 32, 4, 1)
     sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
-    if target.arch == 90 and dtype.itemsize == 2:
+    if arch == 90 and dtype.itemsize == 2:
         sizes.append((128, 256))
 
-    def duration(size: tuple[int, int]) -> float:
-        rows, columns = size
-        waves = cdiv(cdiv(m, rows) * cdiv(n, columns), target.multiprocessors)
-        return waves * (rows * columns / 128 + rows + columns)
+    def duration(rows: int, columns: int) -> int:
+        waves = cdiv(cdiv(m, rows) * cdiv(n, columns), multiprocessors)
+        return waves * (rows * columns // 128 + rows + columns)
 
-    rows, columns = min(sizes, key=duration)
-    stages = min(_MOST_STAGES, target.shared_bytes // ((rows + columns) * _STEP_BYTES))
+    rows, columns = sizes[0]
+    for size in sizes[1:]:  # Dynamo cannot trace `min` with a key over symbolic sizes
+        if duration(*size) < duration(rows, columns):
+            rows, columns = size
+    stages = min(_MOST_STAGES, shared_bytes // ((rows + columns) * _STEP_BYTES))
     return Tiling(rows, columns, _STEP_BYTES // dtype.itemsize, 8 if rows * columns >= 128 * 128 else 4, stages)
 
 
@@ -60,7 +63,7 @@ def _product(
     a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None, z: Tensor | None = None
 ) -> Tensor:
     y = a.new_empty(a.shape[0], b.shape[1])
-    tiling = choose_tiling(a.shape[0], b.shape[1], a.dtype, Target.for_device(a.device))
+    tiling = choose_tiling(a.shape[0], b.shape[1], a.dtype, a.device)
     grid, arguments, keywords = launch_arguments(a, b, bias, y, z, activation, tiling)
     matmul_forward[grid](*arguments, **keywords)
     return y
