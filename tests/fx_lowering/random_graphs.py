@@ -15,11 +15,13 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, compiled, observe
 from torch_tiles.fx_lowering.planning import planner
 from torch_tiles.fx_lowering.planning.budget import budget_of
+from torch_tiles.torch_internals.ops import traced_size
 
 _SHORT, _LONG = (2, 3, 4, 5, 6, 7, 8, 12, 16, 17), (24, 33, 64, 100, 131, 256, 300, 768, 1009, 2050)
 _MOST_ELEMENTS, _LARGEST = 40_000, 1e4
@@ -206,9 +208,10 @@ def check_program(program, device):
 def _mispredicted_layouts(program, sizes, device, eager):
     """Where sizes of one leave the strides open, PyTorch's tracing may choose other ones than its kernels do."""
     inputs = program.inputs(sizes, torch.float32, device)
-    with FakeTensorMode() as mode:
+    with FakeTensorMode(shape_env=ShapeEnv() if program.dynamic else None) as mode:
         outputs = program.function(torch.float32)(*map(mode.from_tensor, inputs))
-    return [f"output {i}" for i, traced in enumerate(outputs) if traced.stride() != eager[f"output {i}"].stride()]
+    strides = {f"output {i}": tuple(map(traced_size, traced.stride())) for i, traced in enumerate(outputs)}
+    return [label for label, predicted in strides.items() if predicted != eager[label].stride()]
 
 
 def _slack(eager, exact, passed_through_16_bits):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.conftest import GPU
 from tests.fx_lowering.harness import compiled, programs_of
 from tests.fx_lowering.models import MODELS, VOCABULARY, on_device
 from torch_tiles.fx_lowering.loops.program import Call
@@ -46,14 +47,9 @@ def check_model(name, device):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("target", ["cpu"])
-def test_loss_and_gradients_are_eagers_on_the_cpu(name, device):
+@pytest.mark.parametrize("target", ["cpu", GPU])
+def test_loss_and_gradients_are_eagers(name, device):
     check_model(name, device)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_loss_and_gradients_are_eagers_on_the_gpu(name, gpu):
-    check_model(name, gpu)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])
@@ -62,13 +58,9 @@ def test_loss_and_gradients_are_eagers_on_the_emulator(name, device):
     check_model(name, device)
 
 
-@pytest.fixture
-def fastest_device():
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def test_generation_with_a_static_cache_gives_eagers_tokens(fastest_device):
-    model, batch = on_device("llama", fastest_device)
+@pytest.mark.parametrize("target", ["cpu", GPU])
+def test_generation_with_a_static_cache_gives_eagers_tokens(device):
+    model, batch = on_device("llama", device)
     options = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
     want = copy.deepcopy(model).eval().generate(batch["input_ids"], **options)
     model.eval().forward = compiled(model.forward, dynamic=False)
@@ -77,10 +69,11 @@ def test_generation_with_a_static_cache_gives_eagers_tokens(fastest_device):
     assert len(programs) == 2  # the prompt, and every token after it
 
 
-def test_200_training_steps_follow_eagers_losses(fastest_device):
-    model, _ = on_device("llama", fastest_device)
-    starts = torch.randint(VOCABULARY, (200, 2, 1), device=fastest_device)
-    batches = (starts + 3 * torch.arange(11, device=fastest_device)) % VOCABULARY
+@pytest.mark.parametrize("target", ["cpu", GPU])
+def test_200_training_steps_follow_eagers_losses(device):
+    model, _ = on_device("llama", device)
+    starts = torch.randint(VOCABULARY, (200, 2, 1), device=device)
+    batches = (starts + 3 * torch.arange(11, device=device)) % VOCABULARY
 
     def losses(model):
         optimizer, seen = torch.optim.AdamW(model.parameters(), lr=3e-3), []

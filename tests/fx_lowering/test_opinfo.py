@@ -32,4 +32,4 @@ def test_a_wrong_lowering_is_caught(opinfo, variant, monkeypatch):
     sine = LOWERINGS[aten.sin.default]
     monkeypatch.setitem(LOWERINGS, aten.sin.default, lambda *args: sine(*args) * 1.05)
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        assert opinfo.run_op("cos" if variant == "gradients" else "sin", variant, limit=1).wrong
+        assert opinfo.run_op("cos" if variant == "gradients" else "sin", variant).wrong

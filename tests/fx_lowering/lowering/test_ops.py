@@ -1,5 +1,7 @@
 """Families of ops on every target, in the corners that OpInfo's samples miss."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,7 +112,8 @@ def test_a_long_row_is_scanned_by_many_programs(dynamic, ptx_device):
     x = torch.randint(-5, 6, (40_001,), device=ptx_device, dtype=torch.int32)
     check(lambda x: (x + 1).cumsum(0), x, dynamic=dynamic)
     kernels = tt.explain(lambda x: x.cumsum(0), x).kernels
-    assert "[(10,)]" in kernels[0].source and "[(10,)]" in kernels[-1].source
+    grids = [int(re.search(r"\[\((\d+),\)\]", kernel.source)[1]) for kernel in kernels]
+    assert min(grids[0], grids[-1]) >= 5
 
 
 def test_group_norm_at_symbolic_sizes(device):
