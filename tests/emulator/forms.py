@@ -147,6 +147,9 @@ def exchange(synchronize, source="neighbour"):
 
 
 def barrier(form):
+    if form.name == "bar.arrive":
+        code = "setp.lt.u32 %p0, %t, 64; @!%p0 bar.sync 1, 128; @%p0 bar.arrive 1, 128; bar.sync 0; mov.b32 z0, %t;"
+        return code, ["b32"], []
     if "warp" in form:
         return "xor.b32 %r0, in_shared, 16;" + exchange("bar.warp.sync -1;", "%r0"), ["b32"], ["b32"]
     if "cluster" in form:

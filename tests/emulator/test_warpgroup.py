@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.emulator.harness import assemble, emulate, run_on_gpu
+from tests.emulator.harness import assemble, emulate, kernel, run_on_gpu
 from tests.emulator.warpgroups import (
     BARRIER,
     FENCE,
@@ -72,3 +72,10 @@ def test_each_missing_piece_is_a_fault(old, new, message):
     emulate(ONE_PRODUCT, 1, **arrays("f16"))
     with pytest.raises(KernelFault, match=message):
         emulate(ONE_PRODUCT.replace(old, new), 1, **arrays("f16"))
+
+
+def test_a_barrier_with_a_count_waits_for_that_many_threads():
+    body = "setp.lt.u32 %p0, %t, 64; @!%p0 bar.sync 1, 128; @%p0 bar.arrive 1, 128; st.global.b32 [%x_i], 1;"
+    assert emulate(kernel(body, threads=128), 2, x=np.zeros(256, np.int32))["x"].all()
+    with pytest.raises(KernelFault, match="not all threads reach this barrier"):
+        emulate(kernel(body.replace("arrive 1", "arrive 2"), threads=128), 2, x=np.zeros(256, np.int32))

@@ -72,6 +72,11 @@ class Batch:
         return np.zeros(self.size, np.int64)
 
     @cached_property
+    def named_arrivals(self) -> Array:
+        """For each of the 16 barriers and each block, the threads that have arrived without waiting."""
+        return np.zeros((16, self.block_count), np.int64)
+
+    @cached_property
     def product_groups(self) -> Array:
         """How many groups of wgmma each thread has committed."""
         return np.zeros(self.size, np.int64)

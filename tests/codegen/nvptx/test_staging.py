@@ -188,6 +188,25 @@ def expected_of(case, a, b, table, trips):
 
 
 @tt.jit
+def chain(a, b, c, steps):
+    tile = tl.arange(0, 128)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    left, total = tl.load(a + tile), tl.zeros([128, 64], tl.float32)
+    for step in range(steps + tl.program_id(0)):
+        right = tl.load(square(b, step))
+        total = tl.dot(tl.dot(left, right).to(tl.float16), right, -total)
+    tl.store(c + tl.program_id(0) * 128 * 64 + tile, total)
+
+
+def test_two_groups_take_turns_at_chained_dots(ptx_device):
+    a, b = integers(128, 64, device=ptx_device), integers(3, 64, 64, device=ptx_device)
+    c = torch.empty(2, 128, 64, device=ptx_device)
+    kernel = chain[(2,)](a, b, c, 2, num_warps=8)
+    first, second, third = a.double() @ b.double() @ b.double()
+    assert torch.equal(c.double(), torch.stack([second - first, third - second + first]))
+    assert ("bar.arrive" in kernel.ptx) == (kernel.target.arch == 90)
+
+
+@tt.jit
 def persistent(a, b, c, tiles, steps):
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         total = tl.zeros([64, 64], tl.float32)

@@ -49,6 +49,13 @@ def _trades_accumulators(body: Block) -> bool:
     return any(first not in (own, last) and first in body.arguments for own, first, last in pairs)
 
 
+def _take_turns(body: Block) -> None:
+    """Where one dot feeds another, a group that gets ahead at the first computes during the other group's dots."""
+    dots = [op for op in body.ops if op.opcode == "group_dot"]
+    if any("a" not in dot.attributes for dot in dots[1:]):
+        dots[0].attributes["takes_turns"] = True
+
+
 class _Waits:
     def __init__(self, facts: Facts, uses: Counter[Value]) -> None:
         self.facts, self.uses = facts, uses
@@ -78,6 +85,8 @@ class _Waits:
             elif op.opcode == "for" and op.attributes.get("pipelined"):
                 if overrunning := self.place(op.regions[0], may_overrun=True):
                     self._overrun(op, overrunning)
+                else:
+                    _take_turns(op.regions[0])
             elif op.opcode in _CONTROL_FLOW:
                 for region in op.regions:
                     self.place(region)

@@ -13,6 +13,8 @@ accumulators pass through. LLVM can therefore move no use of them in between.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from llvmlite import ir as ll
 
@@ -87,7 +89,21 @@ def emit_group_dot(context: Context, op: Op) -> None:
     lines.append("wgmma.commit_group.sync.aligned;")
     if op.attributes.get("waits"):
         lines.append("wgmma.wait_group.sync.aligned 0;")
-    registers.define(op.result, _updating(builder, "\n\t".join(lines), count, operands, sums))
+    with _in_turn(context) if op.attributes.get("takes_turns") and context.team.num_warps == 8 else nullcontext():
+        registers.define(op.result, _updating(builder, "\n\t".join(lines), count, operands, sums))
+
+
+@contextmanager
+def _in_turn(context: Context) -> Iterator[None]:
+    """The second group starts once the first has issued its own."""
+    group, index, threads = (
+        context.thread.uniform([(GROUP_POSITION, 1)]),
+        context.arithmetic.index,
+        context.team.block_threads,
+    )
+    ptx.guarded(context.builder, f"bar.sync 1, {threads};", [], index("eq", group, 1))
+    yield
+    ptx.guarded(context.builder, f"bar.arrive 1, {threads};", [], index("eq", group, 0))
 
 
 def emit_wait_dots(context: Context, op: Op) -> None:

@@ -19,7 +19,33 @@ def whole_groups(waiting: Array, size: int) -> Array:
 
 
 def _whole_blocks(batch: Batch, instruction: Instruction, waiting: Array) -> Array:
+    if len(instruction.inputs) == 2 and not instruction.outputs:
+        arrivals, expected = _named(batch, instruction)
+        return waiting & (arrivals + _by_block(batch, waiting) >= expected).repeat(batch.block_size)
     return whole_groups(waiting, batch.block_size)
+
+
+def _by_block(batch: Batch, mask: Array) -> Array:
+    return mask.reshape(-1, batch.block_size).sum(axis=1)
+
+
+def _named(batch: Batch, instruction: Instruction) -> tuple[Array, int]:
+    """For a barrier with a thread count: how many of each block have arrived, and that count."""
+    name, expected = (int(batch.registers[slot][0]) for slot in instruction.inputs)
+    return batch.named_arrivals[name], expected
+
+
+@effect("bar.arrive")
+def _arrive_at_named(form: Form, instruction: Instruction) -> Step:
+    """A barrier with a thread count holds threads back as on a GPU, but is not taken to order their accesses."""
+    expect_operands(instruction, 0, 2)
+
+    def step(batch: Batch) -> None:
+        arrivals, expected = _named(batch, instruction)
+        arrivals[:] = (arrivals + _by_block(batch, batch.mask)) % expected
+        batch.wake()
+
+    return step
 
 
 def _pass_barrier(batch: Batch, instruction: Instruction) -> None:
@@ -31,7 +57,9 @@ def _pass_barrier(batch: Batch, instruction: Instruction) -> None:
 
 @effect("bar{,.cta}.sync barrier{,.cta}.sync{,.aligned}", _whole_blocks)
 def _block_barrier(form: Form, instruction: Instruction) -> Step:
-    expect_operands(instruction, 0, 1)
+    expect_operands(instruction, 0, 1, 2)
+    if len(instruction.inputs) == 2:
+        return _arrive_at_named(form, instruction)
     return lambda batch: _pass_barrier(batch, instruction)
 
 
