@@ -8,6 +8,7 @@ Both compilers get the same few tilings for each case, and each is shown at its 
 import argparse
 import builtins
 import functools
+import itertools
 import math
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -24,15 +26,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from triton.runtime.errors import OutOfResources
 
+from torch_tiles.errors import ResourceError
 from torch_tiles.kernels import attention_op, attention_tiles, matmul_op, matmul_tiles
 
 COMPILERS = ("tiles", "triton")
 _TRITON_MODULES = {"torch_tiles.language": "triton.language", "torch_tiles.runtime": "triton"}
-_REPLAYS = 5
-_FLOPS_IN_REPLAY = 4e11
+_BURSTS = 5
+_FLOPS_IN_BURST = 4e11
 _MOST_CALLS = 16
-_REST_CYCLES = 4_000_000
+_REST_CYCLES = 6_000_000
 
 
 @functools.cache
@@ -61,6 +65,13 @@ class Launch(NamedTuple):
 
     def __call__(self, compiler: str) -> None:
         kernel_of(compiler, self.module, self.name)[self.grid](*self.arguments, **self.keywords)
+
+    def fits(self, compiler: str) -> bool:
+        try:
+            self(compiler)
+        except (ResourceError, OutOfResources):
+            return False
+        return True
 
 
 class Work(NamedTuple):
@@ -120,7 +131,8 @@ class Attention(NamedTuple):
         return f"attention {self.batch} x {self.heads}/{self.shared_heads} x {self.length} x {self.size} {words}"
 
     def tilings(self, kernel: str, q: Tensor) -> list[attention_op.Tiling]:
-        return [attention_op.choose_tiling(kernel, q), attention_op.Tiling(64, 64, 4, 2)]
+        middle = attention_op.Tiling(*((64, 128) if kernel.endswith("keys") else (128, 64)), 8, 3)
+        return [attention_op.choose_tiling(kernel, q), attention_op.Tiling(64, 64, 4, 2), middle]
 
     def prepare(self) -> Work:
         batch, heads, shared_heads, length, size, causal, backward = self
@@ -147,12 +159,15 @@ class Attention(NamedTuple):
         if not backward:
             return Work([forward], [out], lambda: reference(q, k, v), expected, flops)
         forward[0]("tiles")
-        result, leaves = reference(q, k, v)
+        recorded = functools.cache(lambda: reference(q, k, v))
         steps = [
             step("attention_backward_queries", out, log, dout, offset, dq),
             step("attention_backward_keys", log, dout, offset, dk, dv),
         ]
-        library = functools.partial(torch.autograd.grad, result, leaves, dout, retain_graph=True)
+
+        def library() -> Any:
+            return torch.autograd.grad(*recorded(), dout, retain_graph=True)
+
         return Work(steps, [dq, dk, dv], library, expected, 2.5 * flops)
 
 
@@ -183,32 +198,25 @@ CASES: list[Matmul | Attention] = [
 ]
 
 
-def _replay(graph: torch.cuda.CUDAGraph) -> float:
-    """After a rest, which hides the host and keeps the GPU from slowing down to save power."""
+def _burst(call: Callable[[], Any], repeats: int) -> float:
+    """The calls queue up behind a rest, which hides the host and keeps the GPU from slowing down to save power."""
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(_REST_CYCLES)
     begin.record()
-    graph.replay()
+    for _ in range(repeats):
+        call()
     end.record()
     end.synchronize()
-    return begin.elapsed_time(end) * 1e3
+    return begin.elapsed_time(end) * 1e3 / repeats
 
 
 def microseconds(calls: dict[Any, Callable[[], Any]], flops: float) -> dict[Any, float]:
-    """The median of each. They take turns, so that all meet the same clock speeds."""
-    repeats, graphs = min(_MOST_CALLS, math.ceil(_FLOPS_IN_REPLAY / flops)), {}
-    for name, call in calls.items():
-        call()
-        graphs[name] = torch.cuda.CUDAGraph()
-        graphs[name].capture_begin()
-        for _ in range(repeats):
-            call()
-        graphs[name].capture_end()
-    samples = defaultdict(list)
-    for turn in range(_REPLAYS):
-        for name in list(graphs)[:: -1 if turn % 2 else 1]:
-            samples[name].append(_replay(graphs[name]) / repeats)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    """The median of each, after one round to warm up. They take turns, so that all meet the same clock speeds."""
+    repeats, samples = min(_MOST_CALLS, math.ceil(_FLOPS_IN_BURST / flops)), defaultdict(list)
+    for turn in range(1 + _BURSTS):
+        for name in list(calls)[:: -1 if turn % 2 else 1]:
+            samples[name].append(_burst(calls[name], repeats))
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
 def error(work: Work, expected: list[Tensor]) -> float:
@@ -227,7 +235,7 @@ def first_launches(job: tuple[Matmul | Attention, str]) -> Iterator[float]:
     case, compiler = job
     for launch in (launch for step in case.prepare().steps for launch in step):
         start = time.perf_counter()
-        launch(compiler)
+        launch.fits(compiler)
         yield time.perf_counter() - start
 
 
@@ -249,6 +257,7 @@ def measure(case: Matmul | Attention) -> dict[str, float]:
         for compiler in COMPILERS
         for step in work.steps
         for launch in step
+        if launch.fits(compiler)
     }
     found = microseconds({"library": work.library, **calls}, work.flops)
     expected, times, errors = work.expected(), {"library": found["library"]}, {}
@@ -257,7 +266,8 @@ def measure(case: Matmul | Attention) -> dict[str, float]:
             result.fill_(math.nan)
         times[compiler] = 0
         for step in work.steps:
-            fastest = min(((compiler, launch.name, launch.tiling) for launch in step), key=found.__getitem__)
+            keys = [(compiler, launch.name, launch.tiling) for launch in step]
+            fastest = min((key for key in keys if key in found), key=found.__getitem__)
             calls[fastest]()
             times[compiler] += found[fastest]
         errors[compiler] = error(work, expected)
@@ -273,20 +283,18 @@ def main() -> None:
     pool = multiprocessing.get_context("fork").Pool
     with pool(len(COMPILERS), set_up) as cold, pool(max(1, len(os.sched_getaffinity(0)) - 2), set_up) as warming:
         compiling = cold.map_async(compile_seconds, COMPILERS, chunksize=1)
-        warming.map(fill_caches, [(case, compiler) for case in reversed(cases) for compiler in COMPILERS], chunksize=1)
-        seconds = compiling.get()
-    set_up()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, TFLOP/s and errors against float64\n")
-    print("| Case | tiles | Triton | PyTorch | Error, tiles | Error, Triton |\n|---|---|---|---|---|---|")
-    rows = defaultdict(list)
-    for case in cases:
-        rows[type(case).__name__].append(measure(case))
-    for kind, times in rows.items():
-        triton, library = (
-            statistics.geometric_mean(t[peer] / t["tiles"] for t in times) for peer in ("triton", "library")
-        )
-        print(f"\n{kind}, geometric mean of {len(times)}: {triton:.2f}x Triton's speed, {library:.2f}x PyTorch's")
-    print(f"\nCompiling a matmul kernel: tiles {seconds[0]:.2f} s, Triton {seconds[1]:.2f} s")
+        filling = warming.map_async(fill_caches, list(itertools.product(reversed(cases), COMPILERS)), chunksize=1)
+        set_up()
+        for case in cases:
+            case.prepare().library()  # PyTorch has kernels to load and build too
+        seconds, _ = compiling.get(), filling.get()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {version('triton')}")
+    print(f"Compiling a matmul kernel: tiles {seconds[0]:.2f} s, Triton {seconds[1]:.2f} s")
+    for kind, group in itertools.groupby(cases, type):
+        print("\n| TFLOP/s | tiles | Triton | PyTorch | Error, tiles | Error, Triton |\n|---|---|---|---|---|---|")
+        times = [measure(case) for case in group]
+        means = [statistics.geometric_mean(t[peer] / t["tiles"] for t in times) for peer in ("triton", "library")]
+        print(f"\n{kind.__name__}, geometric mean: {means[0]:.2f}x Triton's speed, {means[1]:.2f}x PyTorch's")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def test_matmul_uses_tf32_only_where_pytorch_may(ptx_device, request):
     ("heads", "queries", "keys", "size", "causal", "dtype"),
     [
         ((2, 1), 200, 200, 64, True, torch.bfloat16),
-        ((1, 1), 48, 272, 80, False, torch.float16),
+        ((1, 1), 48, 384, 80, False, torch.float16),
         ((2, 2), 70, 37, 12, True, torch.float32),
     ],
     ids=str,
@@ -58,6 +58,11 @@ def test_attention(device, heads, queries, keys, size, causal, dtype):
         lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=causal, enable_gqa=True),
         *(q, k, v),
     )
+
+
+@pytest.mark.parametrize(("size", "causal"), [(128, True), (256, False)])
+def test_attention_with_large_heads(gpu, size, causal):
+    test_attention(gpu, (2, 1), 328, 328, size, causal, torch.bfloat16)
 
 
 def test_attention_with_scores_far_from_zero():

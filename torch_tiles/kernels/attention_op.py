@@ -24,11 +24,11 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-# By kernel and by the bytes in a row of a tile. The fastest of those tried on an H100.
+# By kernel and by the bytes in a row of a tile.
 _HOPPER = {
-    "attention_forward": {128: Tiling(128, 64, 8, 3), 256: Tiling(128, 128, 8, 3), 512: Tiling(128, 64, 8, 2)},
-    "attention_backward_queries": {128: Tiling(128, 64, 8, 3), 256: Tiling(128, 64, 8, 3)},
-    "attention_backward_keys": {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 128, 8, 3)},
+    "attention_forward": {128: Tiling(128, 64, 4, 3), 256: Tiling(128, 128, 8, 2), 512: Tiling(128, 64, 8, 2)},
+    "attention_backward_queries": {128: Tiling(128, 64, 8, 3), 256: Tiling(128, 64, 8, 3), 512: Tiling(64, 64, 4, 2)},
+    "attention_backward_keys": {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 128, 8, 3), 512: Tiling(64, 64, 8, 2)},
 }
 
 
@@ -48,12 +48,17 @@ def launch_arguments(
     q, k, v = tensors[:3]
     (batch, heads, queries, size), (_, shared_heads, keys, _) = q.shape, k.shape
     grid = (cdiv(queries, tiling.queries), heads, batch)
+    edges = [True if causal or keys % tiling.keys else False]  # noqa: SIM210  (a plain bool for symbolic sizes too)
     if kernel == "attention_backward_keys":
-        grid = (cdiv(keys, tiling.keys), shared_heads, batch)
+        grid, edges = (cdiv(keys, tiling.keys), shared_heads, batch), []
     numbers = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], queries, keys, scale * math.log2(math.e))
     width = max(_NARROWEST, next_power_of_2(size))
     constants = (heads // shared_heads, causal, dot_precision(q.dtype), size, width, tiling.queries, tiling.keys)
-    return grid, (*tensors, *numbers, *constants), {"num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
+    return (
+        grid,
+        (*tensors, *numbers, *constants, *edges),
+        {"num_warps": tiling.num_warps, "num_stages": tiling.num_stages},
+    )
 
 
 def _launch(kernel: str, tensors: tuple[Tensor, ...], causal: bool, scale: float) -> None:

@@ -3,7 +3,7 @@
 The forward pass keeps a running maximum and sum for each query, and saves their logarithm. From that the backward
 pass makes each tile of weights again, once for the queries' gradient and once for the keys' and values', so it needs
 no atomics. Exponentials are in base 2, and `scale2` is the scale times log2(e). Only the tiles on the diagonal or at
-the end of the keys are masked, in a loop of their own.
+the end of the keys are masked, in a loop of their own; `EDGES` says whether there are any.
 
 Each tensor comes with its strides for the batch, the head and the position; its last dimension is contiguous.
 """
@@ -54,7 +54,7 @@ def attention_forward(
     q_batch: Any, q_head: Any, q_row: Any, k_batch: Any, k_head: Any, k_row: Any,
     v_batch: Any, v_head: Any, v_row: Any, queries: Any, keys: Any, scale2: Any,
     GROUP: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Under a causal mask the last queries have the most work, so they start first.
     first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES, tl.program_id(1)
@@ -65,7 +65,7 @@ def attention_forward(
     peak, mass = tl.full([QUERIES], float("-inf"), tl.float32), tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, WIDTH], tl.float32)
     ends = _key_ranges(first, keys, CAUSAL, QUERIES, KEYS)
-    for masked in tl.static_range(2):
+    for masked in tl.static_range(1 + EDGES):
         for start in range(ends[0] if masked else 0, ends[masked], KEYS):
             present = _inside(start, keys, KEYS, WIDTH, DIM) if masked else tl.arange(0, WIDTH)[None, :] < DIM
             scores = tl.dot(
@@ -90,7 +90,7 @@ def attention_backward_queries(
     q_batch: Any, q_head: Any, q_row: Any, k_batch: Any, k_head: Any, k_row: Any,
     v_batch: Any, v_head: Any, v_row: Any, queries: Any, keys: Any, scale2: Any,
     GROUP: tl.constexpr, CAUSAL: tl.constexpr, PRECISION: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also stores each query's `sum(out * dout)`, which softmax's gradient subtracts, for the other kernel."""
     first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES, tl.program_id(1)
@@ -106,7 +106,7 @@ def attention_backward_queries(
     v_ptrs = _tile(_head(v_ptr, (v_batch, v_head), head // GROUP), v_row, 0, KEYS, WIDTH)
     dq = tl.zeros([QUERIES, WIDTH], tl.float32)
     ends = _key_ranges(first, keys, CAUSAL, QUERIES, KEYS)
-    for masked in tl.static_range(2):
+    for masked in tl.static_range(1 + EDGES):
         for start in range(ends[0] if masked else 0, ends[masked], KEYS):
             present = _inside(start, keys, KEYS, WIDTH, DIM) if masked else tl.arange(0, WIDTH)[None, :] < DIM
             k, v = (

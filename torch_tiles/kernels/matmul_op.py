@@ -15,7 +15,7 @@ from torch_tiles.runtime import cdiv
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 _STEP_BYTES = 128  # of k in one trip: a cache line, and the widest swizzle
-_MOST_STAGES = 5
+_MOST_STAGES = 6
 
 
 class Tiling(NamedTuple):
@@ -31,8 +31,8 @@ def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> T
     arch, multiprocessors, shared_bytes = device_limits(device)
     if dot_precision(dtype) == "ieee" or not arch:
         return Tiling(64, 64, 32, 4, 1)
-    sizes = [(128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
-    if arch == 90 and dtype.itemsize == 2:
+    sizes = [(128, 128), (64, 128), (128, 64), (64, 64), (64, 32)]
+    if arch == 90:
         sizes.append((128, 256))
 
     def duration(rows: int, columns: int) -> int:
@@ -43,8 +43,11 @@ def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> T
     for size in sizes[1:]:  # Dynamo cannot trace `min` with a key over symbolic sizes
         if duration(*size) < duration(rows, columns):
             rows, columns = size
-    stages = min(_MOST_STAGES, shared_bytes // ((rows + columns) * _STEP_BYTES))
-    return Tiling(rows, columns, _STEP_BYTES // dtype.itemsize, 8 if rows * columns >= 128 * 128 else 4, stages)
+    # A small tile has little to do in a trip, so it takes longer steps to keep as many bytes on their way.
+    step = _STEP_BYTES * (2 if rows * columns <= 64 * 64 and arch == 90 else 1)
+    spare = arch == 90 and dtype.itemsize != 2  # a stage's worth, in which to transpose
+    stages = min(_MOST_STAGES, shared_bytes // ((rows + columns) * step) - spare)
+    return Tiling(rows, columns, step // dtype.itemsize, 8 if rows * columns >= 128 * 128 else 4, stages)
 
 
 def launch_arguments(
