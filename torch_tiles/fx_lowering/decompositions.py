@@ -63,6 +63,8 @@ def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
 
 
 def _distances(x: torch.Tensor, y: torch.Tensor, order: float, mode: int | None) -> Any:
+    if x.numel() == 0 or y.numel() == 0:
+        return NotImplemented
     if order == 2 and mode != 2 and max(x.shape[-2], y.shape[-2]) > 25:
         return NotImplemented  # eager uses a matrix product here
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, dim=-1).contiguous()

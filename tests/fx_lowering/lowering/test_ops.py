@@ -46,6 +46,10 @@ def test_scatters_with_reductions(dtype, device):
     check_lowered(function, x, torch.randint(10, (70,), device=device), source)
 
 
+def test_distances_to_no_points(device):
+    check(lambda x: (torch.cdist(x, x[:0], INF), torch.cdist(x, x, INF)), torch.randn(3, 5, device=device))
+
+
 def test_histograms(device):
     x = torch.cat([torch.randn(500), torch.tensor([-1.0, 2.0, 0.5, NAN, INF])]).to(device)
     check_lowered(lambda x: (x.histc(6, -1, 2), x.floor().histc(3, 0, 2)), x)
