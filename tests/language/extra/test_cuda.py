@@ -66,3 +66,25 @@ def test_bytes_can_be_passed_as_fp8e4b15(device):
 
 def test_libdevice_can_be_imported_through_cuda():
     assert importlib.import_module("torch_tiles.language.extra.cuda.libdevice") is libdevice is cuda.libdevice
+
+
+@tt.jit
+def copy_with_prefetch(src, dst, count, SHAPE: tl.constexpr):
+    at = tl.arange(0, 256)
+    cuda.prefetch(src + 3 + tl.zeros(SHAPE, tl.int32), count)
+    tl.store(dst + at, tl.load(src + at))
+
+
+@pytest.mark.parametrize("count", [-5, 0, 3, 200])
+def test_a_prefetch_changes_no_result(device, count):
+    src, dst = torch.randn(256, device=device), torch.zeros(256, device=device)
+    copy_with_prefetch[(1,)](src, dst, count, ())
+    assert torch.equal(dst, src)
+
+
+def test_a_prefetch_is_one_instruction_from_sm_90_on_and_takes_one_pointer():
+    x = torch.zeros(256)
+    counts = [copy_with_prefetch.compile(x, x, 200, (), target=t).ptx.count("prefetch.L2") for t in ("sm_80", "sm_90")]
+    assert counts == [0, 1]
+    with pytest.raises(tt.CompilationError, match="expected one pointer"):
+        copy_with_prefetch.compile(x, x, 200, (4,), target="sm_90")
