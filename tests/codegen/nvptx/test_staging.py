@@ -83,6 +83,16 @@ def test_fp8_sums_are_exact_on_request(ptx_device):
     assert torch.equal(c.double(), a.double() @ a.double().T + 2**20)
 
 
+def test_fp8_mma_is_used_only_where_the_hardware_has_it(ptx_device):
+    a, b = integers(32, 16, dtype=E4M3, device=ptx_device), integers(16, 48, dtype=E4M3, device=ptx_device)
+    multiply(a, b, (32, 48, 16), num_warps=1)  # half an instruction's depth, so the rest is constant zeros
+    for target, native in (("sm_89", True), ("sm_90", False), ("sm_100", False)):
+        kernel = product.compile(
+            a, b, torch.empty(32, 48, device=ptx_device), 32, 48, 16, 16, 1, 48, 1, 32, 48, 16, target=target
+        )
+        assert (".e4m3.e4m3" in kernel.ptx) == native
+
+
 def test_other_gpus_keep_mma():
     with tt.emulate("sm_80"):
         multiply(integers(64, 208, transposed=True), integers(208, 64), (64, 64, 32))

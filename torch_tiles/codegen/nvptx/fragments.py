@@ -30,7 +30,8 @@ _MMA_TYPES = {
     float8e4nv: "e4m3",
     float8e5: "e5m2",
 }
-_FIRST_FP8_ARCH = 89
+# Elsewhere the assembler itself widens an fp8 `mma.sync` to fp16, and miscompiles operands that are constant.
+_FP8_MMA_ARCHS = (89, 120, 121)
 _FMA_RUN = 4
 
 WGMMA_ARCH = 90  # later GPUs do not have the instruction
@@ -59,7 +60,7 @@ def is_zero(value: Value) -> bool:
 
 def _factor_types(op: Op, arch: int) -> tuple[DType, DType]:
     a, b = op.operands[0].dtype, op.operands[1].dtype
-    widened = a.is_fp8() and b.is_fp8() and (arch < _FIRST_FP8_ARCH or a not in _MMA_TYPES or b not in _MMA_TYPES)
+    widened = a.is_fp8() and b.is_fp8() and (arch not in _FP8_MMA_ARCHS or a not in _MMA_TYPES or b not in _MMA_TYPES)
     return (float16, float16) if widened else (a, b)
 
 
