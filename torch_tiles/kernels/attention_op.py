@@ -24,11 +24,12 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
+_SQUARE = Tiling(64, 64, 4, 2)  # small enough that programs share a multiprocessor and overlap
 # By kernel and by the bytes in a row of a tile.
 _HOPPER = {
-    "attention_forward": {128: Tiling(128, 64, 4, 3), 256: Tiling(128, 128, 8, 2), 512: Tiling(128, 64, 8, 2)},
-    "attention_backward_queries": {128: Tiling(128, 64, 8, 3), 256: Tiling(128, 64, 8, 3), 512: Tiling(64, 64, 4, 2)},
-    "attention_backward_keys": {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 128, 8, 3), 512: Tiling(64, 64, 8, 2)},
+    "attention_forward": {128: _SQUARE, 256: Tiling(128, 128, 8, 2), 512: Tiling(128, 64, 8, 2)},
+    "attention_backward_queries": {128: _SQUARE, 256: _SQUARE, 512: _SQUARE},
+    "attention_backward_keys": {128: Tiling(64, 64, 4, 3), 256: _SQUARE, 512: Tiling(64, 64, 8, 2)},
 }
 
 
