@@ -5,10 +5,13 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+import torch_tiles as tt
+import torch_tiles.language as tl
 from torch_tiles import ir
 from torch_tiles.codegen import nvptx
-from torch_tiles.codegen.nvptx import libdevice
+from torch_tiles.codegen.nvptx import compiler, libdevice
 from torch_tiles.errors import CompilationError, Location, ResourceError
 from torch_tiles.ir.types import float32, float64, int32
 from torch_tiles.runtime.assembler import assemble_later
@@ -153,3 +156,21 @@ def test_libdevice_is_needed_only_by_kernels_that_call_it(monkeypatch, tmp_path,
     assert assembles(nvptx.compile_function(kernel(), 90))
     with pytest.raises(CompilationError, match=f"(?s){message}.*pip install nvidia-nvvm"):
         nvptx.compile_function(kernel(logarithm), 90)
+
+
+def test_invalid_llvm_ir_raises_and_leaves_the_process_alive(monkeypatch):
+    emit_kernel = compiler.emit_kernel
+
+    def out_of_order(*args):
+        context = emit_kernel(*args)
+        instructions = context.builder.block.instructions
+        instructions[:-1] = instructions[-2::-1]
+        return context
+
+    @tt.jit
+    def kernel(p):
+        tl.store(p, tl.load(p) * 3 + 5)
+
+    monkeypatch.setattr(compiler, "emit_kernel", out_of_order)
+    with pytest.raises(RuntimeError, match="does not dominate"):
+        kernel.compile(torch.zeros(1), target="sm_90")

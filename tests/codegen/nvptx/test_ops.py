@@ -250,3 +250,15 @@ def test_indices_compare_rightly_with_any_bound(ptx_device, bound):
     dst, cols = torch.empty(256, dtype=torch.int32, device=ptx_device), torch.arange(256, device=ptx_device) - 3
     compare_indices[(1,)](dst, 13, bound, 256, num_warps=1)
     assert torch.equal(dst.long(), (cols < bound) + 2 * (cols >= bound - 9) + 4 * (cols == bound))
+
+
+def test_many_ragged_rows_share_one_mask(ptx_device):
+    @tt.jit
+    def kernel(src, dst, n):
+        rows, columns = tl.arange(0, 32)[:, None], tl.arange(0, 256)[None, :]
+        at = rows * 256 + columns
+        tl.store(dst + at, tl.load(src + at, mask=columns < n), mask=columns < n)
+
+    src, dst = torch.randn(32, 256, device=ptx_device), torch.zeros(32, 256, device=ptx_device)
+    kernel[(1,)](src, dst, 201, num_warps=2)
+    assert torch.equal(dst, src * (torch.arange(256, device=ptx_device) < 201))

@@ -89,6 +89,13 @@ class Footprint:
             self._predicates[leader] = on
         return self._predicates[leader]
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Predicates computed on a path that few threads take do not exist after it."""
+        before = dict(self._predicates)
+        yield
+        self._predicates = before
+
     def coverage(self, vector: list[int]) -> tuple[ll.Value, ll.Value]:
         """Whether a vector is surely all on, and whether it is not but may be in part."""
         if self.width == 1 or self._steady[self.dim] >= self.width:
@@ -165,9 +172,10 @@ def _in_groups(footprint: Footprint, ragged: list[_Ragged]) -> Iterator[list[_Ra
 
 
 @contextmanager
-def _rarely(context: Context, group: Sequence[_Ragged]) -> Iterator[None]:
+def _rarely(footprint: Footprint, group: Sequence[_Ragged]) -> Iterator[None]:
+    context = footprint.context
     any_partial = context.arithmetic.any_of(*(each.partial for each in group))
-    with context.builder.if_then(any_partial, likely=False), context.registers.aside():
+    with context.builder.if_then(any_partial, likely=False), context.registers.aside(), footprint.aside():
         yield
 
 
@@ -221,7 +229,7 @@ def emit_load(context: Context, op: Op) -> None:
         loaded.update(zip(vector, issued[key], strict=True))
     for group in _in_groups(footprint, ragged):
         before, mended = builder.block, []
-        with _rarely(context, group):
+        with _rarely(footprint, group):
             singles = [[fetch([r], builder.and_(partial, footprint.is_on(r))) for r in v] for v, partial, _ in group]
             for (_, partial, words), elements in zip(group, singles, strict=True):
                 packed = pack(builder, [unpack(builder, element, type_, 1)[0] for element in elements])
@@ -254,7 +262,7 @@ def emit_store(context: Context, op: Op) -> None:
         if known(partial) != 0:
             ragged.append(_Ragged(vector, arithmetic.all_of(first, partial), words))
     for group in _in_groups(footprint, ragged):
-        with _rarely(context, group):
+        with _rarely(footprint, group):
             for vector, partial, words in group:
                 elements = unpack(builder, words, context.type_of(value), len(vector))
                 for register, element in zip(vector, elements, strict=True):

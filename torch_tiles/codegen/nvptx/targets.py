@@ -55,6 +55,8 @@ def _target() -> binding.Target:
     llvm.initialize()
     # Without this, libdevice's square roots are approximate.
     binding.set_option("torch_tiles", "-nvvm-reflect-add=__CUDA_PREC_SQRT=1")
+    # Otherwise the parser verifies a module that has line tables, and ends the process if it is broken.
+    binding.set_option("torch_tiles", "-disable-auto-upgrade-debug-info")
     return binding.Target.from_triple(TRIPLE)
 
 
