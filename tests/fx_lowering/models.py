@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 transformers = pytest.importorskip("transformers")
 
@@ -45,7 +46,7 @@ def bert():
 def t5():
     sizes = {"d_model": 48, "d_kv": 12, "d_ff": 80, "num_layers": 1, "num_heads": 4}
     config = transformers.T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
-    return transformers.T5ForConditionalGeneration(config), _text()
+    return transformers.T5ForConditionalGeneration(config), {**_text(), "use_cache": False}
 
 
 def vit():
@@ -60,7 +61,7 @@ def whisper():
     config = transformers.WhisperConfig(
         vocab_size=VOCABULARY, num_mel_bins=8, d_model=48, max_source_positions=15, **halves, **tokens
     )
-    batch = {"input_features": torch.randn(2, 8, 30), "labels": _tokens()}
+    batch = {"input_features": torch.randn(2, 8, 30), "labels": _tokens(), "use_cache": False}
     return transformers.WhisperForConditionalGeneration(config), batch
 
 
@@ -84,4 +85,7 @@ MODELS = {build.__name__: build for build in (gpt2, llama, bert, t5, vit, whispe
 
 def on_device(name, device):
     model, batch = MODELS[name]()
-    return model.to(device).train(), {key: value.to(device) for key, value in batch.items()}
+    model.to(device).train()
+    if name == "whisper":  # in training these branch on a random number, which Dynamo 2.11 cannot put in one graph
+        model.model.encoder.training = model.model.decoder.training = False
+    return model, tree_map_only(torch.Tensor, lambda x: x.to(device), batch)

@@ -49,7 +49,7 @@ _SMOOTH = """
     {x}.tanh() ; {x}.sigmoid() ; F.gelu({x}) ; {x} / (1 + {y} * {y}) ; {x}.mean({s}, keepdim=True) ; {x}.var({s})
     {x}.softmax({d}) ; {x}.log_softmax({d}) ; {x}.logsumexp({s}) ; {x} - {x}.mean({s}, keepdim=True)
     F.layer_norm({x}, {x}.shape[-1:], eps=0.1) * {y} ; {x} * ({x}.square().mean({d}, keepdim=True) + 1).rsqrt()
-    {x} @ {y}.mT ; F.avg_pool1d({x}, 3, 2, 1)
+    {x} @ {y}.mT ; F.avg_pool1d({x} * 1.0, 3, 2, 1)
 """
 _JUMPING = """
     {x} > {y} ; {x} == 0 ; {x}.argmax({d}) ; {x}.min({d}).indices ; {x}.amax({s}) ; {x}.amin({s}, keepdim=True)

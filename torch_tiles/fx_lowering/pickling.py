@@ -12,6 +12,7 @@ from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Index
 from torch_tiles.fx_lowering.loops.program import Nest, Program
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.compilation import outside_tracing
 
 
 def _overload(namespace: str, name: str, overload: str) -> Any:
@@ -33,10 +34,11 @@ class _Pickler(pickle.Pickler):
 def dumps(program: Program, *rest: Any) -> bytes:
     # Operands go first, so that a deep expression needs no deep recursion.
     exprs = [step.exprs for step in program.steps if isinstance(step, Nest)]
-    with io.BytesIO() as file:
+    with io.BytesIO() as file, outside_tracing():  # a constant on a GPU is copied to the host
         _Pickler(file).dump((exprs, program, *rest))
         return file.getvalue()
 
 
 def loads(data: bytes) -> tuple[Any, ...]:
-    return pickle.loads(data)[1:]
+    with outside_tracing():
+        return pickle.loads(data)[1:]

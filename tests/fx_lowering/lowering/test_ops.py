@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import torch_tiles as tt
-from tests.fx_lowering.harness import check, check_lowered, compiled, programs_of
+from tests.fx_lowering.harness import assert_same, check, check_lowered, compiled, observe, programs_of
 from torch_tiles.fx_lowering.loops.program import Call
 
 INF, NAN = float("inf"), float("nan")
@@ -18,8 +19,11 @@ def test_pooling_and_upsampling(device):
         pooled = F.max_pool2d(x.relu(), 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
         return pooled, F.adaptive_avg_pool2d(x, (4, 3)), F.interpolate(x, scale_factor=2)
 
-    x = torch.randn(2, 8, 9, 10, device=device).contiguous(memory_format=torch.channels_last)
-    check_lowered(function, x.requires_grad_())
+    x = torch.randn(2, 8, 9, 10).contiguous(memory_format=torch.channels_last).requires_grad_()
+    # The reference is the CPU's: on a GPU, PyTorch 2.11 gets the gradient of padded channels-last pooling wrong.
+    want, there = observe(function, [x]), x.detach().to(device).requires_grad_()
+    assert_same(tree_map_only(torch.Tensor, torch.Tensor.cpu, observe(compiled(function), [there])), want)
+    assert tt.explain(function, there).fallbacks == []
 
 
 def test_max_pooling_picks_eagers_place(device):

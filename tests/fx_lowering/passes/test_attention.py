@@ -133,6 +133,15 @@ def test_shared_heads_give_eagers_results_and_gradients(device):
     )
 
 
+def test_the_result_keeps_the_layout_that_was_traced(device):
+    def attend(q):
+        mask = torch.ones(LENGTH, 1, dtype=torch.bool, device=q.device).expand(-1, LENGTH)
+        result = F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+        return result, result.transpose(1, 2) * 2
+
+    check(attend, torch.randn(2, LENGTH, 3, 8, device=device).transpose(1, 2))
+
+
 def test_a_mask_of_symbolic_size_is_kept(device):
     def attend(q):
         places = torch.arange(q.size(2), device=q.device)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
-from torch_tiles.fx_lowering.loops.sizes import as_shape
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_shape
 from torch_tiles.fx_lowering.passes.constants import Constants, evaluate, example, op_name
 from torch_tiles.fx_lowering.passes.editing import HALF_TYPES
 
@@ -56,7 +56,24 @@ def simplify_attention(graph: fx.Graph) -> bool:
         else:
             continue
         call.args, call.kwargs, changed = (), given, True
+        _keep_layout(call)
     return changed
+
+
+def _keep_layout(call: fx.Node) -> None:
+    """Each attention kernel lays out its result in its own way, and the program may rely on the one it traced."""
+    turned = all(op_name(user) in ("transpose", "permute") for user in call.users)
+    if turned and all(op_name(last) in ("contiguous", "reshape") for user in call.users for last in user.users):
+        return
+    result, users = example(call), list(call.users)
+    strides = list(map(SizeValues({}), as_shape(result.stride())))
+    order = sorted(range(result.dim()), key=lambda dim: -strides[dim])
+    with call.graph.inserting_before(call.next):
+        packed = call.graph.call_method("contiguous", (call.graph.call_function(torch.permute, (call, order)),))
+        restored = call.graph.call_function(torch.permute, (packed, [order.index(d) for d in range(len(order))]))
+    restored.meta.update(call.meta)
+    for user in users:
+        user.replace_input_with(call, restored)
 
 
 def _pattern(mask: torch.Tensor) -> Pattern:
