@@ -211,7 +211,7 @@ class _Planner:
                 blocks = next_power_of_2(cdiv(held, budget.cluster_share * scale))
                 return _plan(one, row, warps=_LOOP_WARPS * scale, num_ctas=blocks)
         if not budget.is_gpu:
-            block = tile // 4
+            block = 2 * tile  # several pages, since the hardware prefetcher starts over at each jump
         elif self.count(outer) >= 4 * budget.programs:
             block = tile if footprint.scans else tile // 2
         else:  # the few programs that cannot be split must keep memory busy alone
@@ -232,6 +232,8 @@ class _Planner:
             return _plan(height, columns, warps=self.warps(height, columns))
         if footprint.revisits or footprint.scans or self.total <= budget.cores * budget.least_work:
             widest = max(narrowest, min(widest, self.count(inner) // budget.cores))
+        elif not budget.is_gpu:
+            widest *= 4  # as for rows
         columns = self.spread("column", inner, widest)
         block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
         rows = self.looped("row", outer, block, columns, budget.programs)
