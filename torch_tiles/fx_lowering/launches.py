@@ -66,7 +66,7 @@ class Launch:
 
     @property
     def options(self) -> Options:
-        return Options(self.plan.num_warps, self.plan.num_ctas, maxnreg=self.plan.maxnreg, enable_fp_fusion=False)
+        return Options(self.plan.num_warps, self.plan.num_ctas, enable_fp_fusion=False)
 
     def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
         function, parameters = self._described(misaligned)

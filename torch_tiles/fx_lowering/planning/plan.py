@@ -53,7 +53,6 @@ class Plan:
     dims: tuple[Dim, ...]  # the contiguous one last
     num_warps: int = 4
     num_ctas: int = 1
-    maxnreg: int | None = None
     wide: bool = False  # indices need 64 bits
     ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
 
