@@ -124,7 +124,7 @@ def test_a_fault_names_its_kernel_line_program_and_thread(tmp_path):
         ("tex.1d.v4.f32.s32 %r0, [%x];", r"does not know the PTX instruction tex\.1d\.v4\.f32\.s32"),
         ("add.rz.s32 %r0, %t, %t;", r"instruction add\.rz\.s32"),
         ("add.s32 %r0, %t;", "with 1 results and 2 sources, not 1 and 1"),
-        ("bar.sync 1, 32;", r"bar\.sync with 0 results and 1 sources"),
+        ("bar.red.popc.u32 %r0, 1, 32, %p0;", r"bar\.red\.popc\.u32 with 1 results and 2 sources, not 1 and 3"),
         ("mov.u32 %r0, %pm0;", "operand %pm0"),
         ("bra nowhere;", "nowhere, which is not a label"),
         ("call malloc, ();", "cannot call malloc"),
