@@ -6,11 +6,13 @@ When a graph fails, each sample goes through `torch.compile` alone, and counts o
 
 import argparse
 import contextlib
+import os
 import random
 import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from functorch.compile import aot_function
@@ -18,6 +20,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import torch_tiles as tt
+from tests.fx_lowering.workers import Workers
 from torch_tiles.fx_lowering.backend import compile_graph
 from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
@@ -235,6 +238,13 @@ def run_op(name, variant, device="cpu", limit=None, run=True, dynamic=False):
     return outcome
 
 
+def _run_as_asked(options, variant, name):
+    torch.set_num_threads(min(torch.get_num_threads(), 2))  # other workers want the cores
+    device = "cuda" if options.target == "cuda" else "cpu"
+    with tt.emulate() if options.target == "emulator" else contextlib.nullcontext():
+        return run_op(name, variant, device, options.samples, not options.count_only, options.dynamic)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
@@ -244,13 +254,14 @@ def main():
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--count-only", action="store_true", help="lower the graphs, but compile and check nothing")
     parser.add_argument("--verbose", action="store_true", help="list each op with the ATen calls that remain")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes; one for each core")
     options = parser.parse_args()
-    device, failures = "cuda" if options.target == "cuda" else "cpu", 0
+    names, workers, failures = list(filter(re.compile(options.only).search, OPS)), Workers(options.jobs), 0
     for variant in options.variants:
         totals = Counter()
-        for name in filter(re.compile(options.only).search, OPS):
-            with tt.emulate() if options.target == "emulator" else contextlib.nullcontext():
-                outcome = run_op(name, variant, device, options.samples, not options.count_only, options.dynamic)
+        for name, outcome in workers.results(partial(_run_as_asked, options, variant), names):
+            if isinstance(outcome, Exception):
+                outcome = Outcome(crashed=[f"its worker failed: {outcome!r}"], aten_calls={"unknown"})
             ran = bool(outcome.passed or outcome.wrong or outcome.crashed)
             totals.update(ops=ran, lowered=ran and not outcome.aten_calls, passed=outcome.passed)
             totals.update(excused=outcome.excused, wrong=len(outcome.wrong), crashed=len(outcome.crashed))

@@ -1,11 +1,14 @@
 """A fixed slice of PyTorch's OpInfo database. `python -m tests.fx_lowering.opinfo` runs all of it."""
 
 import importlib
+import signal
 import zlib
+from concurrent.futures.process import BrokenProcessPool
 
 import pytest
 import torch
 
+from tests.fx_lowering.workers import Workers
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, aten
 
 pytest.importorskip("expecttest")  # the database imports it
@@ -33,3 +36,9 @@ def test_a_wrong_lowering_is_caught(opinfo, variant, monkeypatch):
     monkeypatch.setitem(LOWERINGS, aten.sin.default, lambda *args: sine(*args) * 1.05)
     with torch._functorch.config.patch(enable_autograd_cache=False):
         assert opinfo.run_op("cos" if variant == "gradients" else "sin", variant).wrong
+
+
+def test_a_worker_that_dies_costs_only_its_own_item():
+    results = dict(Workers(2).results(signal.raise_signal, [signal.SIGKILL, signal.SIGCHLD, signal.SIGWINCH]))
+    assert isinstance(results.pop(signal.SIGKILL), BrokenProcessPool)
+    assert results == {signal.SIGCHLD: None, signal.SIGWINCH: None}
