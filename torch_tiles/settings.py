@@ -13,6 +13,14 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_tiles")
 
 
+def cache_limit() -> int:
+    """The bytes that the cache may hold."""
+    value = os.environ.get("TORCH_TILES_CACHE_LIMIT_MB") or "2048"
+    if not value.isdecimal():
+        raise ValueError(f"TORCH_TILES_CACHE_LIMIT_MB is {value!r}; it must be a whole number of MiB, such as 2048")
+    return int(value) << 20
+
+
 def emulated_arch() -> str | None:
     """The architecture that TORCH_TILES_EMULATE asks for: 1 means sm_90."""
     value = os.environ.get("TORCH_TILES_EMULATE", "")

@@ -43,7 +43,7 @@ def launch_afresh(device="cpu", **options):
 
 
 def entries(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in folder.glob("*/**/*") if path.is_file()]
 
 
 def test_a_second_use_compiles_nothing(device, compilations):
@@ -122,3 +122,46 @@ def test_readers_see_a_whole_entry_while_others_replace_it():
 
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(churn, values * 10)) <= set(values)
+
+
+def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setenv("TORCH_TILES_CACHE_LIMIT_MB", "1")
+    for key in range(60):
+        cache.store("ptx", key, bytes(40_000))
+        for path in entries(folder):  # a second passes, which the file system's clock cannot miss
+            os.utime(path, (path.stat().st_mtime - 1,) * 2)
+        assert cache.load("ptx", 0) is not None
+        assert sum(path.stat().st_size for path in entries(folder)) <= 1 << 20
+    kept = [key for key in range(60) if cache.load("ptx", key)]
+    assert len(kept) > 20 and kept == [0, *range(61 - len(kept), 60)]
+
+
+def test_eviction_takes_every_kind_of_entry_and_nothing_else(folder, monkeypatch):
+    digest = "0123456789abcdef" * 4
+    ours = [f"graphs/{digest}/entry", "sources/add_0123456789ab.py", f"cubin/partial-x1/{digest}", f"plans/{digest}"]
+    theirs = {"notes.txt", "sources/main.py", "graphs/loss/plot.png", f"objects/{digest}"}
+    for name in (*ours, *theirs):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("text")
+    monkeypatch.setenv("TORCH_TILES_CACHE_LIMIT_MB", "0")
+    launch_afresh()
+    assert {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} == theirs
+    assert not (folder / "graphs" / digest).exists()
+
+
+def test_writers_that_evict_at_once_read_right_values_or_none(folder, monkeypatch):
+    monkeypatch.setenv("TORCH_TILES_CACHE_LIMIT_MB", "1")
+
+    def use(key):
+        return cache.cached("cpu", key, lambda: bytes([key]) * 100_000) == bytes([key]) * 100_000
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(use, list(range(40)) * 5))
+    use(40)
+    assert len(entries(folder)) <= 10
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("TORCH_TILES_CACHE_LIMIT_MB", "2G")
+    with pytest.raises(ValueError, match="TORCH_TILES_CACHE_LIMIT_MB is '2G'"):
+        launch_afresh()

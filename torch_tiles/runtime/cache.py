@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import llvmlite
 
 from torch_tiles import settings
+from torch_tiles.runtime import eviction
 
 T = TypeVar("T")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -46,6 +47,8 @@ def load(kind: str, key: object) -> Any:
         data = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # marks it as used
     checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
     return pickle.loads(payload) if checksum == _checksum(path, payload) else None
 
@@ -59,6 +62,7 @@ def store(kind: str, key: object, value: object) -> None:
             partial = Path(folder, path.name)
             partial.write_bytes(_checksum(path, payload) + payload)
             os.replace(partial, path)
+        eviction.count_write(path.parent.parent, _CHECKSUM_BYTES + len(payload), settings.cache_limit())
 
 
 def cached(kind: str, key: object, compute: Callable[[], T]) -> T:
