@@ -89,7 +89,7 @@ class Batch:
     @cached_property
     def mailboxes(self) -> Array:
         """The state of an mbarrier at each 8 bytes of shared memory."""
-        return np.zeros((3, self.memory.shared.data.size // 8), np.int64)
+        return np.zeros((4, self.memory.shared.data.size // 8), np.int64)
 
     @cached_property
     def cluster_barrier(self) -> ClusterBarrier:

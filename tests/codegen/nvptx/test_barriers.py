@@ -120,7 +120,7 @@ def test_the_emulator_notices_a_missing_mask_on_the_excess(monkeypatch, tmp_path
 
 
 def test_the_emulator_notices_a_missing_wait_for_a_peers_sum(monkeypatch, tmp_path):
-    monkeypatch.setattr(Mailbox, "wait", lambda self: None)
+    monkeypatch.setattr(Mailbox, "wait", lambda self, expected_bytes: None)
     with pytest.raises(tt.KernelFault, match="race"):
         run_afresh(monkeypatch, tmp_path, total_then_count, torch.ones(512), torch.zeros(1), 512, num_ctas=2)
 
@@ -128,6 +128,40 @@ def test_the_emulator_notices_a_missing_wait_for_a_peers_sum(monkeypatch, tmp_pa
 def test_a_cluster_sums_with_no_barrier_but_the_one_at_entry():
     ptx = total_then_count.compile(torch.ones(512), torch.zeros(1), 512, num_ctas=4, target="sm_90").ptx
     assert (ptx.count("barrier.cluster.arrive"), ptx.count("barrier.cluster.arrive.relaxed")) == (1, 1)
+
+
+@tt.jit
+def centre_rows(x, rows, N: tl.constexpr):
+    for row in range(rows):
+        pointers = x + row * N + tl.arange(0, N)
+        values = tl.load(pointers)
+        if row % 3 != 1:
+            values -= tl.max(values, 0)
+        tl.store(pointers, values - tl.sum(values, 0) + tl.min(values, 0))
+
+
+@pytest.mark.parametrize("width", [64, 1000])
+def test_a_mailbox_serves_every_trip_of_a_loop(ptx_device, num_ctas, width):
+    x = torch.randint(-99, 99, (19, width), dtype=torch.int32, device=ptx_device)
+    want = torch.where(torch.arange(19, device=ptx_device)[:, None] % 3 != 1, x - x.amax(1, True), x)
+    want = want - want.sum(1, True) + want.amin(1, True)
+    centre_rows[(1,)](x, 19, width, num_ctas=num_ctas)
+    assert torch.equal(x, want.int())
+
+
+@tt.jit
+def three_folds(x, out, N: tl.constexpr):
+    values = tl.load(x + tl.arange(0, N))
+    mean = tl.sum(values, 0) / N
+    peak = tl.max(values.to(tl.int64), 0)
+    tl.store(out, tl.sum((values - mean) * (values - mean), 0) + peak)
+
+
+def test_only_independent_reductions_share_a_barrier(ptx_device):
+    x, out = torch.randn(1000, device=ptx_device) * 9, torch.zeros((), device=ptx_device)
+    three_folds[(1,)](x, out, 1000)
+    torch.testing.assert_close(out, x.var(correction=0) * 1000 + x.long().max())
+    assert three_folds.compile(x, out, 1000, target="sm_90").ptx.count("bar.sync") == 2
 
 
 def test_only_the_first_replica_does_an_atomic(ptx_device, num_ctas):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.nvptx.layout import LANE_DIGITS, Layout, LayoutBuilder, Team
@@ -37,6 +37,7 @@ class Usage:
 
     folds: Mapping[int, float] = field(default_factory=dict)  # reductions and scans, by axis
     broadcasts: Sequence[Shape] = ()  # the shapes that widen to this one
+    scanned: Collection[int] = ()  # axes
 
 
 def widest_access(op: Op, arch: int) -> int:
@@ -53,7 +54,18 @@ def blocked_layout(team: Team, shape: Shape, dim: int, run: int, itemsize: int, 
     """The cheapest layout whose threads hold up to `run` neighbours along `dim`."""
     share = -(-math.prod(shape) // (team.block_threads * team.num_ctas))
     run = min(run, 1 << (min(share, shape[dim]) - 1).bit_length())
-    return min(_candidates(team, shape, dim, run, itemsize), key=lambda layout: _cost(team, layout, dim, usage))
+    best = min(_candidates(team, shape, dim, run, itemsize), key=lambda layout: _cost(team, layout, dim, usage))
+    for axis in set(usage.scanned) - {dim}:
+        best = _with_neighbours_along(best, axis)
+    return best
+
+
+def _with_neighbours_along(layout: Layout, axis: int) -> Layout:
+    """A thread scans its neighbours alone. Memory does not mind which rows a thread takes."""
+    held = math.prod(digit.size for digit in layout.registers if digit.dim == axis)
+    registers = [digit._replace(stride=1) if digit.dim == axis else digit for digit in layout.registers]
+    threads = [digit._replace(stride=digit.stride * held) if digit.dim == axis else digit for digit in layout.threads]
+    return Layout.of(layout.shape, registers, threads)
 
 
 def _candidates(team: Team, shape: Shape, dim: int, run: int, itemsize: int) -> Iterator[Layout]:

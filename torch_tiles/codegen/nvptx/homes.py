@@ -177,12 +177,15 @@ def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
 def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
     folds: dict[Shape, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     broadcasts: dict[Shape, set[Shape]] = defaultdict(set)
+    scanned: dict[Shape, set[int]] = defaultdict(set)
     busiest: dict[Shape, int] = defaultdict(int)
 
     def visit(block: Block, trips: int) -> None:
         for op in block.ops:
             for value in op.operands:
                 busiest[value.shape] = max(busiest[value.shape], trips)
+            if op.opcode == "scan":
+                scanned[op.operands[0].shape].add(op.attributes["axis"])
             if op.opcode in ("reduce", "scan"):
                 folds[op.operands[0].shape][op.attributes["axis"]] += trips * len(op.operands)
             elif op.opcode == "broadcast" and op.operands[0].shape:
@@ -194,5 +197,6 @@ def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
     visit(body, 1)
     usage: dict[Shape, Usage] = defaultdict(Usage)
     for shape, trips in busiest.items():
-        usage[shape] = Usage({axis: n / trips for axis, n in folds[shape].items()}, sorted(broadcasts[shape]))
+        weights = {axis: count / trips for axis, count in folds[shape].items()}
+        usage[shape] = Usage(weights, sorted(broadcasts[shape]), scanned[shape])
     return usage

@@ -20,6 +20,7 @@ from torch_tiles.codegen.nvptx import ptx
 from torch_tiles.codegen.nvptx.barriers import BLOCK, CLUSTER, Access
 from torch_tiles.codegen.nvptx.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.context import Context
+from torch_tiles.codegen.nvptx.convert import copy_to_replicas
 from torch_tiles.codegen.nvptx.layout import power_of_two_in
 from torch_tiles.codegen.nvptx.packing import Register, identity, pack, unpack, zero
 from torch_tiles.codegen.nvptx.ptx import FALSE, Address, known
@@ -242,7 +243,9 @@ def emit_load(context: Context, op: Op) -> None:
                 words[index].add_incoming(replacement, rare)
     for vector, _, words in ragged:
         loaded.update(zip(vector, unpack(builder, words, type_, len(vector)), strict=True))
-    registers.define(op.result, [loaded[register] for register in range(len(loaded))])
+    ordered = [loaded[register] for register in range(len(loaded))]
+    changes = op.attributes.get("volatile")  # replicas could see different values, and leave a loop apart
+    registers.define(op.result, copy_to_replicas(context, footprint.layout, ordered) if changes else ordered)
 
 
 def emit_store(context: Context, op: Op) -> None:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32
-from torch_tiles.codegen.nvptx.cluster import Mailbox
+from torch_tiles.codegen.nvptx.cluster import open_mailbox
 from torch_tiles.codegen.nvptx.context import Context
 from torch_tiles.codegen.nvptx.packing import itemsize, scalar
 from torch_tiles.codegen.nvptx.ptx import TRUE, Address, known
@@ -32,11 +32,18 @@ Values = list[ll.Value]  # one for each operand
 _FEW_PARTS = 4  # which each thread reads for itself sooner than lanes can share them
 
 
-def _identity(combiner: Block) -> int | float | None:
-    """The identity of a combiner that is one op, which gives the same bits whichever operand comes first."""
-    op = combiner.ops[0]
-    if len(combiner.ops) != 2 or combiner.yielded != op.results or set(op.operands) != set(combiner.arguments):
-        return None
+def identities_of(combiner: Block) -> list[int | float] | None:
+    """One for each operand, if each has one plain op, which gives the same bits whichever side comes first."""
+    count, found = len(combiner.yielded), []
+    for place, value in enumerate(combiner.yielded):
+        op = value.producer
+        if op is None or set(op.operands) != set(combiner.arguments[place::count]) or (number := _identity(op)) is None:
+            return None
+        found.append(number)
+    return found
+
+
+def _identity(op: Op) -> int | float | None:
     dtype = op.result.dtype
     if dtype.is_floating():
         strict = op.attributes.get("propagate_nan")
@@ -50,8 +57,8 @@ class _Reduction:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op, self.thread, self.team = context, op, context.thread, context.team
         self.axis, self.layout = op.attributes["axis"], context.layouts[op.operands[0]]
-        number = _identity(op.regions[0])
-        self.identity = None if number is None else context.arithmetic.constant(number, op.result.dtype)
+        numbers, dtypes = identities_of(op.regions[0]), [result.dtype for result in op.results]
+        self.identity = None if numbers is None else list(map(context.arithmetic.constant, numbers, dtypes))
         positions = self.layout.positions(self.axis)
         self.lanes = [position for position in positions if position in self.team.lanes]
         self.beyond = [position for position in positions if position not in self.team.lanes]
@@ -81,7 +88,8 @@ class _Reduction:
         if len(offsets) == 1:
             if self.identity is None:
                 return fetch(offsets[0])
-            return [self.context.arithmetic.choose(exists(offsets[0]), fetch(offsets[0])[0], self.identity)]
+            pairs = zip(fetch(offsets[0]), self.identity, strict=True)
+            return [self.context.arithmetic.choose(exists(offsets[0]), *pair) for pair in pairs]
         half = 1 << (len(offsets) - 1).bit_length() - 1
         left, right = self._tree(offsets[:half], fetch, exists), self._tree(offsets[half:], fetch, exists)
         return self._combine(left, right, exists(offsets[half]) if self.identity is None else TRUE)
@@ -122,13 +130,12 @@ class _Reduction:
         row, types = self.team.count(apart), [value.type for value in totals[0]]
         sizes = [len(totals) * parts * row * itemsize(type_) for type_ in types]
         remote = max(self.beyond) in self.team.blocks
-        offset = shared.take_mailbox(sizes) if remote and min(map(itemsize, types)) >= 4 else None
-        mailbox = None if offset is None else Mailbox(thread, shared, self.context.barriers, offset, sum(sizes))
-        starts = shared.allocate(sizes)
+        mailbox = open_mailbox(self.context, sizes) if remote and min(map(itemsize, types)) >= 4 else None
+        origin, starts = (mailbox.slot, mailbox.starts) if mailbox else (I32(0), shared.allocate(sizes))
 
         def addresses(part: ll.Value, block: ll.Value | None = None) -> Callable[[int, int], list[Address]]:
             slot = index("add", index("mul", part, row), thread.number(apart))
-            bases = [shared.base(index("mul", slot, itemsize(type_)), block) for type_ in types]
+            bases = [shared.base(index("add", index("mul", slot, itemsize(t)), origin), block) for t in types]
             return lambda result, further: [
                 Address(base, start + (result * parts + further) * row * itemsize(type_))
                 for base, start, type_ in zip(bases, starts, types, strict=True)
@@ -144,9 +151,10 @@ class _Reduction:
                         shared.write(address, [value], when, remote)
                     else:
                         mailbox.send(block, address, value, when)
-        if mailbox is not None:
-            mailbox.wait()
-        shared.begin(starts, sizes, writes=False)
+        if mailbox is None:
+            shared.begin(starts, sizes, writes=False)
+        else:
+            mailbox.wait(sum(sizes))
 
         present = sum(origin < self.layout.shape[self.axis] for origin in self._part_origins())
         helpers = self.lanes[: present.bit_length() - 1] if present > _FEW_PARTS else []

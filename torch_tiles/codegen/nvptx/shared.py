@@ -20,7 +20,7 @@ SYMBOL = "shared$memory"  # no kernel's name has a dollar sign
 BANK_ROW_BYTES = 128
 ROUND_BYTES = 32 * 1024  # a larger exchange goes in rounds where it can, to leave room for more blocks
 _SHARED_SPACE = 3
-_MAILBOX_BYTES = 8
+_MOST_RESERVED_BYTES = 16 * 1024
 _SPARE_BYTES = 8 * 1024  # this much costs no occupancy, and a buffer of its own saves an exchange a barrier
 
 
@@ -35,14 +35,14 @@ class SharedMemory:
         self.grown_at: Location | None = None  # the op that last needed more
         self._start: ll.Value | None = None
         self._peers_started = self._arrives_at_entry = False
-        self._reserved = BANK_ROW_BYTES if thread.team.num_ctas > 1 else 0
-        self._free_mailboxes = list(range(0, self._reserved, _MAILBOX_BYTES))
+        self._reserved = 0  # no later buffer lies below this
         self.held: dict[Buffer, range] = {}
         self._alignment = BANK_ROW_BYTES
 
     def hold(self, buffer: Buffer) -> None:
         size, taken = buffer.slots * buffer.slot_bytes, self.held.values()
-        starts = sorted(-(-end // ALIGNMENT) * ALIGNMENT for end in (self._reserved, *(each.stop for each in taken)))
+        ends = (max(end, self._reserved) for end in (0, *(each.stop for each in taken)))
+        starts = sorted(-(-end // ALIGNMENT) * ALIGNMENT for end in ends)
         start = next(at for at in starts if all(at + size <= each.start or each.stop <= at for each in taken))
         self.held[buffer] = range(start, start + size)
         self.size, self._alignment = max(self.size, _whole_rows(start + size)), ALIGNMENT
@@ -61,7 +61,7 @@ class SharedMemory:
         """The offsets of buffers that are in use together."""
         sizes = [_whole_rows(size) for size in sizes]
         total = sum(sizes)
-        start = max(self.size, self._reserved)
+        start = self.size
         floor = max([self._reserved, *(_whole_rows(each.stop) for each in self.held.values())])
         if start + total > _SPARE_BYTES:
             busy = [a for a in self._barriers.accesses(BLOCK) if isinstance(a.memory, range)]
@@ -71,11 +71,13 @@ class SharedMemory:
         self.size = max(self.size, start + total)
         return [start + sum(sizes[:index]) for index in range(len(sizes))]
 
-    def take_mailbox(self, sizes: Sequence[int]) -> int | None:
-        """The offset of an unused mailbox, if `allocate` will also find these buffers bytes that were never used."""
-        end = max(self.size, self._reserved) + sum(sizes) + BANK_ROW_BYTES * len(sizes)
-        usable = self._free_mailboxes and end <= _SPARE_BYTES and self._registers.depth == 0
-        return self._free_mailboxes.pop(0) if usable else None
+    def reserve(self, size: int) -> int | None:
+        """The offset of bytes that nothing else ever uses, if there is room."""
+        start = self.size
+        if start + size > _MOST_RESERVED_BYTES:
+            return None
+        self.size = self._reserved = _whole_rows(start + size)
+        return start
 
     def begin(self, offsets: Sequence[int], sizes: Sequence[int], *, writes: bool, remote: bool = False) -> None:
         """Call this ahead of writing buffers and again ahead of reading them."""

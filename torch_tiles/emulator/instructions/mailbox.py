@@ -1,6 +1,6 @@
 """Memory barrier objects that count bytes, and the stores from other blocks that they count.
 
-An object's state is kept beside shared memory, not in it. Only its first phase is modelled.
+An object's state is kept beside shared memory, not in it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from torch_tiles.emulator.batch import Batch
 
 OBJECT_BYTES = 8
-ARRIVALS, BYTES, READY = range(3)  # The rows of `Batch.mailboxes`: what is still awaited, and whether it was set up.
+# The rows of `Batch.mailboxes`: what this phase still awaits, its parity, and each phase's arrivals (0 if not set up).
+ARRIVALS, BYTES, PARITY, COUNT = range(4)
 
 
 def _objects(batch: Batch, instruction: Instruction, space: str, operand: int = 0, fresh: bool = False) -> Array:
@@ -27,7 +28,7 @@ def _objects(batch: Batch, instruction: Instruction, space: str, operand: int = 
     access = Access(instruction, "use of an mbarrier", space, OBJECT_BYTES)
     (place,) = batch.memory.locate(access, addresses_of(batch, instruction, operand), batch.threads)
     columns = place.offsets // OBJECT_BYTES
-    if not fresh and not (ready := batch.mailboxes[READY, columns]).all():
+    if not fresh and not (ready := batch.mailboxes[COUNT, columns] > 0).all():
         raise Fault("an mbarrier is used before mbarrier.init", batch.threads[ready.argmin()])
     return columns
 
@@ -41,6 +42,14 @@ def _signal(batch: Batch, columns: Array, releases: bool) -> None:
     batch.wake()
 
 
+def _advance(batch: Batch, columns: Array) -> None:
+    """Start the next phase of each object that awaits nothing more."""
+    complete = np.unique(columns[~batch.mailboxes[:PARITY, columns].any(axis=0)])
+    batch.mailboxes[PARITY, complete] ^= 1
+    batch.mailboxes[ARRIVALS, complete] = batch.mailboxes[COUNT, complete]
+    _signal(batch, columns, releases=True)
+
+
 @effect("mbarrier.init.shared.b64")
 def _initialize(form: Form, instruction: Instruction) -> Step:
     expect_operands(instruction, 0, 2)
@@ -48,8 +57,9 @@ def _initialize(form: Form, instruction: Instruction) -> Step:
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
         columns = _objects(batch, instruction, "shared", fresh=True)
-        batch.mailboxes[ARRIVALS, columns] = batch.read_running(instruction.inputs[1], TYPES["u32"])
-        batch.mailboxes[BYTES, columns], batch.mailboxes[READY, columns] = 0, 1
+        batch.mailboxes[:, columns] = 0
+        count = batch.read_running(instruction.inputs[1], TYPES["u32"])
+        batch.mailboxes[ARRIVALS, columns] = batch.mailboxes[COUNT, columns] = count
 
     return step
 
@@ -60,7 +70,7 @@ def _invalidate(form: Form, instruction: Instruction) -> Step:
 
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
-        batch.mailboxes[READY, _objects(batch, instruction, "shared")] = 0
+        batch.mailboxes[COUNT, _objects(batch, instruction, "shared")] = 0
 
     return step
 
@@ -80,7 +90,7 @@ def _expect(form: Form, instruction: Instruction) -> Step:
         np.add.at(batch.mailboxes[BYTES], columns, batch.read_running(instruction.inputs[1], TYPES["s32"]))
         np.subtract.at(batch.mailboxes[ARRIVALS], columns, 1)
         batch.write(instruction.outputs[0], np.zeros(1, np.uint64))  # The token is opaque.
-        _signal(batch, columns, releases=True)
+        _advance(batch, columns)
 
     return step
 
@@ -98,7 +108,7 @@ def _send(form: Form, instruction: Instruction) -> Step:
         columns = _objects(batch, instruction, "shared::cluster", operand=1)
         np.subtract.at(batch.mailboxes[BYTES], columns, access.width)
         batch.ordering.tick(instruction)
-        _signal(batch, columns, releases=True)
+        _advance(batch, columns)
 
     return step
 
@@ -106,7 +116,8 @@ def _send(form: Form, instruction: Instruction) -> Step:
 def _complete(batch: Batch, instruction: Instruction, waiting: Array) -> Array:
     offsets = batch.read_all(instruction.inputs[0], TYPES["s32"]) + instruction.offsets[0] - SHARED_START
     columns = (np.arange(batch.size) // batch.block_size * batch.memory.shared.stride + offsets) // OBJECT_BYTES
-    return waiting & ~batch.mailboxes[:READY].take(columns, axis=1, mode="clip").any(axis=0)
+    parity, count = batch.mailboxes[PARITY:].take(columns, axis=1, mode="clip")
+    return waiting & ((parity != batch.read_all(instruction.inputs[1], TYPES["u32"])) | (count == 0))
 
 
 @effect("mbarrier.try_wait.parity.acquire.cluster.shared.b64", _complete)
@@ -115,8 +126,6 @@ def _wait(form: Form, instruction: Instruction) -> Step:
 
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
-        if batch.read_running(instruction.inputs[1], TYPES["u32"]).any():
-            raise Fault("the emulator follows only the first phase of an mbarrier", batch.threads[0])
         _signal(batch, _objects(batch, instruction, "shared"), releases=False)
         batch.write(instruction.outputs[0], np.ones(1, bool))
 
