@@ -33,7 +33,7 @@ from torch_tiles.settings import cache_dir
 ALIGNMENT = 16
 PRELUDE = """import torch_tiles as tt
 import torch_tiles.language as tl
-from torch_tiles.kernels import blocks
+from torch_tiles.kernels import blocks, relay
 from torch_tiles.language.extra import cuda, libdevice
 
 """
@@ -120,8 +120,8 @@ class NestKernels:
             self._written[nest, plan] = stage, write_kernel(stage, plan)
         stage, source = self._written[nest, plan]
         before, after = (
-            self.planned(other, _plan_for(other, target, sizes), target, sizes) if other else []
-            for other in (stage.prepare, stage.finish)
+            [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
+            for nests in (stage.prepare, stage.finish)
         )
         return [*before, Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *after]
 

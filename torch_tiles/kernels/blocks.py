@@ -8,45 +8,51 @@ from torch_tiles.runtime import jit
 
 
 @jit
-def _larger(a: Any, b: Any) -> Any:
+def plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@jit
+def times(a: Any, b: Any) -> Any:
+    return a * b
+
+
+@jit
+def larger(a: Any, b: Any) -> Any:
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @jit
-def _smaller(a: Any, b: Any) -> Any:
+def smaller(a: Any, b: Any) -> Any:
     return tl.minimum(a, b, tl.PropagateNan.ALL)
 
 
 @jit
-def _times(a: Any, b: Any) -> Any:
-    return a * b
+def log_plus(a: Any, b: Any) -> Any:
+    """log(exp(a) + exp(b)). The gap between equal infinities would be NaN."""
+    return larger(a, b) + libdevice.log1p(tl.exp(tl.where(a == b, 0, -tl.abs(a - b))))
 
 
 @jit
 def peak(x: Any, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> Any:
     """The maximum, or NaN if there is one."""
-    return tl.reduce(x, axis, _larger, keep_dims=keep_dims)
+    return tl.reduce(x, axis, larger, keep_dims=keep_dims)
 
 
 @jit
 def least(x: Any, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> Any:
     """The minimum, or NaN if there is one."""
-    return tl.reduce(x, axis, _smaller, keep_dims=keep_dims)
+    return tl.reduce(x, axis, smaller, keep_dims=keep_dims)
 
 
 @jit
 def product(x: Any, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> Any:
-    return tl.reduce(x, axis, _times, keep_dims=keep_dims)
+    return tl.reduce(x, axis, times, keep_dims=keep_dims)
 
 
 @jit
-def running_peak(x: Any, axis: tl.constexpr) -> Any:
-    return tl.associative_scan(x, axis, _larger)
-
-
-@jit
-def running_least(x: Any, axis: tl.constexpr) -> Any:
-    return tl.associative_scan(x, axis, _smaller)
+def log_sum(x: Any, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> Any:
+    return tl.reduce(x, axis, log_plus, keep_dims=keep_dims)
 
 
 @jit

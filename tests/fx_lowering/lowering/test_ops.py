@@ -1,6 +1,5 @@
 """Families of ops on every target, in the corners that OpInfo's samples miss."""
 
-import re
 
 import pytest
 import torch
@@ -113,15 +112,6 @@ def test_running_extremes_and_searches(device):
     x = torch.randint(9, (5, 70), device=device).float()
     x[2, 30] = x[2, 50] = NAN
     check(function, x, torch.randint(-60, 60, (40,), device=device))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_long_row_is_scanned_by_many_programs(dynamic, ptx_device):
-    x = torch.randint(-5, 6, (40_001,), device=ptx_device, dtype=torch.int32)
-    check(lambda x: (x + 1).cumsum(0), x, dynamic=dynamic)
-    kernels = tt.explain(lambda x: x.cumsum(0), x).kernels
-    grids = [int(re.search(r"\[\((\d+),\)\]", kernel.source)[1]) for kernel in kernels]
-    assert min(grids[0], grids[-1]) >= 5
 
 
 def test_group_norm_at_symbolic_sizes(device):

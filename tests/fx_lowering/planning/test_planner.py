@@ -48,12 +48,17 @@ PLANS = {
     "whole tensor": (lambda x: x.amax(), [(90, 101)], "fused_finish"),
     "split argmax": (lambda x: x.round().argmax(), [(9001,)], "lane_place"),
     "rows and columns": (layer_norm, [(75, 96), (96,)], "fused_finish"),
-    "ragged rows and columns": (layer_norm, [(75, 771), (771,)], "- head"),
+    "ragged rows and columns": (layer_norm, [(75, 501), (501,)], "- head"),
     "shifted copies": (lambda x, w: x.softmax(-1) * w, [(90, 1003), (1003,)], "fused_shift"),
     "unrolled halves": (lambda x: torch.cat((-x[:, 16:], x[:, :16]), 1) * x, [(9, 32)], "column + 16"),
     "unrolled pairs": (lambda x: torch.stack((-x[:, 1::2], x[:, ::2]), -1).sum(0), [(20, 14)], "column * 2 + 1"),
-    "streamed scan": (lambda x: x.abs().cumsum(-1), [(3, 2100)], "carry"),
-    "column scan": (lambda x: x.abs().cumsum(0), [(300, 20)], "carry"),
+    "streamed scan": (lambda x: x.abs().cumsum(-1), [(3, 2100)], "for start"),
+    "column scan": (lambda x: x.abs().cumsum(0), [(300, 20)], "for start"),
+    "relayed scan": (lambda x: x.abs().cumsum(0), [(70000,)], "relay.before"),
+    "relayed ragged rows": (lambda x: (x * 9).long().cumsum(-1), [(2, 9001)], "relay.before"),
+    "relayed columns": (lambda x: x.double().logcumsumexp(0), [(1500, 20)], "relay.before"),
+    "relayed middle axis": (lambda x: x.cummax(1), [(2, 1100, 9)], "relay.before"),
+    "relayed scan of a broadcast": (lambda x, y: x.expand_as(y).cummin(0).values + y, [(1100, 1), (1100, 9)], "relay"),
     "transpose": (lambda x, y: x + y.transpose(1, 2), [(2, 70, 50), (2, 50, 70)], "batch = "),
     "ragged pointwise rows": (lambda x, y: x * y, [(3, 2051), (3, 1)], "tl.multiple_of"),
 }
@@ -86,6 +91,13 @@ def test_every_neighbouring_plan_is_right(ptx_device, small_chip, monkeypatch, n
         monkeypatch.setattr(launches, "choose_plan", neighbour)
         torch.compiler.reset()
         check(function, *(torch.randn(shape, device=ptx_device) for shape in shapes))
+
+
+@pytest.mark.parametrize("width", [1000, 1501])
+def test_a_wide_norms_gradients_take_one_pass_of_a_cluster(ptx_device, small_chip, width):
+    args = [torch.randn(shape, device=ptx_device, requires_grad=True) for shape in [(37, width), (width,)]]
+    _, backward = (kernel.source_for("sm_90") for kernel in check_lowered(layer_norm, *args).kernels)
+    assert "num_ctas=" in backward
 
 
 def test_one_graph_serves_every_size_class(device, small_chip):

@@ -81,6 +81,7 @@ def _footprint(group: Group, hinted: SizeValues) -> Footprint:
         folded=folded,
         revisits=any(len(member.axes) == len(group.axes) for member in group.downstream_of(reducing)),
         scans=any(member.scans for member in group.members),
+        reduces=bool(reducing),
         sizes=hinted,
     )
 

@@ -37,7 +37,7 @@ def identity(kind: str, dtype: torch.dtype) -> Expr:
     if kind in ("sum", "prod"):
         return constant(kind == "prod", dtype)
     if dtype.is_floating_point:
-        return constant(-math.inf if kind == "max" else math.inf, dtype)
+        return constant(math.inf if kind == "min" else -math.inf, dtype)
     return constant(torch.iinfo(dtype).min if kind == "max" else torch.iinfo(dtype).max, dtype)
 
 

@@ -37,6 +37,7 @@ class Footprint:
     folded: list[Axes]  # each set of axes that is reduced or scanned: none, one, or rows and columns
     revisits: bool  # some work on each element needs a reduction's result
     scans: bool
+    reduces: bool
     sizes: SizeValues
     fixed_order: Axes = ()  # of the folded axes, if it matters
 
@@ -51,8 +52,9 @@ class Footprint:
         per_element = [root for store in nest.stores if len(store.axes) == len(nest.axes) for root in store.roots()]
         revisits = not late.isdisjoint([*per_element, *(child for fold in nest.folds for child in fold.children)])
         stores = [Access(store.buffer, store.index) for store in nest.stores]
-        scans = any(fold.op == "scan" for fold in nest.folds)
-        return Footprint(nest.axes, nest.loads, stores, folded, revisits, scans, sizes, ordered[0] if ordered else ())
+        scans, reduces = (any(fold.op == op for fold in nest.folds) for op in ("scan", "reduce"))
+        fixed_order = ordered[0] if ordered else ()
+        return Footprint(nest.axes, nest.loads, stores, folded, revisits, scans, reduces, sizes, fixed_order)
 
     def count(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.sizes(axis.size) for axis in axes)

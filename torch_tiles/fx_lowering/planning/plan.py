@@ -35,6 +35,7 @@ class Dim:
     parts: int = 1  # programs that share a looped dimension, block by block in turn
     alignment: Alignment | None = None
     least: int = 0  # a symbolic size is at least this, so that most of the tile needs no mask
+    relay: int = 0  # for a scan spread over programs, the blocks in a group (see `kernels/relay.py`)
 
     @property
     def size(self) -> Size:
@@ -59,6 +60,10 @@ class Plan:
     @property
     def looped(self) -> Dim | None:
         return next((dim for dim in self.dims if dim.walk is Walk.LOOP), None)
+
+    @property
+    def relayed(self) -> Dim | None:
+        return next((dim for dim in self.dims if dim.relay), None)
 
     def flat_index(self) -> Index:
         return flattened([axis for dim in self.dims for axis in dim.axes])

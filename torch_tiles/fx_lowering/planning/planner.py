@@ -17,6 +17,8 @@ _SHORTEST_ALIGNED_ROW = 128  # in a shorter row, the ragged ends are most of the
 _SCATTERED_WORDS = 3  # an element of a row that lies in pieces also needs registers for its address and mask
 _LOOP_WARPS = 8
 _MOST_WARPS = 16
+_FEWEST_RELAYED_BLOCKS = 8  # a loop over fewer is done before a relay's slots are cleared
+_MOST_SLOTS_READ = 1024  # by one block
 
 
 def choose_plan(footprint: Footprint, target: Target) -> Plan:
@@ -27,12 +29,22 @@ def choose_plan(footprint: Footprint, target: Target) -> Plan:
         plan = planner.rows_and_columns()
     else:
         plan = planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns()
+        plan = planner.relayed(plan) or plan
     return replace(plan, ahead=planner.prefetch_distance(plan))
 
 
 def row_fits(footprint: Footprint, target: Target) -> bool:
-    """Whether one block can hold a row, and a row of column totals beside it."""
-    return 2 * footprint.count(footprint.row_axes) * footprint.live_words <= budget_of(target).resident
+    """Whether a program can hold a row, and a row of column totals beside it."""
+    return _blocks_for_row(footprint, budget := budget_of(target)) <= budget.cluster
+
+
+def _blocks_for_row(footprint: Footprint, budget: Budget) -> int:
+    held = 2 * footprint.count(footprint.row_axes) * footprint.live_words
+    if held <= budget.resident:
+        return 1
+    if budget.cluster == 1 or not footprint.is_one_stretch(footprint.row_axes):
+        return 2 * budget.cluster
+    return next_power_of_2(cdiv(held, 2 * budget.cluster_share))
 
 
 def why_slow(footprint: Footprint, target: Target) -> str | None:
@@ -241,24 +253,52 @@ class _Planner:
             rows, columns, warps=self.warps(rows, columns, per_thread=self.per_thread // self.narrowness(inner))
         )
 
+    def relayed(self, streamed: Plan) -> Plan | None:
+        """A scan with too few rows to fill a GPU. Each block gets a program, which hands its total on."""
+        footprint, budget, loop = self.footprint, self.budget, streamed.looped
+        if not budget.is_gpu or footprint.reduces or loop is None:
+            return None
+        others, tile = footprint.others(loop.axes), 2 * budget.tile // self.words
+        if loop is streamed.dims[-1]:
+            rows, neighbours = Dim("row", others, 1), 1
+        else:  # narrow enough that a group of blocks takes longer than its total needs to reach the next
+            widest, narrowest = (budget.segment_bytes // share // footprint.itemsize for share in (1, 8))
+            rows = self.spread("column", others, max(narrowest, min(widest, math.isqrt(4 * self.count(others)))))
+            neighbours = rows.programs(footprint.sizes)
+        height = max(2, tile // rows.block)
+        if (
+            rows.programs(footprint.sizes) >= 2 * budget.programs
+            or self.count(loop.axes) < _FEWEST_RELAYED_BLOCKS * height
+        ):
+            return None
+        group = min(_floor_power_of_2(2 * budget.programs // neighbours), _MOST_SLOTS_READ // rows.block)
+        chain = Dim(loop.name, loop.axes, height, alignment=loop.alignment, relay=max(2, group))
+        dims = (rows, chain) if loop is streamed.dims[-1] else (chain, rows)
+        return _plan(*dims, warps=self.warps(*dims))
+
     def rows_and_columns(self) -> Plan:
         """Each program takes rows in turn, finishing each row and keeping running column totals.
 
         The totals take so many registers that a multiprocessor runs one block, and prefetching keeps memory busy.
         """
         footprint, budget = self.footprint, self.budget
-        row = self.whole("column", footprint.row_axes)
+        row, blocks = self.whole("column", footprint.row_axes), _blocks_for_row(footprint, budget)
+        # A cluster lies within one section of the chip, so large ones leave some multiprocessors unused.
+        programs = budget.programs // 2 if blocks <= 2 else budget.programs * 5 // 11
+        programs = max(1, programs // blocks)
         height = _floor_power_of_2(
             self.tile(5 * budget.tile // self.words if budget.is_gpu else budget.tile) // row.block
         )
-        rows = self.looped("row", footprint.others(row.axes), height, row, budget.programs // 2)
+        rows = self.looped("row", footprint.others(row.axes), height, row, programs)
         alignment = self.alignment(row.axes)
         if alignment and height <= 2 and len(footprint.innermost_run(rows.axes, footprint.major[:1])) == len(rows.axes):
             # Rows that lie a whole vector's length apart have the same head, so their columns stay in the same lanes.
-            single = self.looped("row", rows.axes, 1, row, budget.programs // 2 * height)
+            single = self.looped("row", rows.axes, 1, row, programs * height)
             if single.parts >= self.vector:
                 rows = replace(single, parts=single.parts // self.vector * self.vector)
                 row = self.whole("column", row.axes, replace(alignment, shifted=()))
+        if blocks > 1:
+            return _plan(rows, row, warps=_MOST_WARPS, num_ctas=blocks)
         if rows.block > _LOOP_WARPS:
             # Each thread holds pieces of several short rows, and the statistics of each.
             return _plan(replace(rows, block=rows.block // self.narrowness(row.axes)), row, warps=_MOST_WARPS)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import Expr, load, position, postorder, where
+from torch_tiles.fx_lowering.loops.expr import Expr, constant, load, position, postorder, where
 from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Store
-from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size, contiguous_strides
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size, contiguous_strides, product
 from torch_tiles.fx_lowering.planning.plan import Dim, Plan
+from torch_tiles.torch_internals.ops import floor_divide
 
 _NARROW_LIMIT = 2**31 - 2**26  # leaves room for the lanes of a last, partly idle round of blocks
 
@@ -22,9 +24,10 @@ class Stage:
     nest: Nest
     part: Axis | None = None  # which of the programs sharing the looped dimension this is
     head: Axis | None = None  # by how many elements the row's tile starts early
-    prepare: Nest | None = None  # makes the shifted copies
-    finish: Nest | None = None  # merges the parts
+    prepare: tuple[Nest, ...] = ()  # make the shifted copies, and clear the slots
+    finish: tuple[Nest, ...] = ()  # merges the parts
     workspace: tuple[Buffer, ...] = ()
+    slots: Mapping[Expr, Buffer] = field(default_factory=dict)  # through which each scan is relayed
 
 
 def needs_wide_indices(nest: Nest, sizes: SizeValues) -> bool:
@@ -75,7 +78,21 @@ def stage_for(nest: Nest, plan: Plan) -> Stage:
     if any(spelt_out(fold) is not fold for fold in nest.folds):
         nest = nest.rewritten(spelt_out)
     stage = _split(nest, plan, looped) if looped and looped.parts > 1 else Stage(nest)
-    return _with_shifted_copies(stage, plan.dims[-1]) if plan.dims else stage
+    stage = _with_shifted_copies(stage, plan.dims[-1]) if plan.dims else stage
+    return _with_slots(stage, plan.relayed) if plan.relayed else stage
+
+
+def _with_slots(stage: Stage, dim: Dim) -> Stage:
+    """Each scan gets zeroed memory of [block][row][word]."""
+    nest, blocks = stage.nest, as_size(floor_divide(dim.size + dim.slack + dim.block - 1, dim.block))
+    slots, clearing = {}, list(stage.prepare)
+    for scan in nest.folds:
+        shape = (blocks, product(axis.size for axis in nest.axes if axis not in dim.axes), scan.dtype.itemsize // 4)
+        slots[scan] = Buffer("slots", torch.int64, nest.device, shape, contiguous_strides(shape))
+        word = Axis(product(shape))
+        zeros = Store(slots[scan], Index.of(word), constant(0, torch.int64), (word,))
+        clearing.append(Nest(nest.device, (word,), (zeros,), (Origin("", "clear", ""),)))
+    return replace(stage, prepare=tuple(clearing), workspace=(*stage.workspace, *slots.values()), slots=slots)
 
 
 def _with_shifted_copies(stage: Stage, row: Dim) -> Stage:
@@ -93,7 +110,7 @@ def _with_shifted_copies(stage: Stage, row: Dim) -> Stage:
 
     prepare = Nest(nest.device, (head, *row.axes), stores, (Origin("", "shift", ""),))
     workspace = (*stage.workspace, *copies.values())
-    return replace(stage, nest=nest.rewritten(from_copy), head=head, prepare=prepare, workspace=workspace)
+    return replace(stage, nest=nest.rewritten(from_copy), head=head, prepare=(prepare,), workspace=workspace)
 
 
 def with_online_softmax(nest: Nest) -> Nest:
@@ -149,4 +166,4 @@ def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
     late = tuple(store for store in nest.stores if store not in early)
     finish = Nest(nest.device, axes, late, (Origin("", "finish", ""), *nest.origins)).rewritten(from_parts)
     first = replace(nest, stores=(*early, *partial_stores))
-    return Stage(first, part, finish=finish, workspace=tuple(store.buffer for store in partial_stores))
+    return Stage(first, part, finish=(finish,), workspace=tuple(store.buffer for store in partial_stores))

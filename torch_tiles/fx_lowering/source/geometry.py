@@ -133,6 +133,9 @@ class Geometry:
         coordinate = self.body.remember(dim, self.body.assign(dim.name, code, varies), varies)
         self._starts[dim] = start if dim.block > 1 else coordinate
 
+    def block_of(self, dim: Dim) -> Code:
+        return self._blocks[dim]
+
     def stretch_ahead(self) -> tuple[Code, Code]:
         """Where a tile of whole rows will start `plan.ahead` rows on, and how much of it is then inside the loops."""
         rows, columns = self.plan.dims

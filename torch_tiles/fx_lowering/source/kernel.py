@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, binary, postorder
-from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, Fold, State, identity
-from torch_tiles.fx_lowering.loops.index import Axis
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, postorder
+from torch_tiles.fx_lowering.loops.folds import FOLDS, Fold, State, identity
+from torch_tiles.fx_lowering.loops.index import Axis, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
 from torch_tiles.fx_lowering.loops.sizes import Size
 from torch_tiles.fx_lowering.planning.plan import Dim, Plan
@@ -28,8 +28,20 @@ from torch_tiles.fx_lowering.source.spelling import dtype_name, filled, literal,
 
 _LONGEST_INLINE = 48
 _MOST_COMMENTS = 6
-_REDUCERS = {"sum": "tl.sum", "prod": "blocks.product", "max": "blocks.peak", "min": "blocks.least"}
-_SCANNERS = {"sum": "tl.cumsum", "prod": "tl.cumprod", "max": "blocks.running_peak", "min": "blocks.running_least"}
+_REDUCERS = {
+    "sum": "tl.sum",
+    "prod": "blocks.product",
+    "max": "blocks.peak",
+    "min": "blocks.least",
+    "log_sum": "blocks.log_sum",
+}
+_COMBINERS = {
+    "sum": "blocks.plus",
+    "prod": "blocks.times",
+    "max": "blocks.larger",
+    "min": "blocks.smaller",
+    "log_sum": "blocks.log_plus",
+}
 _STEMS = {"mul": "product", "add": "added", "sub": "difference", "div": "ratio", "divide": "ratio", "where": "chosen"}
 
 
@@ -68,7 +80,8 @@ class _Writer:
     def __init__(self, stage: Stage, plan: Plan, program: str) -> None:
         nest = self.nest = stage.nest
         self.body = Body()
-        self.pointers = _pointer_names(nest)
+        self.slots = stage.slots
+        self.pointers = _pointer_names(nest) | {slots: f"slots{n}" for n, slots in enumerate(self.slots.values())}
         self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
         self.geometry = Geometry(plan, stage, Code(program), self.body, self.typed)
         self.looped = plan.looped
@@ -272,17 +285,32 @@ class _Writer:
 
     def _scan(self, expr: Expr) -> Code:
         geometry, kind = self.geometry, expr.detail.kind
-        dim = geometry.dim_of(expr.detail.axes[0])
-        operand = self._folded_operand(expr, masked=dim.alignment is not None)
-        code = Code(f"{_SCANNERS[kind]}({operand}, {geometry.tiled.index(dim)})") if dim in geometry.tiled else operand
+        dim, combine = geometry.dim_of(expr.detail.axes[0]), _COMBINERS[kind]
+        code = operand = self._folded_operand(expr, masked=dim.alignment is not None)
+        if dim in geometry.tiled:
+            code = Code(f"tl.associative_scan({operand}, {geometry.tiled.index(dim)}, {combine})")
+        if dim.relay:
+            return Code(f"{combine}({self._relayed(expr, operand, dim)}, {code})")
         if dim is not self.looped:
             return code
         kept = expr.axes - set(dim.axes)
         carry = self.body.assign("carry", filled(identity(kind, expr.dtype), geometry.shape(kept)))
-        combine = binary(PLAIN_OPS[kind], expr, expr)
-        result = self.body.assign("running", spell(combine, [code, carry]), varies=True)
-        self.body.add(f"{carry} = {spell(combine, [carry, self._reduced(kind, operand, dim, kept)])}", varies=True)
+        result = self.body.assign("running", f"{combine}({carry}, {code})", varies=True)
+        self.body.add(f"{carry} = {combine}({carry}, {self._reduced(kind, operand, dim, kept)})", varies=True)
         return result
+
+    def _relayed(self, scan: Expr, operand: Code, dim: Dim) -> Code:
+        """What the programs with the row's earlier blocks come to."""
+        geometry, kind, slots = self.geometry, scan.detail.kind, self.slots[scan]
+        rows = [axis for other in geometry.plan.dims if other is not dim for axis in other.axes]
+        total = self._reduced(kind, operand, dim, scan.axes - set(dim.axes))
+        if geometry.shape(rows) != geometry.shape(scan.axes - set(dim.axes)):
+            total = Code(f"tl.broadcast_to({total}, {geometry.shape(rows)})")
+        block, pitch = self.body.assign("block", geometry.block_of(dim)), geometry.size(slots.strides[0])
+        own = f"{geometry.address(self.pointers[slots], flattened(rows) * slots.strides[1])} + {block} * {pitch}"
+        named = [self.body.assign("total", total), self.body.assign("own_slots", own), geometry.mask(rows) or True]
+        arguments = [*named, block, pitch, dim.relay, _COMBINERS[kind], filled(identity(kind, scan.dtype))]
+        return self.body.assign("carry", f"relay.before({', '.join(map(str, arguments))})")
 
 
 def _variable(name: str, like: Expr, axes: frozenset[Axis]) -> Expr:
