@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiles import language, testing
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError
+from torch_tiles.language.function import constexpr_function
 from torch_tiles.language.missing import no_attribute as _no_attribute
 from torch_tiles.runtime import (
     Config,
@@ -28,6 +29,7 @@ __all__ = [
     "LaunchError",
     "autotune",
     "cdiv",
+    "constexpr_function",
     "emulate",
     "explain",
     "heuristics",

@@ -73,11 +73,11 @@ def test_float_operators_round_as_pytorch_does(device, dtype):
         "x % 0.75": x.to(wide).fmod(0.75),
         "tl.maximum(x, y)": x.fmax(y).to(chosen),
         "tl.minimum(x, y)": x.fmin(y).to(chosen),
-        "max(x, y, 0.5)": x.fmax(y).fmax(x.new_tensor(0.5)).to(chosen),
+        "max(x, y, 0.5)": x.fmax(y).fmax(x.new_tensor(0.5)).to(wide),
         "tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)": x.maximum(y).to(chosen),
         "tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)": x.minimum(y).to(chosen),
-        "tl.clamp(x, -0.5, 0.25)": x.nan_to_num(-1).clamp(-0.5, 0.25).to(chosen),
-        "tl.clamp(x, -0.5, 0.25, propagate_nan=tl.PropagateNan.ALL)": x.clamp(-0.5, 0.25).to(chosen),
+        "tl.clamp(x, -0.5, 0.25)": x.nan_to_num(-1).clamp(-0.5, 0.25).to(wide),
+        "tl.clamp(x, -0.5, 0.25, propagate_nan=tl.PropagateNan.ALL)": x.clamp(-0.5, 0.25).to(wide),
         'tl.where(x > 0, float("inf"), y)': torch.where(x > 0, INF, y),
         **{f"x {symbol} y": compare(x, y) for symbol, compare in COMPARISONS.items()},
     }
@@ -131,6 +131,24 @@ def test_literals_keep_their_exact_values(device):
         "i / 4": i / 4,
     }
     check(device, {"x": x, "i": i}, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_literal_bound_is_not_rounded_to_16_bits(device, dtype):
+    x = torch.tensor([0, 0.1, 0.3, 257, 65504, INF, -INF, NAN], dtype=dtype)
+    expected = {"tl.maximum(x, 1e-12)": x.float().fmax(torch.tensor(1e-12))}
+    for bound in (1e-12, 0.1, 0.3, 257, 1e5, 0.0):
+        expected |= {f"x {symbol} {bound}": compare(x.float(), bound) for symbol, compare in COMPARISONS.items()}
+    check(device, {"x": x}, expected)
+
+
+def test_equality_with_a_literal_of_the_other_signedness_compares_bits(device):
+    x = torch.tensor([-INF, 1.0, NAN, -0.0])
+    expected = {
+        "x.to(tl.int32, bitcast=True) == 0xFF800000": x == -INF,
+        "x.to(tl.uint32, bitcast=True) != -0x800000": x != -INF,
+    }
+    check(device, {"x": x}, expected)
 
 
 def test_negation_flips_the_sign_of_zero(device):

@@ -10,7 +10,7 @@ import torch
 import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.language.harness import define, make_kernel, translate
-from torch_tiles.language.context import MAX_NESTING
+from torch_tiles.language.context import MAX_NESTING, StaticAssertionError
 from torch_tiles.language.missing import MISSING_NAMES
 
 PRELUDE = [
@@ -225,7 +225,7 @@ def error_of(kernel, **arguments):
 def test_an_error_names_the_cause_the_span_and_a_fix(source):
     kernel = make_kernel(["p", "q", "n"], [*PRELUDE, re.sub("[«»]", "", source)], **define(HELPERS))
     error = error_of(kernel, p=tl.pointer_type(tl.float32), q=tl.pi32_t, n=tl.int32)
-    assert type(error) is tt.CompilationError and CASES[source] in str(error) and error.hint
+    assert type(error) in (tt.CompilationError, StaticAssertionError) and CASES[source] in str(error) and error.hint
     location = error.location
     underlined = linecache.getline(location.file, location.line)[location.column : location.end_column]
     assert underlined.rstrip() == re.search("«(.*)»", source)[1]

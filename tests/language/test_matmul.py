@@ -34,6 +34,7 @@ def test_precision_of_fp32(device):
         "tl.dot(a, b, allow_tf32=False)": 1e-6,
         'tl.dot(a, b, input_precision="ieee")': 1e-6,
         'tl.dot(a, b, input_precision="tf32x3")': 1e-6,
+        'tl.dot(a, b, input_precision="BF16x3")': 1e-6,
     }
     for expression, product in evaluate(device, {"a": a, "b": b}, dict.fromkeys(bounds, a)).items():
         assert ((product - exact).abs() / (a.abs() @ b.abs())).max() < bounds[expression], expression
@@ -51,3 +52,8 @@ def test_half_results_mixed_fp8_and_chains(device):
         "tl.max(tl.dot(a, b), 1)": product.amax(1),
     }
     check(device, {"a": a, "b": b}, expected)
+
+
+def test_several_batch_dimensions(device):
+    a, b = integers(-2, 3, 2, 3, 4, 16).half(), integers(-2, 3, 2, 3, 16, 8, seed=1).half()
+    check(device, {"a": a, "b": b}, {"tl.dot(a, b, tl.dot(a, b))": 2 * a.float() @ b.float()})

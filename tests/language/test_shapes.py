@@ -95,20 +95,6 @@ def test_gather_and_cat(device):
     check(device, {"x": x, "short": short, "long": long, "across": across, "down": down}, expected)
 
 
-@pytest.mark.parametrize("shape", [(1, 64), (5, 21)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int16], ids=str)
-def test_sort(device, shape, dtype):
-    x = integers(-20, 20, *shape, dtype=dtype)
-    if dtype.is_floating_point:
-        x[0, 1], x[0, 7], x[-1, 2] = float("nan"), float("nan"), -float("inf")
-    expected = {
-        "tl.sort(x)": x.sort().values,
-        "tl.sort(x, descending=True)": x.sort(descending=True).values,
-        "x.sort(dim=0)": x.sort(0).values,
-    }
-    check(device, {"x": x}, expected)
-
-
 def test_item_gives_the_scalar_in_a_tile_of_one_element(device):
     @tt.jit
     def total(x):

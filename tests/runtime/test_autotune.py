@@ -128,6 +128,8 @@ def test_mistakes_are_named():
         tuned(increment.fn)
     with pytest.raises(tt.LaunchError, match="'BLOCK' is set by autotune"):
         tuned()[blocks](torch.zeros(8), 8, BLOCK=8)
+    with pytest.raises(tt.LaunchError, match="'BLOCK' is set by autotune"):
+        tuned()[blocks](torch.zeros(8), 8, 8)
 
 
 def test_heuristics_fill_in_arguments_and_options():
@@ -163,3 +165,31 @@ def test_a_kernel_is_tuned_after_its_file_has_gone(tmp_path):
     path.unlink()
     kernel[(1,)](x)
     assert x.eq(1).all()
+
+
+def test_a_pruner_written_for_triton_finds_arguments_among_its_keywords():
+    def prune(configs, named_args, **kwargs):
+        return [config for config in configs if config.kwargs["BLOCK"] == kwargs["n"] == len(named_args["x"])]
+
+    kernel = tuned(prune_configs_by={"early_config_prune": prune})
+    kernel[blocks](torch.zeros(64), n=64)
+    assert kernel.best_config is CONFIGS[1]
+
+
+def test_a_configuration_that_fails_a_static_assertion_is_skipped():
+    @tt.jit
+    def picky(x, n, LEAST: tl.constexpr, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK >= LEAST, "too small")
+        increment(x, n, BLOCK)
+
+    kernel, x = tuned(picky), torch.zeros(8)
+    torch.compile(lambda x: kernel[blocks](x, 8, 128), backend="aot_eager", fullgraph=True)(x)
+    assert kernel.best_config is CONFIGS[2] and x.eq(1).all()
+    with pytest.raises(tt.CompilationError, match=r"no configuration fits.*too small"):
+        kernel[blocks](x, 7, 256)
+
+
+def test_fn_is_the_kernel_under_a_decorator():
+    kernel, x = tt.heuristics({})(tuned()), torch.zeros(8)
+    kernel.fn.fn[blocks](x, 8, BLOCK=8)
+    assert x.eq(1).all() and kernel.arg_names == ["x", "n", "BLOCK"]

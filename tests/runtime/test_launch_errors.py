@@ -31,6 +31,7 @@ def good():
         ({"n": 2**64}, "'n' is 18446744073709551616, which does not fit"),
         ({"BLOCK": torch.tensor(4)}, "'BLOCK' is annotated as tl.constexpr but was given a tensor"),
         ({"BLOK": 4}, "no argument 'BLOK'; accepted are x, y"),
+        ({"launch_cooperative_grid": True}, "launch_cooperative_grid=True is a Triton option"),
         ({"num_warps": 33}, "num_warps is 33; it must be from 1 to 32"),
         ({"num_ctas": 3}, r"num_ctas is 3; it must be one of \(1, 2, 4"),
         ({"maxnreg": 999}, "maxnreg is 999; it must be from 16 to 255"),
@@ -39,6 +40,18 @@ def good():
 def test_a_wrong_argument_is_named(good, change, message):
     with pytest.raises(tt.LaunchError, match=f"axpy: .*{message}"):
         axpy[(1,)](**good | change)
+
+
+def test_tritons_switches_that_change_nothing_are_accepted(good):
+    plain = axpy[(1,)](**good)
+    for _ in range(2):
+        assert axpy[(1,)](**good, debug=True, launch_pdl=False, launch_cooperative_grid=False) is plain
+
+
+def test_tritons_absent_attributes_say_what_to_use(good):
+    for owner, name, instead in [(axpy, "warmup", "compile"), (axpy[(1,)](**good), "n_regs", "registers")]:
+        with pytest.raises(AttributeError, match=f"{name} is a Triton name .*{instead}"):
+            getattr(owner, name)
 
 
 def test_a_wrong_number_of_arguments(good):
@@ -93,7 +106,7 @@ def test_a_value_must_fit_its_annotation():
 def test_unknown_names_list_the_known_ones(good):
     with pytest.raises(ValueError, match="the targets are cpu, sm_80"):
         axpy.compile(**good, target="sm_70")
-    with pytest.raises(ValueError, match="no parameter 'm'"):
+    with pytest.warns(UserWarning, match="no parameter 'm'"):
         tt.jit(do_not_specialize=["m"])(axpy.fn)
 
 

@@ -124,6 +124,15 @@ class DType(_Element):
         low = self.get_int_min_value()
         return (number - low) % (1 << self.bits) + low
 
+    def holds(self, number: int | float) -> bool:
+        """Whether this integer or standard float type has exactly that value."""
+        if self.is_int():
+            return isinstance(number, int) and self.wrap(number) == number
+        if not math.isfinite(number):
+            return True
+        exponent = max(math.frexp(number)[1] - 1, 1 - self.exponent_bias)
+        return exponent <= self.exponent_bias and number % 2.0 ** (exponent - self.fp_mantissa_width) == 0
+
     def __repr__(self) -> str:
         return self.name
 

@@ -23,7 +23,7 @@ from torch_tiles.ir.types import (
     void,
 )
 from torch_tiles.language import constants as _constants
-from torch_tiles.language import extra, math
+from torch_tiles.language import core, extra, math
 from torch_tiles.language import missing as _missing
 from torch_tiles.language.arithmetic import cdiv, clamp, maximum, minimum, where
 from torch_tiles.language.block_pointer import advance, make_block_ptr
@@ -117,13 +117,13 @@ from torch_tiles.language.shapes import (
     program_id,
     ravel,
     reshape,
-    sort,
     split,
     trans,
     view,
     zeros,
     zeros_like,
 )
+from torch_tiles.language.sorting import sort
 from torch_tiles.language.standard import sigmoid, softmax, swizzle2d
 from torch_tiles.language.tile import block_type, function_type, tensor
 
@@ -162,6 +162,7 @@ __all__ = [
     "ceil",
     "clamp",
     "constexpr",
+    "core",
     "cos",
     "cumprod",
     "cumsum",

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import DType
-from torch_tiles.ir.types import bfloat16, float32, int1, int32, int64, uint8
+from torch_tiles.ir.types import bfloat16, float16, float32, int1, int32, int64, uint8
 from torch_tiles.language.constants import PropagateNan
 from torch_tiles.language.context import ArgumentError
 from torch_tiles.language.conversion import arithmetic_type, broadcast_all, common_type, convert, to_tensor, unify
 from torch_tiles.language.tile import Operand, Static, emit, method, tensor
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
-_PLAIN = {"+": "add", "-": "sub", "*": "mul", **_COMPARISONS}
+_PLAIN = {"+": "add", "-": "sub", "*": "mul"}
 _BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}
 _ABSENT = {"**": "multiply, or call libdevice.pow", "@": "call tl.dot"}
 
@@ -30,12 +30,25 @@ def apply_operator(x: Operand, y: Operand, symbol: str) -> Any:
         raise CompilationError(f"tiles have no {symbol} operator", hint=_ABSENT[symbol])
     if _is_pointer(x) or _is_pointer(y):
         return _pointer_operator(x, y, symbol)
+    if symbol in _COMPARISONS:
+        return emit(_COMPARISONS[symbol], *unify(_comparison_type(x, y, symbol), x, y))
     dtype = arithmetic_type(x, y)
     if symbol in _PLAIN:
         return emit(_PLAIN[symbol], *unify(dtype, x, y))
     if symbol in _BITWISE:
         return _bitwise(x, y, symbol, dtype)
     return _divide(x, y, symbol, dtype)
+
+
+def _comparison_type(x: Operand, y: Operand, symbol: str) -> DType:
+    """A literal that the tile's type cannot hold is compared as in Triton."""
+    tile, number = (x, y) if isinstance(x, tensor) else (y, x)
+    if isinstance(number, int | float) and not (dtype := arithmetic_type(tile)).holds(number):
+        if dtype in (float16, bfloat16):
+            return float32
+        if dtype.is_int() and symbol in ("==", "!="):  # so that int32 bits can equal 0xFF800000
+            return arithmetic_type(tile, to_tensor(number))
+    return arithmetic_type(x, y)
 
 
 def _bitwise(x: Operand, y: Operand, symbol: str, dtype: DType) -> tensor:
@@ -110,7 +123,9 @@ def _extremum(opcode: str, x: Operand, y: Operand, propagate_nan: Static) -> ten
         hint = "use tl.PropagateNan.ALL or tl.PropagateNan.NONE"
         raise ArgumentError("propagate_nan", f"propagate_nan cannot be {propagate_nan!r}", hint)
     dtype = arithmetic_type(x, y)
-    operands = unify(float32 if dtype == bfloat16 else dtype, x, y)
+    # As in Triton. In fp16, the floor in tl.maximum(x, 1e-12) would round to zero.
+    widens = dtype == bfloat16 or (dtype == float16 and (isinstance(x, float) or isinstance(y, float)))
+    operands = unify(float32 if widens else dtype, x, y)
     if propagate_nan is PropagateNan.ALL and dtype.is_floating():
         return emit(opcode, *operands, propagate_nan=True)
     return emit(opcode, *operands)

@@ -65,6 +65,10 @@ class ArgumentError(CompilationError):
         self.parameter = parameter
 
 
+class StaticAssertionError(CompilationError):
+    """The kernel refused its own arguments. Autotuning skips such a configuration."""
+
+
 def check_choice(parameter: str, value: object, choices: Collection[object]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         accepted = ", ".join(repr(choice) for choice in choices if choice)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torch_tiles.errors import CompilationError
-from torch_tiles.ir import DType, PointerType, Shape, constant_of
+from torch_tiles.ir import DType, PointerType, Shape, TileType, constant_of
 from torch_tiles.ir.types import (
     bfloat16,
     float8e4b15,
@@ -28,17 +28,13 @@ _FLOAT32_NORMALS = (2.0**-126, (2 - 2.0**-23) * 2.0**127)
 E4B15_LARGEST_AS_FLOAT16_BITS = 0x3F00  # 1.75
 
 
-def _holds(dtype: DType, number: int) -> bool:
-    return dtype.wrap(number) == number
-
-
 def literal_type(number: object) -> DType:
     """The type that a Python number has when no tile gives it one."""
     if isinstance(number, bool):
         return int1
     if isinstance(number, int):
         for dtype in (int32, uint32, int64, uint64):
-            if _holds(dtype, number):
+            if dtype.holds(number):
                 return dtype
         raise CompilationError(f"{number} does not fit in 64 bits", hint="write it as a float")
     if isinstance(number, float):
@@ -114,6 +110,7 @@ def check_dtype(parameter: str, dtype: object) -> None:
 @method
 def cast(input: Operand, dtype: Static, fp_downcast_rounding: Static = None, bitcast: Static = False) -> tensor:
     """Convert to `dtype`, or with `bitcast` read the same bits as it. Floats narrow by "rtne" or "rtz"."""
+    dtype = dtype.element if isinstance(dtype, TileType) else dtype  # as in x.to(y.type)
     check_dtype("dtype", dtype)
     check_choice("fp_downcast_rounding", fp_downcast_rounding, (None, "rtne", "rtz"))
     if bitcast:
@@ -190,10 +187,10 @@ def _promote_literal(dtype: Any, number: object) -> Any:
     own = literal_type(number)
     if not isinstance(number, int) or dtype.is_ptr() or dtype.is_bool():
         return _promote_types(dtype, own)
-    if _holds(dtype, number):
+    if dtype.holds(number):
         return dtype
     for wider in (int32, int64):
-        if wider.bits > dtype.bits and _holds(wider, number):
+        if wider.bits > dtype.bits and wider.holds(number):
             return wider
     if number < 0:
         raise CompilationError(f"{number} is out of range for {dtype}", hint="cast the tile to tl.int64")

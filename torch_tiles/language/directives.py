@@ -5,10 +5,9 @@ from __future__ import annotations
 import builtins
 from typing import Any
 
-from torch_tiles.errors import CompilationError
 from torch_tiles.ir.types import int1
 from torch_tiles.language.constants import static_int, static_ints
-from torch_tiles.language.context import ArgumentError
+from torch_tiles.language.context import ArgumentError, StaticAssertionError
 from torch_tiles.language.conversion import convert, to_tensor
 from torch_tiles.language.tile import Operand, Static, emit, emit_all, tensor
 
@@ -93,7 +92,7 @@ def static_assert(cond: Static, msg: Static = "") -> None:
         raise ArgumentError("cond", f"static_assert got {cond!r}", "check run-time values with tl.device_assert")
     if not cond:
         hint = "pass arguments for which the condition holds"
-        raise CompilationError(f"static assertion failed{f': {msg}' if msg else ''}", hint=hint)
+        raise StaticAssertionError(f"static assertion failed{f': {msg}' if msg else ''}", hint=hint)
 
 
 def _check_text(parameter: str, text: object) -> None:

@@ -59,7 +59,7 @@ def inline_asm_elementwise(
 def _adapts(operand: Operand, dtype: DType) -> bool:
     if isinstance(operand, tensor):
         return operand.dtype == dtype
-    return dtype.is_floating() or (isinstance(operand, int) and dtype.wrap(operand) == operand)
+    return dtype.is_floating() or dtype.holds(operand)
 
 
 def call_overloaded(name: str, overloads: Overloads, args: Sequence[Operand]) -> tensor:

@@ -79,3 +79,14 @@ class DSLFunction:
 
     def __repr__(self) -> str:
         return f"<kernel function {self.fn.__module__}.{self.fn.__qualname__}>"
+
+
+class constexpr_function:
+    """Lets kernels call a Python function on compile-time values. Each launch calls it again, to see if it changed."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn)
+        self.fn = fn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)

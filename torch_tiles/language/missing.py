@@ -1,5 +1,6 @@
 """Triton's names that this language lacks, each with what to write in its place."""
 
+_IS_MISSING = "is a Triton name that torch_tiles does not have"
 _DESCRIPTORS = "use tl.make_block_ptr, or pointers and a mask"
 _AMD_FLOAT8 = "use tl.float8e4nv or tl.float8e5"
 
@@ -20,7 +21,6 @@ MISSING_NAMES = {
     "sub": "use the operator -",
     "mul": "use the operator *",
     "const": "drop the annotation; which arguments a kernel writes is inferred",
-    "core": "take the name from tl itself",
     "condition": "write the condition itself",
     "target_info": "ask PyTorch on the host, and pass the answer as a tl.constexpr",
     "tuple": "use Python's tuple",
@@ -32,7 +32,7 @@ _BY_MODULE = {
     "torch_tiles": {
         "set_allocator": _DESCRIPTORS,
         "tools": _DESCRIPTORS,
-        "constexpr_function": "use @tt.jit, and annotate its locals with tl.constexpr",
+        "__version__": "drop the test of the version; the language is that of Triton 3.6",
         "compile": "call kernel.compile(*arguments, target=...)",
         "OutOfResources": "catch tt.CompilationError",
     },
@@ -50,9 +50,18 @@ def explain_missing(module: str, name: str) -> tuple[str, str] | None:
     if (hint := _BY_MODULE.get(module, {}).get(name)) is None:
         return None
     prefix = module.replace("torch_tiles.language", "tl").replace("torch_tiles", "tt")
-    return f"{prefix}.{name} is a Triton name that torch_tiles does not have", hint
+    return f"{prefix}.{name} {_IS_MISSING}", hint
 
 
 def no_attribute(module: str, name: str) -> AttributeError:
     """What a module's `__getattr__` raises."""
     return AttributeError(": ".join(explain_missing(module, name) or [f"module {module!r} has no attribute {name!r}"]))
+
+
+def absent_attribute(name: str, hint: str) -> property:
+    """Stands in a class for an attribute that Triton's counterpart has."""
+
+    def refuse(_: object) -> None:
+        raise AttributeError(f"{name} {_IS_MISSING}: {hint}")
+
+    return property(refuse)

@@ -212,7 +212,7 @@ def coordinates(size: int, axis: int, rank: int) -> tensor:
     return expand_dims(arange(0, size), tuple(dim for dim in range(rank) if dim != axis))
 
 
-def _take(x: tensor, places: tensor, axis: int) -> tensor:
+def take(x: tensor, places: tensor, axis: int) -> tensor:
     """Gather with the same places for every line along the axis."""
     return gather(x, stretch(places, (*x.shape[:axis], places.shape[axis], *x.shape[axis + 1 :])), axis)
 
@@ -222,7 +222,7 @@ def flip(x: Operand, dim: Static = None) -> tensor:
     """Reverse one dimension, by default the last."""
     x = to_tensor(x)
     axis = static_axis("dim", -1 if dim is None else dim, len(x.shape))
-    return _take(x, x.shape[axis] - 1 - coordinates(x.shape[axis], axis, len(x.shape)), axis)
+    return take(x, x.shape[axis] - 1 - coordinates(x.shape[axis], axis, len(x.shape)), axis)
 
 
 def cat(input: Operand, other: Operand, can_reorder: Static = False, dim: Static = 0) -> tensor:
@@ -234,26 +234,5 @@ def cat(input: Operand, other: Operand, can_reorder: Static = False, dim: Static
         raise CompilationError(message, hint="make the other dimensions equal")
     first = input.shape[axis]
     places = coordinates(first + other.shape[axis], axis, len(input.shape))
-    head, tail = _take(input, minimum(places, first - 1), axis), _take(other, maximum(places - first, 0), axis)
+    head, tail = take(input, minimum(places, first - 1), axis), take(other, maximum(places - first, 0), axis)
     return where(places < first, head, tail)
-
-
-@method
-def sort(x: Operand, dim: Static = None, descending: Static = False) -> tensor:
-    """Sort along one dimension, by default the last. NaN counts as the largest value."""
-    x = to_tensor(x)
-    axis = static_axis("dim", -1 if dim is None else dim, len(x.shape))
-    size = x.shape[axis]
-    places = coordinates(size, axis, len(x.shape))
-    # A bitonic network whose comparators all point one way, so those that reach past the end can be left out.
-    for level in range((size - 1).bit_length()):
-        for distance in ((2 << level) - 1, *(1 << step for step in reversed(range(level)))):
-            partners = places ^ distance
-            if size & (size - 1):
-                partners = where(partners < size, partners, places)
-            other = _take(x, partners, axis)
-            keeps_smaller = places > partners if descending else places < partners
-            low, high = where(keeps_smaller, x, other), where(keeps_smaller, other, x)
-            swap = (low > high) | ((low != low) & (high == high)) if x.dtype.is_floating() else low > high
-            x = where(swap, other, x)
-    return x

@@ -6,6 +6,7 @@ from torch_tiles.language import reductions
 from torch_tiles.language.arithmetic import minimum
 from torch_tiles.language.elementary import exp, fdiv
 from torch_tiles.language.function import DSLFunction
+from torch_tiles.language.shapes import zeros_like as zeros_like  # imported from here by ported kernels
 from torch_tiles.language.tile import Operand, Static, method, tensor
 
 
@@ -31,3 +32,8 @@ def swizzle2d(i: Operand, j: Operand, size_i: Operand, size_j: Operand, size_g: 
     rows = minimum(size_i - first_row, size_g)
     within = position % (size_g * size_j)
     return first_row + within % rows, within // rows
+
+
+def _log2(power: int) -> int:
+    """Private in Triton too, but sorting networks that were copied from it import it."""
+    return max(power, 1).bit_length() - 1

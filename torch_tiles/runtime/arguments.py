@@ -132,7 +132,7 @@ class Formal:
             return types.float32
         usual = [types.int1] if isinstance(value, bool) else [types.int32, types.int64, types.uint64]
         for dtype in [self.annotation] if self.annotation else usual:
-            if dtype.wrap(int(value)) == value:
+            if dtype.holds(int(value)):
                 return dtype
         raise self._error(f"is {value}, which does not fit in {self.annotation or '64 bits'}")
 

@@ -20,6 +20,7 @@ from torch_tiles.runtime.arguments import ALIGNMENT, Formal, constant_key
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.fingerprint import fingerprinter
 from torch_tiles.runtime.grid import checked_grid
+from torch_tiles.runtime.options import have_no_effect
 from torch_tiles.runtime.source import define
 from torch_tiles.runtime.target import emulation
 from torch_tiles.runtime.trace import Trace
@@ -83,6 +84,7 @@ class Binder:
             "errors": (KeyError, TypeError, RuntimeError, AttributeError, ValueError),
             "constant_key": constant_key,
             "checked_grid": checked_grid,
+            "have_no_effect": have_no_effect,
             "emulation": emulation,
         }
         body = [
@@ -91,7 +93,8 @@ class Binder:
             f"    _tt_found = _tt_prepared[_tt_key := ({', '.join(self._key_parts)},)]",
             "except _tt_errors:",
             "    _tt_found = None",
-            "if _tt_found is None or _tt_extra or _tt_unknown or _tt_found.is_stale():",
+            "_tt_is_wrong = _tt_extra or (_tt_unknown and not _tt_have_no_effect(_tt_unknown))",
+            "if _tt_found is None or _tt_is_wrong or _tt_found.is_stale():",
             f"    _tt_found = _tt_prepare(_tt_key, {{{by_name}, **_tt_unknown}}, _tt_extra)",
             "_tt_binder.latest = _tt_found.shortcut",
             *_grid_lines(by_name),

@@ -12,6 +12,7 @@ import torch
 
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
+from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import cache, launchers, workers
 from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later
 from torch_tiles.runtime.pointer_tables import forges_pointers
@@ -20,6 +21,11 @@ from torch_tiles.runtime.target import Target
 
 class CompiledKernel:
     """Shows each stage: `ir`, `llvm_ir` and, for a GPU, `ptx`, `registers`, `spills` and `shared_bytes`."""
+
+    asm = absent_attribute("asm", "read .ir, .llvm_ir or .ptx")
+    metadata = absent_attribute("metadata", "read .shared_bytes or .options")
+    n_regs = absent_attribute("n_regs", "read .registers")
+    n_spills = absent_attribute("n_spills", "read .spills")
 
     def __init__(self, function: ir.Function, target: Target, ahead: Future[Any] | None = None) -> None:
         self.name, self.target, self.options = function.name, target, function.options

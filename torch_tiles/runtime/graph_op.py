@@ -17,6 +17,7 @@ import torch
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, types
 from torch_tiles.language.constants import unwrap
+from torch_tiles.language.context import StaticAssertionError
 from torch_tiles.runtime.arguments import Reinterpreted
 from torch_tiles.runtime.binder import OPTION_DEFAULTS
 from torch_tiles.runtime.grid import padded_grid
@@ -144,8 +145,15 @@ class _Site:
         self.kernel.launch(tuple(grids) if len(self.choices) == 1 else grid_of_choice, **values)
 
     def _trace(self) -> list[Trace]:
-        examples = ({name: _decode(kind, detail) for name, kind, detail in layout} for layout in self.candidates)
-        return [self.kernel.base.trace_for(values) for values in examples]
+        traces, refusals = [], []
+        for layout in self.candidates:
+            try:
+                traces.append(self.kernel.base.trace_for({name: _decode(*encoded) for name, *encoded in layout}))
+            except StaticAssertionError as error:  # autotuning will not choose this one
+                refusals.append(error)
+        if not traces:
+            raise refusals[-1]
+        return traces
 
     def _refresh(self) -> None:
         traces = self._trace()

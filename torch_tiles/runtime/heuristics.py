@@ -13,21 +13,21 @@ Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 
 
 class Heuristics(Launchable):
-    def __init__(self, inner: Launchable, rules: Rules) -> None:
-        if not isinstance(inner, Launchable):
+    def __init__(self, fn: Launchable, rules: Rules) -> None:
+        if not isinstance(fn, Launchable):
             raise TypeError("@tt.heuristics goes above @tt.jit")
-        super().__init__(inner.base.name)
-        self.inner, self.base, self.rules = inner, inner.base, dict(rules)
+        super().__init__(fn.base.name)
+        self.fn, self.base, self.arg_names, self.rules = fn, fn.base, fn.arg_names, dict(rules)
 
     @never_traced
     def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
-        return self.inner.launch(grid, **self._completed(self.base.bind(arguments, keywords)))
+        return self.fn.launch(grid, **self._completed(self.base.bind(arguments, keywords)))
 
     def compile(self, /, *arguments: Any, target: Any = None, **keywords: Any) -> CompiledKernel:
         return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
 
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
-        return self.inner.candidates(self._completed(dict(values)))
+        return self.fn.candidates(self._completed(dict(values)))
 
     def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
         for name, rule in self.rules.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MethodType
 from typing import Any, overload
@@ -15,13 +16,14 @@ from torch.compiler import is_compiling
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, Options, Parameter, types
 from torch_tiles.language.function import DSLFunction
+from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import workers
 from torch_tiles.runtime.aliasing import distinct_parameters, make_starter
 from torch_tiles.runtime.arguments import Formal, Reinterpreted, constant_key
-from torch_tiles.runtime.binder import MISSING, OPTION_DEFAULTS, Binder, Key, Prepared
+from torch_tiles.runtime.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
-from torch_tiles.runtime.options import checked_options
+from torch_tiles.runtime.options import check_keywords, checked_options
 from torch_tiles.runtime.target import Target, emulation
 from torch_tiles.runtime.trace import Trace
 from torch_tiles.torch_internals.launching import never_traced
@@ -29,6 +31,8 @@ from torch_tiles.torch_internals.launching import never_traced
 
 class JITFunction(Launchable, DSLFunction):
     """Launch it with `kernel[grid](...)`, or call it from another kernel."""
+
+    warmup = absent_attribute("kernel.warmup", "call kernel.compile(*arguments)")
 
     def __init__(
         self,
@@ -165,20 +169,17 @@ class JITFunction(Launchable, DSLFunction):
             raise LaunchError(f"{self.name}: takes {len(self.arg_names)} arguments ({names}) but was given {given}")
 
     def _check_names(self, values: Mapping[str, Any]) -> None:
-        accepted = [*self.arg_names, *OPTION_DEFAULTS]
-        for name in values:
-            if name not in accepted:
-                raise LaunchError(f"there is no argument {name!r}; accepted are {', '.join(accepted)}")
+        check_keywords(values, self.arg_names)
         for name in self.arg_names:
             if values.get(name, MISSING) is MISSING:
                 raise LaunchError(f"argument {name!r} is missing")
 
     def _names_of(self, chosen: Iterable[str | int]) -> set[str]:
         known: dict[str | int, str] = {key: name for i, name in enumerate(self.arg_names) for key in (i, name)}
-        try:
-            return {known[key] for key in chosen}
-        except KeyError as error:
-            raise ValueError(f"{self.name} has no parameter {error} to leave unspecialised") from None
+        for key in (chosen := list(chosen)):
+            if key not in known:  # Triton ignores it, so ported kernels have them
+                warnings.warn(f"{self.name} has no parameter {key!r} to leave unspecialised", stacklevel=4)
+        return {known[key] for key in chosen if key in known}
 
 
 def _scalar_annotation(annotation: Any) -> DType | None:

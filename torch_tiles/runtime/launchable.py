@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.compiler import is_compiling
 
+from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime.graph_op import launch_in_graph, register_kernel
 
 if TYPE_CHECKING:
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
 
 class Launchable:
     base: JITFunction  # the kernel under any decorators
+    arg_names: list[str]
     launch: Callable[..., CompiledKernel]  # launch(grid, *arguments, **keywords)
     compile: Callable[..., CompiledKernel]
+    run = absent_attribute("kernel.run", "launch it as kernel[grid](...)")
 
     def __init__(self, name: str) -> None:
         self.token = register_kernel(self, name)

@@ -15,6 +15,25 @@ _ACCEPTED: dict[str, Sequence[int]] = {
     "maxnreg": range(16, 256),
     "enable_fp_fusion": (False, True),
 }
+# Triton's switches that ask for nothing that a launch here lacks, when they have these values.
+_WITHOUT_EFFECT = {
+    **dict.fromkeys(("debug", "sanitize_overflow", "enable_reflect_ftz", "launch_pdl"), (None, False, True)),
+    "launch_cooperative_grid": (None, False),
+}
+
+
+def have_no_effect(keywords: Mapping[str, Any]) -> bool:
+    return all(value in _WITHOUT_EFFECT.get(name, ()) for name, value in keywords.items())
+
+
+def check_keywords(values: Mapping[str, Any], parameters: Sequence[str]) -> None:
+    accepted = [*parameters, *_ACCEPTED]
+    for name, value in values.items():
+        if name in accepted or have_no_effect({name: value}):
+            continue
+        if name in _WITHOUT_EFFECT:
+            raise LaunchError(f"{name}={value!r} is a Triton option that torch_tiles does not have")
+        raise LaunchError(f"there is no argument {name!r}; accepted are {', '.join(accepted)}")
 
 
 def checked_options(values: Mapping[str, Any]) -> Options:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import sys
 import time
 import warnings
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from torch_tiles.errors import LaunchError, ResourceError
+from torch_tiles.language.context import StaticAssertionError
 from torch_tiles.runtime import bench, cache
 from torch_tiles.runtime.arguments import Reinterpreted
 from torch_tiles.runtime.compiled import CompiledKernel
@@ -47,7 +49,7 @@ class Config:
 class Autotuner(Launchable):
     """`cache` holds the choice for each key so far, and `best_config` that of the last launch."""
 
-    inner: Launchable
+    fn: Launchable
     configs: Sequence[Config]
     key: Sequence[str]
     prune_configs_by: Mapping[str, Any]
@@ -60,9 +62,9 @@ class Autotuner(Launchable):
     do_bench: Callable[..., Any] | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.inner, Launchable):
+        if not isinstance(self.fn, Launchable):
             raise TypeError("@tt.autotune goes above @tt.jit")
-        self.base = self.inner.base
+        self.base, self.arg_names = self.fn.base, self.fn.arg_names
         super().__init__(self.base.name)
         for name in (*self.key, *self.reset_to_zero, *self.restore_value):
             if name not in self.base.arg_names:
@@ -79,8 +81,8 @@ class Autotuner(Launchable):
     @never_traced
     def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
         values = self.base.bind(arguments, keywords)
-        if not self._tuned_names.isdisjoint(keywords):
-            self._check_not_tuned(keywords)
+        if not self._tuned_names.isdisjoint(values):
+            self._check_not_tuned(values)
         tensors = [(v.dtype, v.device) for v in values.values() if isinstance(v, (torch.Tensor, Reinterpreted))]
         key = (*[_key_part(values.get(name)) for name in self.key], *tensors, emulation.current)
         config = self.best_config = self.cache.get(key) or self._choose(key, grid, values)
@@ -91,19 +93,18 @@ class Autotuner(Launchable):
         return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
 
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
-        return [each for config in self.configs for each in self.inner.candidates({**values, **config.all_kwargs()})]
+        return [each for config in self.configs for each in self.fn.candidates({**values, **config.all_kwargs()})]
 
-    def _check_not_tuned(self, keywords: Mapping[str, Any]) -> None:
-        for name in self._tuned_names.intersection(keywords):
-            # A compiled graph passes every argument by keyword, defaults included.
-            if name not in self.base.defaults or keywords[name] != self.base.defaults[name]:
+    def _check_not_tuned(self, values: Mapping[str, Any]) -> None:
+        for name in self._tuned_names.intersection(values):
+            if name not in self.base.defaults or values[name] != self.base.defaults[name]:
                 raise LaunchError(f"{self.base.name}: argument {name!r} is set by autotune and cannot also be given")
 
     def _run(self, config: Config, grid: Any, values: dict[str, Any]) -> CompiledKernel:
         values = {**values, **config.all_kwargs()}
         if config.pre_hook:
             config.pre_hook(values)
-        return self.inner.launch(grid, **values)
+        return self.fn.launch(grid, **values)
 
     def _choose(self, key: Hashable, grid: Any, values: dict[str, Any]) -> Config:
         device, configs = self.base.device_of(values), self._pruned(values)
@@ -123,7 +124,7 @@ class Autotuner(Launchable):
 
     def _pruned(self, values: dict[str, Any]) -> list[Config]:
         early_prune, model, top_k = map(self.prune_configs_by.get, _PRUNING_KEYS)
-        configs = list(early_prune(list(self.configs), dict(values)) if early_prune else self.configs)
+        configs = _prune_early(early_prune, self.configs, values) if early_prune else list(self.configs)
         if not configs:
             raise LaunchError(f"{self.base.name}: early_config_prune left no configuration")
         if model and top_k:
@@ -132,18 +133,18 @@ class Autotuner(Launchable):
         return configs
 
     def _fitting(self, configs: Iterable[Config], values: dict[str, Any], target: Target) -> Iterator[Config]:
-        """Compile each configuration, and yield those that the target has room for."""
+        """Compile each configuration, and yield those that the target has room for and the kernel accepts."""
         refusal, any_fits = None, False
         for config in configs:
             try:
-                self.base.compile_for(self.inner.candidates({**values, **config.all_kwargs()})[0], target)
-            except ResourceError as error:
+                self.base.compile_for(self.fn.candidates({**values, **config.all_kwargs()})[0], target)
+            except (ResourceError, StaticAssertionError) as error:
                 refusal = error
             else:
                 any_fits = True
                 yield config
         if refusal and not any_fits:
-            raise ResourceError(f"no configuration fits; the last: {refusal.message}", refusal.location, refusal.hint)
+            raise type(refusal)(f"no configuration fits; the last: {refusal.message}", refusal.location, refusal.hint)
 
     def _fastest(self, configs: list[Config], grid: Any, values: dict[str, Any], device: torch.device) -> Config:
         started = time.monotonic()
@@ -188,10 +189,18 @@ class Autotuner(Launchable):
         """The tensors that trial runs would spoil: those the user lists, and those both read and written."""
         names = {name for name in self.restore_value if values[name] is not None}
         for config in configs:
-            for candidate in self.inner.candidates({**values, **config.all_kwargs()}):
+            for candidate in self.fn.candidates({**values, **config.all_kwargs()}):
                 trace = self.base.trace_for(candidate)
                 names |= trace.written & (trace.read | _sharing_storage(trace.read, values))
         return names.difference(self.reset_to_zero)
+
+
+def _prune_early(prune: Callable[..., Any], configs: Sequence[Config], values: dict[str, Any]) -> list[Config]:
+    """Functions written for Triton look for an argument in the dict or among their keywords, so both get all."""
+    parameters = inspect.signature(prune).parameters
+    takes_keywords = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    keywords = {name: values[name] for name in values if takes_keywords and name not in list(parameters)[:2]}
+    return list(prune(list(configs), dict(values), **keywords))
 
 
 def _sharing_storage(names: Iterable[str], values: dict[str, Any]) -> set[str]:
@@ -201,7 +210,9 @@ def _sharing_storage(names: Iterable[str], values: dict[str, Any]) -> set[str]:
 
 
 def _key_part(value: Any) -> Hashable:
-    return tuple(value.shape) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return tuple(value.shape)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def autotune(
@@ -220,9 +231,10 @@ def autotune(
 ) -> Callable[[Launchable], Autotuner]:
     """Launch with the fastest of `configs`, chosen anew when an argument in `key`, a dtype or the device changes.
 
-    Choices are kept on disk, and configurations that do not fit the device are skipped. Trial runs leave no trace in
-    tensors that the kernel updates in place or that `restore_value` names; those in `reset_to_zero` are zeroed before
-    each. `warmup` and `rep` are the milliseconds spent on each configuration, unless `do_bench` times it instead.
+    Choices are kept on disk, and configurations that do not fit the device or fail a static assertion are skipped.
+    Trial runs leave no trace in tensors that the kernel updates in place or that `restore_value` names; those in
+    `reset_to_zero` are zeroed before each.
+    `warmup` and `rep` are the milliseconds spent on each configuration, unless `do_bench` times it instead.
     `use_cuda_graph` and `cache_results` are accepted for kernels ported from Triton, and change nothing.
     """
     return lambda kernel: Autotuner(

@@ -6,11 +6,13 @@ import torch_tiles.language as tl
 from tests.language.harness import define, translate
 
 MODULE = """
-import types
+import collections, functools, types
 
 SCALE = tl.constexpr(2)
 SHIFTS = [[1]]
 UNUSED = 0
+EXTRA = collections.UserDict(more=0)
+STEP = FLOOR = 0
 settings = types.ModuleType("settings")
 settings.bias = 10
 
@@ -22,6 +24,12 @@ class Limits:
 limits = Limits()
 limits.text = "1000"
 
+@tt.constexpr_function
+def steps(count):
+    return sum(STEP for _ in range(count))
+
+floor = functools.partial(lambda: FLOOR)
+
 @tt.jit
 def helper(x):
     return x * SCALE
@@ -32,7 +40,8 @@ def other(x):
 
 @tt.jit
 def kernel(p):
-    tl.store(p, min(helper(3) + SHIFTS[0][0] + settings.bias, limits.top))
+    rest = EXTRA['more'] + tl.sum(tl.full([steps(3) + 1], 1, tl.int32)) - 1 + floor()
+    tl.store(p, min(helper(3) + SHIFTS[0][0] + settings.bias + rest, limits.top))
 """
 
 
@@ -47,6 +56,9 @@ def kernel(p):
         ("settings.bias = 20", 27),
         ("limits.text = '5'", 5),
         ("min = max", 1000),
+        ("EXTRA['more'] = 1", 18),
+        ("STEP = 2", 23),
+        ("FLOOR = 3", 20),
     ],
 )
 def test_a_change_outside_the_kernel_never_runs_stale_code(change, result):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, Location
-from torch_tiles.language.context import ACTIVE_BUILDER, KernelBuilder
+from torch_tiles.language.context import ACTIVE_BUILDER, KernelBuilder, StaticAssertionError
 from torch_tiles.language.frontend.calls import Calls
 from torch_tiles.language.frontend.dependencies import Dependencies
 from torch_tiles.language.frontend.variables import leaves_of, with_leaves
@@ -56,7 +56,8 @@ def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir
     try:
         calls.inline(function, scope)
     except CompilationError as error:
-        raise CompilationError(error.message, error.location or kernel.location, error.hint) from None
+        kind = StaticAssertionError if isinstance(error, StaticAssertionError) else CompilationError
+        raise kind(error.message, error.location or kernel.location, error.hint) from None
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         hint = "Python raised this while evaluating the marked code; check its operands and arguments"
         raise CompilationError(f"{type(error).__name__}: {error}", kernel.location, hint) from error

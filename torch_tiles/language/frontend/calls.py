@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch_tiles.errors import CompilationError
@@ -78,14 +78,15 @@ class Calls:
         if callee is getattr:
             return self.dependencies.read_attribute(*args[:2]) if hasattr(*args[:2]) else getattr(*args)
         name = getattr(callee, "__name__", repr(callee))
-        # What such a function reads cannot be watched, so a change in it would leave the kernel stale.
-        if isinstance(callee, FunctionType | MethodType) and not str(module).startswith("torch_tiles."):
-            hint = "decorate it with @tt.jit, or call it on the host and pass its result"
+        is_fixed = isinstance(callee, BuiltinFunctionType | type) or str(module).startswith("torch_tiles.")
+        if isinstance(callee, FunctionType | MethodType) and not is_fixed:
+            hint = "decorate it with @tt.jit or @tt.constexpr_function, or call it on the host and pass its result"
             raise CompilationError(f"{name} is a plain Python function, which a kernel cannot call", hint=hint)
         if _has_tiles(*args, *kwargs.values()):
             hint = "cast with .to(dtype)" if callee in (int, float, bool) else "use the function of tl or libdevice"
             raise CompilationError(f"{name} works only on compile-time values", hint=hint)
-        return self.dependencies.adopt(callee(*args, **kwargs))
+        compute = functools.partial(callee, *args, **kwargs)
+        return self.dependencies.adopt(compute() if is_fixed else self.dependencies.watch(compute))
 
     def _bind(self, function: DSLFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Scope:
         function.definition()  # which brings the signature up to date

@@ -6,7 +6,7 @@ import builtins
 import enum
 import keyword
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, MutableSet
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -37,7 +37,7 @@ class Dependencies:
     def __init__(self) -> None:
         self._globals: dict[tuple[int, str], tuple[Mapping[str, object], str, object]] = {}
         self._attributes: dict[tuple[int, str], tuple[object, str, object]] = {}
-        self._containers: dict[int, tuple[object, str]] = {}
+        self._watched: dict[int, tuple[Callable[[], object], str]] = {}
 
     def is_stale(self) -> bool:
         for namespace, name, seen in self._globals.values():
@@ -49,7 +49,7 @@ class Dependencies:
                     return True
         except (AttributeError, ValueError):  # a deleted attribute, or an emptied cell
             return True
-        return bool(self._containers) and any(repr(held) != seen for held, seen in self._containers.values())
+        return bool(self._watched) and any(repr(read()) != seen for read, seen in self._watched.values())
 
     def quick_tests(self, refer: Callable[[object], str]) -> list[str]:
         """Python expressions that, if all true, show that nothing is stale. `refer` gives a name for an object."""
@@ -62,7 +62,7 @@ class Dependencies:
                 break
             tests.append(f"{refer(owner)}.{name} is {refer(seen)}")
         else:
-            if not self._containers:
+            if not self._watched:
                 return tests
         return [f"not {refer(self.is_stale)}()"]
 
@@ -89,6 +89,12 @@ class Dependencies:
         if not belongs_to_language(function.fn.__module__):
             self.read_attribute(self.read_attribute(function, "fn"), "__code__")
 
+    def watch(self, compute: Callable[[], Any]) -> Any:
+        """The result of Python code. What that reads cannot be seen, so each launch runs it again."""
+        value = compute()
+        self._watched[id(compute)] = (compute, repr(value))
+        return value
+
     def adopt(self, value: Any) -> Any:
         """A value from the host in the form that kernels use: no `constexpr` wrappers, and tuples for lists."""
         if isinstance(value, constexpr):
@@ -102,8 +108,8 @@ class Dependencies:
         if hasattr(type(value), "__array__") and hasattr(type(value), "__setitem__"):
             message = f"a kernel cannot read the contents of this {type(value).__name__} while it compiles"
             raise CompilationError(message, hint="pass it as a tensor argument, and read it with tl.load")
-        if isinstance(value, list | dict | set):
-            self._containers[id(value)] = (value, repr(value))
+        if isinstance(value, MutableSequence | MutableMapping | MutableSet):
+            self._watched[id(value)] = (lambda: value, repr(value))
         if isinstance(value, tuple | list):
             return getattr(type(value), "_make", tuple)(map(self.adopt, value))
         return value
