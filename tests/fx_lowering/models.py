@@ -66,7 +66,9 @@ def whisper():
 
 
 def mixtral():
-    config = transformers.MixtralConfig(vocab_size=VOCABULARY, num_key_value_heads=2, num_local_experts=4, **_SIZES)
+    # In Transformers 5.17, no backend can trace the gradient of the default experts in fp32.
+    experts = {"num_local_experts": 4, "experts_implementation": "batched_mm"}
+    config = transformers.MixtralConfig(vocab_size=VOCABULARY, num_key_value_heads=2, **experts, **_SIZES)
     return transformers.MixtralForCausalLM(config), _text()
 
 

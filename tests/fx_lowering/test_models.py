@@ -10,14 +10,12 @@ from tests.fx_lowering.models import MODELS, VOCABULARY, on_device
 from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.lowering.registry import is_library_call, is_view
 
-GROUPED_PRODUCT = "grouped_mm"  # Transformers wraps its experts' matrix products in custom ops
-
 
 class CallCounter(TorchDispatchMode):
     calls = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls += not (is_view(op) or is_library_call(op) or GROUPED_PRODUCT in str(op))
+        self.calls += not (is_view(op) or is_library_call(op))
         return op(*args, **(kwargs or {}))
 
 
@@ -41,7 +39,6 @@ def check_model(name, device):
     with programs_of() as programs:
         torch.testing.assert_close(step(compiled(model), batch), want, rtol=1e-4, atol=1e-5)
     left = [step.op_name for program in programs for step in program.steps if isinstance(step, Call) and step.reason]
-    left = [op for op in left if GROUPED_PRODUCT not in op]
     print(f"{name}: {len(left)} of {eager.calls} calls left", left)
     assert len(programs) == 2 and len(left) <= 0.03 * eager.calls
 
