@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_tiles.fx_lowering.lowering import randomness
+from torch_tiles.fx_lowering.lowering import formulas, randomness
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, aten, is_library_call
 from torch_tiles.torch_internals import ops as op_info
 
@@ -23,13 +23,14 @@ _BEYOND_CORE = (
     aten._batch_norm_with_update,
     aten.batch_norm_backward,
     aten.dist,
-    aten.grid_sampler_2d,
     aten.narrow_copy,
     aten.permute_copy,
     aten.rrelu_with_noise_backward,
     aten.unbind_copy,
     aten.view_copy,
     aten.as_strided_copy,
+    aten.tril_indices,
+    aten.triu_indices,
 )
 _MOST_COMPARISONS = 256  # for each element; past this, sorting as PyTorch does is cheaper
 # Cheap enough to compute again, though PyTorch's partitioner does not think so.
@@ -62,14 +63,6 @@ def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
     return torch.where(mask, source.reshape(-1)[taken * mask], x).contiguous()
 
 
-def _distances(x: torch.Tensor, y: torch.Tensor, order: float, mode: int | None) -> Any:
-    if x.numel() == 0 or y.numel() == 0:
-        return NotImplemented
-    if order == 2 and mode != 2 and max(x.shape[-2], y.shape[-2]) > 25:
-        return NotImplemented  # eager uses a matrix product here
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, dim=-1).contiguous()
-
-
 def _is_in(elements: torch.Tensor, choices: torch.Tensor, assume_unique: bool = False, invert: bool = False) -> Any:
     if not isinstance(choices.numel(), int) or choices.numel() > _MOST_COMPARISONS:
         return NotImplemented
@@ -87,7 +80,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _fix_group_size,
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,
-    aten._cdist_forward.default: _distances,
     aten.isin.Tensor_Tensor: _is_in,
 }
 
@@ -98,5 +90,5 @@ def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
         return op in LOWERINGS or op in VIEWS or is_library_call(op) or op_info.is_random(op)
 
     table = {op: rule for op, rule in op_info.standard_decompositions(_BEYOND_CORE).items() if not kept_whole(op)}
-    table |= _OURS | ({} if eager_random else randomness.DECOMPOSITIONS)
+    table |= _OURS | formulas.DECOMPOSITIONS | ({} if eager_random else randomness.DECOMPOSITIONS)
     return {op: op_info.unless_data_decides(rule) for op, rule in table.items()}

@@ -33,7 +33,7 @@ from torch_tiles.settings import cache_dir
 ALIGNMENT = 16
 PRELUDE = """import torch_tiles as tt
 import torch_tiles.language as tl
-from torch_tiles.kernels import blocks, relay
+from torch_tiles.kernels import blocks, relay, series
 from torch_tiles.language.extra import cuda, libdevice
 
 """

@@ -1,6 +1,5 @@
 """Families of ops on every target, in the corners that OpInfo's samples miss."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

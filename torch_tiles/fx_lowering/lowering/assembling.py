@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, guarded, nonnegative, where
-from torch_tiles.fx_lowering.loops.index import Index, coordinates
-from torch_tiles.fx_lowering.loops.sizes import Size, as_size
+from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
+from torch_tiles.fx_lowering.loops.program import View
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, as_size
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.overwriting import replaced_region
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
@@ -104,6 +105,21 @@ def _replaced_in_place(cx: Context, x: Lazy, source: Lazy) -> Lazy | None:
 @updates(aten.diagonal_scatter.default)
 def _diagonal_scatter(cx: Context, x: Lazy, source: Lazy, *_: object) -> Lazy:
     return _replaced_in_memory(cx, x, source, replaced_region(cx.node))
+
+
+@lowers(aten.as_strided_scatter.default)
+def _strided_scatter(cx: Context, x: Lazy, source: Lazy, sizes: Shape, strides: Shape, offset: Size | None) -> Lazy:
+    """The place counts in memory, so it means the same in a copy only of a tensor that is all of its memory."""
+    whole = cx.stored(x)
+    starts_memory = offset is None or (whole.buffer.owned and whole.offset == as_size(x.meta.storage_offset()) == 0)
+    last = strided(coordinates(sizes), strides, offset or 0)
+    is_dense = strided(coordinates(x.shape), whole.strides).highest() == as_size(x.numel - 1)
+    if not (starts_memory and is_dense and last.is_below(x.numel) and whole.strides == as_shape(cx.result.stride())):
+        raise Unsupported("its place counts from the start of memory that the graph may not own")
+    result = cx.writable(x)
+    part = View(cx.stored(result).buffer, tuple(sizes), tuple(strides), offset or 0)
+    cx.write(part, operand(source, cx.dtype, part.shape))
+    return result
 
 
 @updates(aten.slice_scatter.default)

@@ -73,7 +73,7 @@ def _read(x: Lazy, index: Sequence[Index]) -> Expr:
     return reindexed(guarded(x.expr, has_elements(x.shape)), x.shape, index)
 
 
-def _element(x: Lazy, index: Sequence[Index]) -> Expr:
+def element(x: Lazy, index: Sequence[Index]) -> Expr:
     """`x[index]`, checking every gathered index, even one that the value does not depend on."""
     value = _read(x, index)
     for entry, size, own in zip(index, x.shape, coordinates(x.shape), strict=True):
@@ -85,19 +85,19 @@ def _element(x: Lazy, index: Sequence[Index]) -> Expr:
 @lowers(aten.embedding)
 def _embedding(cx: Context, table: Lazy, ids: Lazy, *_: object) -> Expr:
     *outer, column = coordinates(cx.shape)
-    return _element(table, [gathered(ids.at(outer), table.shape[0]), column])
+    return element(table, [gathered(ids.at(outer), table.shape[0]), column])
 
 
 @lowers(aten.index_select.default)
 def _index_select(cx: Context, x: Lazy, dim: int, ids: Lazy) -> Expr:
     x, index, dim = ranked(x), coordinates(cx.shape or (1,)), x.dim(dim)
-    return _element(x, with_entry(index, dim, gathered(ids.at([index[dim]][: ids.rank]), x.shape[dim])))
+    return element(x, with_entry(index, dim, gathered(ids.at([index[dim]][: ids.rank]), x.shape[dim])))
 
 
 @lowers(aten.gather.default)
 def _gather(cx: Context, x: Lazy, dim: int, ids: Lazy) -> Expr:
     x, ids = ranked(x), ranked(ids)
-    return _element(x, with_entry(coordinates(ids.shape), x.dim(dim), gathered(ids.expr, x.shape[dim])))
+    return element(x, with_entry(coordinates(ids.shape), x.dim(dim), gathered(ids.expr, x.shape[dim])))
 
 
 def advanced_index(x: Lazy, indices: Sequence[Lazy | None], trusted: bool = False) -> tuple[Shape, list[Index]]:
@@ -124,7 +124,7 @@ def advanced_index(x: Lazy, indices: Sequence[Lazy | None], trusted: bool = Fals
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Expr:
-    return _element(x, advanced_index(x, indices, trusted=cx.node.target is not aten.index.Tensor)[1])
+    return element(x, advanced_index(x, indices, trusted=cx.node.target is not aten.index.Tensor)[1])
 
 
 @lowers(aten.take.default)
@@ -133,7 +133,7 @@ def _take(cx: Context, x: Lazy, ids: Lazy) -> Expr:
     return _checking(flat, _read(x, unflattened(flat, x.shape) if 0 not in x.shape else ()))
 
 
-def _sorted_place(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool) -> Expr:
+def _sorted_place(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool, sorter: Lazy | None = None) -> Expr:
     """A binary search along the last dimension, written out."""
     if type(length := row.shape[-1]) is not int:
         raise Unsupported("the length that it searches is known only at run time")
@@ -142,17 +142,19 @@ def _sorted_place(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool) -> 
     low, high = (constant(bound, torch.int32 if length < 2**30 else torch.int64) for bound in (0, length))
     for _ in range(length.bit_length()):
         middle, searching = binary("shr", low + high, 1), low < high
-        found = rounded(cx.cheap(row).at([*outer, Index.of(Gathered(minimum(middle, length - 1), length))]), dtype)
+        probe = Index.of(Gathered(minimum(middle, length - 1), length))
+        probe = gathered(cx.cheap(sorter).at([*outer, probe]), length) if sorter else probe
+        found = rounded(cx.cheap(row).at([*outer, probe]), dtype)
         beyond = found > wanted if right else found >= wanted
         low, high = where(searching & ~beyond, middle + 1, low), where(searching & beyond, middle, high)
     return low
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
-def _search_sorted(cx: Context, row: Lazy, value: Lazy | Scalar, right: bool, side: str | None, sorter: object) -> Expr:
-    if sorter is not None:
-        raise Unsupported("it searches through a sorter")
-    return _sorted_place(cx, row, value, right or side == "right")
+def _search_sorted(
+    cx: Context, row: Lazy, value: Lazy | Scalar, right: bool, side: str | None, sorter: Lazy | None
+) -> Expr:
+    return _sorted_place(cx, row, value, right or side == "right", sorter)
 
 
 @lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
@@ -172,7 +174,7 @@ def _nll_loss(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, reduction
     dim, index, label = min(x.rank - 1, 1), coordinates(target.shape), target.expr.to(torch.int64)
     counted = label.ne(scalar(ignored, torch.int64))
     gain = _class_weight(weight, label, counted, x.shape[dim], x.dtype)
-    picked = guarded(_element(x, [*index[:dim], gathered(label, x.shape[dim]), *index[dim:]]), counted)
+    picked = guarded(element(x, [*index[:dim], gathered(label, x.shape[dim]), *index[dim:]]), counted)
     loss = where(counted, -picked * gain, 0)
     if reduction == _NO_REDUCTION and target.rank:
         return [loss, scalar(0, x.dtype)]

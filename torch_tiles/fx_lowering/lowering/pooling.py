@@ -21,7 +21,7 @@ from torch_tiles.fx_lowering.lowering.values import Lazy, count, rounded, scalar
 
 
 @dataclass(frozen=True)
-class _Sliding:
+class Sliding:
     """`outputs` windows along a dimension of `inputs` elements."""
 
     inputs: Size
@@ -94,7 +94,7 @@ def _most_touched(cells: int, others: int) -> int:
     return max(end - start for start, end in (_touched(cell, cells, others) for cell in range(cells)))
 
 
-Windows = Sequence[_Sliding | _Adaptive]
+Windows = Sequence[Sliding | _Adaptive]
 
 
 def _sliding(rank: int, x: Lazy, pooled: Shape, *lists: Any, counts_padding: bool = True) -> Windows:
@@ -103,13 +103,13 @@ def _sliding(rank: int, x: Lazy, pooled: Shape, *lists: Any, counts_padding: boo
     if any(type(number) is not int for numbers in lists for number in numbers):
         raise Unsupported("its window is known only at run time")
     rows = zip(x.shape[-rank:], pooled[-rank:], *((list(numbers) * rank)[:rank] for numbers in lists), strict=True)
-    return [partial(_Sliding, counts_padding=counts_padding)(*row) for row in rows]
+    return [partial(Sliding, counts_padding=counts_padding)(*row) for row in rows]
 
 
 def _adaptive(rank: int, x: Lazy, pooled: Shape) -> Windows:
-    def along(inputs: Size, outputs: Size) -> _Sliding | _Adaptive:
+    def along(inputs: Size, outputs: Size) -> Sliding | _Adaptive:
         if (width := exact_quotient(inputs, outputs)) is not None:
-            return _Sliding(inputs, outputs, width, width)
+            return Sliding(inputs, outputs, width, width)
         if type(inputs) is not int or type(outputs) is not int:
             raise Unsupported("its window is known only at run time")
         return _Adaptive(inputs, outputs)

@@ -34,7 +34,7 @@ _FOLDS = {"sum": "sum", "add": "sum", "mean": "sum", "amax": "max", "amin": "min
 
 
 @dataclass(frozen=True)
-class _Places:
+class Places:
     """Where each point of `shape` goes."""
 
     index: Sequence[Index]
@@ -55,15 +55,28 @@ def _begin(cx: Context, x: Lazy) -> Lazy:
     return ranked(x)
 
 
+def _check_order(value: Expr, fold: str | None) -> None:
+    order_matters = value.dtype.is_floating_point if fold == "sum" else fold is None and bool(value.axes)
+    if order_matters and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("deterministic algorithms are on, and the order of scattered writes is not fixed")
+
+
+def summed_into_zeros(cx: Context, meta: torch.Tensor, places: Places, value: Expr) -> Expr | Lazy:
+    """A float tensor like `meta`, such as a gather's gradient."""
+    _check_order(value, "sum")
+    totals = cx.scratch_like(meta, value.dtype)
+    cx.write(totals, value.lift(0))
+    places.put(cx, totals, value, "sum")
+    return cx.in_memory(meta, totals) if meta.dtype == value.dtype else loaded(totals)
+
+
 def _scattered(
-    cx: Context, x: Lazy, places: _Places, value: Expr, reduction: str | None, include_self: bool = True
+    cx: Context, x: Lazy, places: Places, value: Expr, reduction: str | None, include_self: bool = True
 ) -> Expr | Lazy:
     if reduction is not None and reduction not in _FOLDS:
         raise Unsupported("there is no atomic product")
     fold = _FOLDS[reduction] if reduction else None
-    order_matters = value.dtype.is_floating_point if fold == "sum" else fold is None and bool(value.axes)
-    if order_matters and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported("deterministic algorithms are on, and the order of scattered writes is not fixed")
+    _check_order(value, fold)
     if fold is None or (reduction in ("sum", "add") and include_self and x.dtype in _ATOMIC_DTYPES):
         result = cx.writable(x)
         places.put(cx, cx.stored(result), value, fold)
@@ -87,7 +100,7 @@ def _scattered(
     return binary("quotient", where(total < 0, total - (hits - 1), total), hits)
 
 
-def _hits(cx: Context, view: View, places: _Places, start: int = 0) -> Expr:
+def _hits(cx: Context, view: View, places: Places, start: int = 0) -> Expr:
     cx.write(view, constant(start, torch.int32))
     places.put(cx, view, constant(1, torch.int32), "sum")
     return loaded(view)
@@ -114,17 +127,25 @@ def _source(source: Lazy | Scalar, index: Sequence[Index], dtype: torch.dtype) -
     return value if source.dtype == dtype else rounded(value, dtype)
 
 
+def _put_where(x: Lazy, dim: int, mask: Lazy, values: Lazy, accumulates: bool) -> Expr:
+    """`x[:, mask] = values`, if every chosen place gets the same values."""
+    index, after = coordinates(x.shape), x.rank - dim - mask.rank
+    if values.rank > after and values.shape[-after - 1] != 1:
+        raise Unsupported("it indexes by a mask")
+    spread = [*[Index()] * values.rank, *index[:dim], Index(), *index[dim + mask.rank :]]
+    fill = _source(values, spread[len(spread) - values.rank :], x.dtype)
+    return where(mask.at(index[dim : dim + mask.rank]), x.expr + fill if accumulates else fill, x.expr)
+
+
 @updates(aten.index_put.default, aten._unsafe_index_put)
 def _index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulates: bool) -> Expr | Lazy:
     given = [(dim, ids) for dim, ids in enumerate(indices) if ids is not None]
-    if len(given) == 1 and given[0][1].dtype == torch.bool and values.numel == 1:
-        (dim, mask), fill = given[0], _source(values, (), x.dtype)
-        chosen = mask.at(coordinates(x.shape)[dim : dim + mask.rank])
-        return where(chosen, x.expr + fill if accumulates else fill, x.expr)
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
+        return _put_where(x, *given[0], values, accumulates)
     _begin(cx, x)
     shape, index = advanced_index(x, indices, trusted=cx.node.target is not aten.index_put.default)
     spread = ([Index()] * values.rank + coordinates(shape))[len(shape) :]
-    return _scattered(cx, x, _Places(index, shape), _source(values, spread, x.dtype), "sum" if accumulates else None)
+    return _scattered(cx, x, Places(index, shape), _source(values, spread, x.dtype), "sum" if accumulates else None)
 
 
 @updates(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
@@ -141,19 +162,19 @@ def _scatter(
         return x.expr
     size, ids = _begin(cx, x).shape[dim], ranked(ids)
     index = coordinates(ids.shape)
-    places = _Places(with_entry(index, x.dim(dim), gathered(ids.expr, size)), ids.shape)
+    places = Places(with_entry(index, x.dim(dim), gathered(ids.expr, size)), ids.shape)
     return _scattered(cx, x, places, _source(source, index, x.dtype), reduce, include_self)
 
 
 updates(aten.scatter_add.default)(lambda cx, x, dim, ids, source: _scatter(cx, x, dim, ids, source, "sum"))
 
 
-def _whole_slices(cx: Context, x: Lazy, dim: int, ids: Lazy, wraps: bool = False) -> _Places:
+def _whole_slices(cx: Context, x: Lazy, dim: int, ids: Lazy, wraps: bool = False) -> Places:
     x, ids = _begin(cx, x), ranked(ids)
     dim = x.dim(dim)
     shape = (*x.shape[:dim], ids.shape[0], *x.shape[dim + 1 :])
     index = coordinates(shape)
-    return _Places(with_entry(index, dim, gathered(ids.at([index[dim]]), x.shape[dim], wraps)), shape)
+    return Places(with_entry(index, dim, gathered(ids.at([index[dim]]), x.shape[dim], wraps)), shape)
 
 
 @updates(aten.index_copy.default, aten.index_reduce.default)
@@ -185,11 +206,7 @@ def _put(cx: Context, x: Lazy, ids: Lazy, source: Lazy, accumulates: bool) -> Ex
     flat = gathered(ids.expr, x.numel, wraps=True)
     index = unflattened(flat, shape) if x.numel != 1 else [flat] * len(shape)
     value = source.at(reshaped(coordinates(ids.shape), ids.shape, source.shape))
-    return _scattered(cx, x, _Places(index, ids.shape), value, "sum" if accumulates else None)
-
-
-def _zeros(cx: Context) -> Lazy:
-    return Lazy(cx.result, scalar(0, cx.dtype))
+    return _scattered(cx, x, Places(index, ids.shape), value, "sum" if accumulates else None)
 
 
 @lowers(aten.embedding_dense_backward.default)
@@ -199,9 +216,9 @@ def _embedding_backward(cx: Context, grad: Lazy, ids: Lazy, rows: Size, padding:
     counted = TRUE if padding == -1 else label.ne(scalar(padding, torch.int64))
     row, gain = gathered(label, rows), grad.expr
     if by_count:
-        hits = _hits(cx, cx.temporary(torch.int32, (rows,)), _Places([gathered(ids.expr, rows)], ids.shape))
+        hits = _hits(cx, cx.temporary(torch.int32, (rows,)), Places([gathered(ids.expr, rows)], ids.shape))
         gain = binary("divide", gain, reindexed(hits, (rows,), [row]).to(gain.dtype))
-    return _scattered(cx, _zeros(cx), _Places([row, column], grad.shape, counted), guarded(gain, counted), "sum")
+    return summed_into_zeros(cx, cx.result, Places([row, column], grad.shape, counted), guarded(gain, counted))
 
 
 @lowers(aten.histc.default)
@@ -214,7 +231,7 @@ def _histogram(cx: Context, x: Lazy, bins: Size, low: Scalar, high: Scalar) -> E
     inside = (value >= low) & (value <= high)
     scaled = binary("divide" if x.dtype.is_floating_point else "quotient", (value - low) * bins, value.lift(high - low))
     found = minimum(where(inside, scaled, 0).to(torch.int64), bins - 1)
-    return _hits(cx, cx.temporary(torch.int32, cx.shape), _Places([Index.of(Gathered(found, bins))], x.shape, inside))
+    return _hits(cx, cx.temporary(torch.int32, cx.shape), Places([Index.of(Gathered(found, bins))], x.shape, inside))
 
 
 @lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
@@ -224,4 +241,4 @@ def _replication_pad_backward(cx: Context, grad: Lazy, x: Lazy, padding: Sequenc
         shifted = place(index[-back]).to(torch.int64) - scalar(before, torch.int64)
         nearest = minimum(maximum(shifted, 0), count(x.shape[-back] - 1, torch.int64))
         index[-back] = Index.of(Gathered(nearest, x.shape[-back]))
-    return _scattered(cx, _zeros(cx), _Places(index, grad.shape), grad.expr, "sum")
+    return summed_into_zeros(cx, cx.result, Places(index, grad.shape), grad.expr)

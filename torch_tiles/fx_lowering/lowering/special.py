@@ -10,15 +10,16 @@ import torch
 
 from torch_tiles.fx_lowering.loops.expr import Expr, binary, call, fma, maximum, minimum, where
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.pointwise import log, pointwise, rsqrt
-from torch_tiles.fx_lowering.lowering.registry import Rule, Unsupported, aten, lowers
+from torch_tiles.fx_lowering.lowering.pointwise import log, pointwise, rsqrt, sqrt
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, operand, rounded
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
 _EULER = 0.5772156649015329
 _GAMMA_SHIFT = 10  # from here on, Stirling's series is as good as float64
 _HIGHEST_POLYGAMMA = 8
-_HIGHEST_DEGREE = 32
+_LARGE_SHAPE = 500  # from here on, the incomplete gamma function needs no loop
+_AIRY_AT_ZERO, _AIRY_SLOPE_AT_ZERO = 3 ** (-2 / 3) / math.gamma(2 / 3), -(3 ** (-1 / 3)) / math.gamma(1 / 3)
 
 for _name, _function in {"erfcx": "erfcx", "ndtri": "normcdfinv"}.items():
     pointwise(getattr(aten, f"special_{_name}").default)(partial(call, f"libdevice.{_function}"))
@@ -122,37 +123,6 @@ for _order in (0, 1):
         pointwise(_op)(partial(_modified_bessel_k, _order, bool(_prefix)))
 
 
-def _orthogonal(first: Rule, step: Rule, shifted: bool, x: Expr, degree: Expr) -> Expr:
-    """A polynomial from that of degree one, and the `step` from degrees k - 1 and k to the next."""
-    if degree.op != "constant" or not 0 <= degree.detail <= _HIGHEST_DEGREE:
-        raise Unsupported("its degree is not a small constant")
-    x = x + x - 1 if shifted else x
-    values = [x.lift(1), first(x)]
-    for k in range(1, int(degree.detail)):
-        values.append(step(k, x, *values[-2:]))
-    return values[int(degree.detail)]
-
-
-def _chebyshev_step(k: int, x: Expr, p: Expr, q: Expr) -> Expr:
-    return (x + x) * q - p
-
-
-_RECURRENCES: dict[str, tuple[Rule, Rule]] = {
-    "chebyshev_polynomial_t": (lambda x: x, _chebyshev_step),
-    "chebyshev_polynomial_u": (lambda x: x + x, _chebyshev_step),
-    "chebyshev_polynomial_v": (lambda x: x + x - 1, _chebyshev_step),
-    "chebyshev_polynomial_w": (lambda x: x + x + 1, _chebyshev_step),
-    "hermite_polynomial_h": (lambda x: x + x, lambda k, x, p, q: (x + x) * q - 2 * k * p),
-    "hermite_polynomial_he": (lambda x: x, lambda k, x, p, q: x * q - k * p),
-    "laguerre_polynomial_l": (lambda x: 1 - x, lambda k, x, p, q: ((2 * k + 1 - x) * q - k * p) * (1 / (k + 1))),
-    "legendre_polynomial_p": (lambda x: x, lambda k, x, p, q: ((2 * k + 1) * x * q - k * p) * (1 / (k + 1))),
-}
-for _name, _recurrence in _RECURRENCES.items():
-    for _prefix in ("", "shifted_") if "chebyshev" in _name else ("",):
-        _packet = getattr(aten, f"special_{_prefix}{_name}")
-        pointwise(_packet.default, _packet.n_scalar)(partial(_orthogonal, *_recurrence, bool(_prefix)))
-
-
 def _whole_power(x: Expr, power: int) -> Expr:
     return math.prod([x] * power, start=x.lift(1))
 
@@ -194,3 +164,69 @@ def _polygamma(order: int, x: Expr) -> Expr:
 
 
 pointwise(aten.digamma.default, exact=True)(partial(_polygamma, 0))
+
+
+@pointwise(aten.special_zeta, exact=True)
+def _hurwitz_zeta(s: Expr, q: Expr) -> Expr:
+    """The first terms one by one, and the rest by Euler and Maclaurin's formula."""
+    pole = s.eq(1) | ((s > 1) & (q <= 0) & q.eq(call("tl.floor", q)))
+    defined = (s > 1) & ((q > 0) | s.eq(call("tl.floor", s))) & ~pole
+    terms = where(defined, call("tl.ceil", maximum(-q, 0)) + _GAMMA_SHIFT, 0)
+    inverse = _ratio(1, q + terms)
+    correction = s.lift(0)
+    for k, number in reversed(list(enumerate(_BERNOULLI, 1))):
+        growth = (s + (2 * k - 1)) * inverse * (s + 2 * k) * inverse
+        correction = fma(correction, growth, number / math.factorial(2 * k))
+    last = call("libdevice.pow", q + terms, 1 - s)
+    tail = where(last.eq(0), 0, last * (_ratio(1, s - 1) + inverse * fma(correction, s * inverse, 0.5)))
+    return where(pole, math.inf, where(defined, call("series.power_sum", s, q, terms) + tail, math.nan))
+
+
+def _widened(x: Expr) -> Expr:
+    """For a series that cancels too much to be summed in the type of its result."""
+    if x.dtype == torch.float64:
+        raise Unsupported("its series is not accurate enough for float64")
+    return x.to(torch.float64)
+
+
+def _incomplete_gamma(upper: bool, a: Expr, x: Expr) -> Expr:
+    a, x = _widened(a), _widened(x)
+    ordinary = (a > 0) & (x > 0) & (a + x < math.inf)
+    looped, below = ordinary & (a < _LARGE_SHAPE), x < a + 1
+    # Lanes that a loop is not for get arguments that end it at once.
+    series = call("series.gamma_series", where(looped, a, 1), where(looped & below, x, 0))
+    fraction = call("series.gamma_fraction", where(looped & ~below, a, 1), where(looped & ~below, x, 2))
+    part = where(below, series, fraction) * call("libdevice.exp", a * log(x) - x - call("libdevice.lgamma", a))
+    # The first two terms of Temme's uniform expansion.
+    gap, sign = (x - a) / a, 1 if upper else -1
+    eta = call("libdevice.copysign", sqrt(2 * (gap - call("libdevice.log1p", gap))), gap)
+    bend = where(abs(gap) < 1e-3, fma(eta, 1 / 12, -1 / 3), 1 / gap - 1 / eta) - (1 / 540) / a
+    z = eta * sqrt(a * 0.5) * sign
+    uniform = call("libdevice.erfc", z) * 0.5 + call("libdevice.exp", -z * z) * rsqrt(a * math.tau) * bend * sign
+    result = where(looped, where(below if upper else ~below, 1 - part, part), uniform)
+    # As in eager, some limits hold even if the other argument is NaN.
+    nothing, everything = x.eq(0) | a.eq(math.inf), (a.eq(0) & (x > 0)) | x.eq(math.inf)
+    known = (nothing | everything) & ~((a < 0) | (x < 0) | a.eq(x))
+    return where(ordinary, result, where(known, (nothing if upper else everything).to(x.dtype), math.nan))
+
+
+pointwise(aten.igamma.default, exact=True)(partial(_incomplete_gamma, False))
+pointwise(aten.igammac.default, exact=True)(partial(_incomplete_gamma, True))
+
+
+@pointwise(aten.special_airy_ai.default)
+def _airy(x: Expr) -> Expr:
+    """The power series near zero, and on each side beyond it an asymptotic one."""
+    x = _widened(x)
+    even, odd = (
+        [math.prod(1 / (3 * j * (3 * j + side)) for j in range(1, k + 1)) for k in range(24)] for side in (-1, 1)
+    )
+    near = _polynomial(x * x * x, even) * _AIRY_AT_ZERO + x * _polynomial(x * x * x, odd) * _AIRY_SLOPE_AT_ZERO
+    factors = [math.prod(-(6 * j - 5) * (6 * j - 1) / (72 * j) for j in range(1, k + 1)) for k in range(14)]
+    phase = abs(x) * sqrt(abs(x)) * (2 / 3)
+    decay = call("libdevice.exp", -phase) * _polynomial(1 / phase, factors) * 0.5
+    cosines, sines = (_polynomial(-1 / (phase * phase), factors[start::2]) for start in (0, 1))
+    angle = phase - math.pi / 4
+    wave = call("libdevice.cos", angle) * cosines - call("libdevice.sin", angle) * sines / phase
+    far = where(x > 0, decay, wave) * rsqrt(sqrt(abs(x)) * math.pi)
+    return where(x.eq(math.inf), math.nan, where(abs(x) < 5.5, near, far))
