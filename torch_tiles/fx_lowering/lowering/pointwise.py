@@ -26,7 +26,7 @@ from torch_tiles.fx_lowering.loops.expr import (
 )
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import AnyRule, Rule, Unsupported, aten, lowers
-from torch_tiles.fx_lowering.lowering.values import KERNEL_DTYPES, Lazy, Scalar, converted, operand, rounded
+from torch_tiles.fx_lowering.lowering.values import KERNEL_DTYPES, Lazy, Scalar, converted, operand, rounded, scalar
 from torch_tiles.torch_internals.ops import schema_of
 
 _NUMERIC_TYPES = ("Tensor", "number", "Optional[Tensor]", "Optional[number]")
@@ -264,6 +264,25 @@ def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return where(small, fma(weight, end - start, start), fma(weight - 1, end - start, end))
 
 
+@pointwise(aten.sign, aten.sgn, exact=True)
+def _sign(x: Expr) -> Expr:
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@pointwise(aten.nan_to_num.default, exact=True)
+def _made_finite(x: Expr, nan: Scalar, highest: Scalar, lowest: Scalar, *, cx: Context) -> Expr:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(cx.dtype)
+    pairs = (nan, 0), (highest, limits.max), (lowest, limits.min)
+    for_nan, above, below = (scalar(default if given is None else given, x.dtype) for given, default in pairs)
+    return where(_is_nan(x), for_nan, where(x.eq(math.inf), above, where(x.eq(-math.inf), below, x)))
+
+
+def _is_infinite(seen: Callable[[Expr], Expr], x: Expr) -> Expr:
+    return seen(x).eq(math.inf) if x.dtype.is_floating_point else constant(False, torch.bool)
+
+
 def _sign_bit(x: Expr) -> Expr:
     if not x.dtype.is_floating_point:
         return x < 0
@@ -284,7 +303,6 @@ _FORMULAS: dict[Any, Rule] = {
     aten.angle.default: lambda x: where(_is_nan(x), x, where(x < 0, x.lift(math.pi), 0)),
     aten.neg.default: lambda x: -x,
     aten.abs.default: lambda x: abs(x),
-    (aten.sign, aten.sgn): lambda x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     aten.maximum: maximum,
     aten.minimum: minimum,
     aten.clamp_max: minimum,
@@ -328,9 +346,9 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     pointwise(_packet.Tensor, _packet.Scalar, dtype="common", exact=True)(partial(compare, _name))
 pointwise(aten.isnan.default, dtype="common")(_is_nan)
 pointwise(aten.signbit, dtype="common")(_sign_bit)
-pointwise(aten.isinf.default, dtype="common", exact=True)(
-    lambda x: abs(x).eq(math.inf) if x.dtype.is_floating_point else constant(False, torch.bool)
-)
+for _op, _seen in {aten.isinf.default: abs, aten.isposinf: lambda x: x, aten.isneginf: lambda x: -x}.items():
+    pointwise(_op, dtype="common", exact=True)(partial(_is_infinite, _seen))
+pointwise(aten.heaviside, exact=True)(lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)))
 for _name in ("and", "or", "xor"):
     pointwise(getattr(aten, f"logical_{_name}"), dtype=torch.bool)(partial(binary, _name))
 pointwise(aten.logical_not, dtype=torch.bool)(lambda x: ~x)

@@ -109,7 +109,7 @@ def _vector_norm(cx: Context, x: Lazy, order: Scalar, dims: Dims, keepdim: bool)
     if math.isinf(order):
         norm = cx.reduce("max" if order > 0 else "min", rounded(size, cx.dtype), x.shape, reduced)
     elif order == 0:
-        norm = cx.reduce("sum", size.ne(0).to(size.dtype), x.shape, reduced)
+        norm = cx.reduce("sum", rounded(size, cx.dtype).ne(0).to(size.dtype), x.shape, reduced)
     elif all(x.shape[dim] == 1 for dim in reduced):
         norm = size
     else:

@@ -43,7 +43,8 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 @pointwise(aten.lcm.default)
 def _common_multiple(a: Expr, b: Expr) -> Expr:
     divisor = call("blocks.common_divisor", a, b)
-    return abs(binary("quotient", a, where(divisor.eq(0), 1, divisor)) * b)
+    wide = torch.promote_types(a.dtype, torch.int32)  # as C does, which shows in the sign of a product that wraps
+    return abs(binary("quotient", a, where(divisor.eq(0), 1, divisor)).to(wide) * b.to(wide))
 
 
 @pointwise(aten.special_spherical_bessel_j0.default)

@@ -138,6 +138,13 @@ def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
     return converted(expr, dtype).to(compute_dtype(dtype))
 
 
+def cast(expr: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
+    """An element of a tensor of `source` as one of `dtype`. Truncation jumps, so it sees 16 bits as eager has them."""
+    if source == dtype:
+        return expr
+    return rounded(expr if dtype.is_floating_point else rounded(expr, source), dtype)
+
+
 def converted(expr: Expr, dtype: torch.dtype) -> Expr:
     """A cast as eager does it."""
     if expr.dtype == dtype or (expr.op == "cast" and expr.operands[0].dtype == dtype and dtype in _FLOAT8S):
@@ -184,8 +191,7 @@ def operand(value: Lazy | Scalar, dtype: torch.dtype, shape: Shape) -> Expr:
     """An argument promoted to `dtype` and broadcast to `shape`."""
     if not isinstance(value, Lazy):
         return scalar(value, dtype)
-    expr = value.broadcast(shape)
-    return expr if value.dtype == dtype else rounded(expr, dtype)
+    return cast(value.broadcast(shape), value.dtype, dtype)
 
 
 def count(size: Size, dtype: torch.dtype) -> Expr:
