@@ -68,6 +68,11 @@ def test_cross_entropy(device, classes, dtype, reduction):
     )
 
 
+def test_cross_entropy_of_logits_far_from_zero(device):
+    x = torch.randn(3, 20, device=device) + torch.tensor([[0], [1e6], [-1e9]], device=device)
+    check(kernels.cross_entropy, F.cross_entropy, x, torch.tensor([0, 1, 2], device=device))
+
+
 def test_cross_entropy_refuses_a_target_out_of_range():
     with pytest.raises(RuntimeError, match="target is out of range"):
         kernels.cross_entropy(torch.zeros(2, 5), torch.tensor([1, 5]))
@@ -107,6 +112,7 @@ def test_the_ops_compile_into_one_graph(dynamic):
         (lambda x: kernels.softmax(x.long()), "x must be float16, bfloat16 or float32"),
         (lambda x: kernels.layer_norm(x, x[0], x[0, :2]), r"bias must have shape \[4\]"),
         (lambda x: kernels.rms_norm(x[0, :1].expand(70000), x[0]), "at most 65536"),
+        (lambda x: kernels.rms_norm(x, None), "weight must be a tensor, not NoneType"),
         (lambda x: kernels.swiglu(x, x[0]), r"up must have shape \[3, 4\]"),
         (lambda x: kernels.cross_entropy(x, x[:, 0]), "class indices"),
         (lambda x: kernels.cross_entropy(x, x[:, 0].long(), reduction="max"), "reduction must be"),

@@ -16,6 +16,8 @@ _MAX_WARPS = 16
 
 
 def check_float(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise TypeError(f"{name} must be float16, bfloat16 or float32, not {tensor.dtype}")
 

@@ -1,4 +1,4 @@
-"""Cross-entropy that keeps one number for each row: no probabilities, and no fp32 copy of the logits."""
+"""Cross-entropy that keeps two numbers for each row: no probabilities, and no fp32 copy of the logits."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_tiles.runtime import jit
 
 @jit
 def cross_entropy_forward(
-    x_ptr: Any, target_ptr: Any, loss_ptr: Any, log_sum_ptr: Any, classes: Any, ignored: Any, BLOCK: tl.constexpr
+    x_ptr: Any, target_ptr: Any, loss_ptr: Any, saved_ptr: Any, classes: Any, ignored: Any, BLOCK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(target_ptr + row)
@@ -25,14 +25,16 @@ def cross_entropy_forward(
     top, total = streamed_max_and_sum(x_ptr + row * classes, classes, BLOCK)
     chosen = tl.load(x_ptr + row * classes + target, mask=known).to(tl.float32)
     tl.store(loss_ptr + row, tl.where(target == ignored, 0.0, top - chosen + tl.log(total)))
-    tl.store(log_sum_ptr + row, top + tl.log(total))
+    # Kept apart: added to a large maximum, the logarithm would be rounded away.
+    tl.store(saved_ptr + 2 * row, top)
+    tl.store(saved_ptr + 2 * row + 1, tl.log(total))
 
 
 @jit
 def cross_entropy_backward(
     x_ptr: Any,
     target_ptr: Any,
-    log_sum_ptr: Any,
+    saved_ptr: Any,
     dloss_ptr: Any,
     dx_ptr: Any,
     classes: Any,
@@ -40,12 +42,12 @@ def cross_entropy_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    target, log_sum = tl.load(target_ptr + row), tl.load(log_sum_ptr + row)
+    target, top, log_sum = tl.load(target_ptr + row), tl.load(saved_ptr + 2 * row), tl.load(saved_ptr + 2 * row + 1)
     dloss = tl.where(target == ignored, 0.0, tl.load(dloss_ptr + row))
     for start in range(0, classes, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         x = tl.load(x_ptr + row * classes + cols, mask=cols < classes).to(tl.float32)
-        dx = (tl.exp(x - log_sum) - tl.where(cols == target, 1.0, 0.0)) * dloss
+        dx = (tl.exp(x - top - log_sum) - tl.where(cols == target, 1.0, 0.0)) * dloss
         tl.store(dx_ptr + row * classes + cols, dx, mask=cols < classes)
 
 
@@ -53,20 +55,20 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, target: Tensor, ignored: int) -> Tensor:
         rows, classes = x.shape
-        loss, log_sum = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.float32)
+        loss, saved = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, 2, dtype=torch.float32)
         settings = row_settings(min(classes, STREAMED_BLOCK))
-        cross_entropy_forward[(rows,)](x, target, loss, log_sum, classes, ignored, **settings)
-        ctx.save_for_backward(x, target, log_sum)
+        cross_entropy_forward[(rows,)](x, target, loss, saved, classes, ignored, **settings)
+        ctx.save_for_backward(x, target, saved)
         ctx.ignored = ignored
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, None, None]:
-        x, target, log_sum = ctx.saved_tensors
+        x, target, saved = ctx.saved_tensors
         (rows, classes), dx = x.shape, torch.empty_like(x)
         settings = row_settings(min(classes, STREAMED_BLOCK))
-        cross_entropy_backward[(rows,)](x, target, log_sum, dloss.contiguous(), dx, classes, ctx.ignored, **settings)
+        cross_entropy_backward[(rows,)](x, target, saved, dloss.contiguous(), dx, classes, ctx.ignored, **settings)
         return dx, None, None
 
 

@@ -100,10 +100,9 @@ def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center: bo
     check_float("x", x)
     if x.ndim == 0 or x.shape[-1] > MAX_COLUMNS:
         raise ValueError(f"x needs a last dimension of at most {MAX_COLUMNS}, but has shape {list(x.shape)}")
-    for name, vector in (("weight", weight), ("bias", bias)):
-        if vector is not None:
-            check_float(name, vector)
-            check_shape(name, vector, (x.shape[-1],))
+    for name, vector in [("weight", weight)] if bias is None else [("weight", weight), ("bias", bias)]:
+        check_float(name, vector)
+        check_shape(name, vector, (x.shape[-1],))
     return _Norm.apply(x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous(), eps, center)
 
 
