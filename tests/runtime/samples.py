@@ -1,5 +1,7 @@
 """Kernels that several of the runtime's tests launch."""
 
+from collections import namedtuple
+
 import torch_tiles as tt
 import torch_tiles.language as tl
 
@@ -19,6 +21,16 @@ def put(out, value):
 def increment(x, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(x + at, tl.load(x + at, at < n) + 1, at < n)
+
+
+Matrix = namedtuple("Matrix", ["width", "strides"])
+
+
+@tt.jit
+def scaled_copy(tensors, matrix, settings):
+    row, columns = tl.program_id(0), tl.arange(0, settings[1])
+    x = tl.load(tensors[0] + row * matrix.strides[0] + columns * matrix.strides[1], columns < matrix.width)
+    tl.store(tensors[1] + row * matrix.width + columns, x * settings[0], columns < matrix.width)
 
 
 def blocks(meta):

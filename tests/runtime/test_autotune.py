@@ -6,7 +6,7 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
-from tests.runtime.samples import axpy, blocks, increment
+from tests.runtime.samples import Matrix, axpy, blocks, increment, scaled_copy
 from torch_tiles.errors import ResourceError
 from torch_tiles.runtime import bench, tuning
 
@@ -41,6 +41,9 @@ def test_tuning_leaves_no_trace_in_a_tensor_updated_in_place(device):
     assert x.eq(1).all()
     tuned(axpy)[blocks](x, x, x, 2.0, 200)
     assert x.eq(3).all()
+    by_warps = tt.autotune([tt.Config({}, num_warps=1), tt.Config({})], ["tensors"], rep=1)(scaled_copy)
+    by_warps[(1,)]((x, x), Matrix(16, (16, 1)), (2.0, tl.constexpr(16)))
+    assert x[:16].eq(6).all()
 
 
 def test_the_fastest_is_chosen_once_for_each_key_and_kept_on_disk(timings):

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_tiles as tt
 import torch_tiles.language as tl
-from tests.runtime.samples import axpy, blocks, increment, put
+from tests.runtime.samples import Matrix, axpy, blocks, increment, put, scaled_copy
 
 BACKENDS = ["eager", "aot_eager", "tiles"]
 WRITES_INPUT = False
@@ -101,6 +101,28 @@ def test_autotuned_and_heuristic_kernels_get_the_grid_of_their_choice(device):
     x = torch.zeros(200, device=device)
     torch.compile(lambda x: kernel[blocks](x, x.numel()), backend="aot_eager", fullgraph=True)(x)
     assert x.eq(1).all()
+
+
+def test_a_tuned_parameter_with_a_default_gets_the_grid_of_its_choice():
+    configs = [tt.Config({"BLOCK": 128}), tt.Config({"BLOCK": 16})]
+    kernel = tt.autotune(configs, [], prune_configs_by={"early_config_prune": lambda configs, _: configs[1:]})(axpy)
+    x = torch.ones(200)
+    torch.compile(lambda x: kernel[blocks](x, x, x, 1.0, 200), backend="aot_eager", fullgraph=True)(x)
+    assert x.eq(2).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_tuples_of_tensors_and_sizes_pass_through_one_graph(backend):
+    def fn(x):
+        out = torch.empty(x.shape[0], x.shape[1])
+        scaled_copy[(x.shape[0],)]((x, out), Matrix(x.shape[1], x.stride()), (2.0, tl.constexpr(16)))
+        return out + 1
+
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(fn, backend=counter, fullgraph=True, dynamic=True)
+    for shape in [(3, 7), (5, 9)]:
+        assert torch.equal(compiled(x := torch.randn(shape).T), 2 * x + 1)
+    assert counter.frame_count == 1
 
 
 def test_a_kernel_that_starts_writing_another_tensor_is_refused(monkeypatch):

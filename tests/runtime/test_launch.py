@@ -9,7 +9,7 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
-from tests.runtime.samples import axpy, blocks, described, increment, put
+from tests.runtime.samples import Matrix, axpy, blocks, described, increment, put, scaled_copy
 from torch_tiles.runtime import Options, Parameter, Target
 
 OFFSET = 1
@@ -65,6 +65,33 @@ def test_a_float_too_large_for_fp32_becomes_infinite(device):
     out = torch.zeros(1, device=device)
     put[(1,)](out, -1e300)
     assert out.item() == -math.inf
+
+
+def test_a_tuple_holds_run_time_arguments(device):
+    def launch(x, out, scale):
+        expected = x * scale
+        kernel = scaled_copy[(len(x),)]((x, out), Matrix(x.shape[1], x.stride()), (scale, tl.constexpr(16)))
+        assert torch.equal(out, expected)
+        return kernel
+
+    kernels = [
+        launch(torch.randn(3, width, device=device), torch.empty(3, width, device=device), scale)
+        for width, scale in [(5, 2.0), (7, 3.0), (9, 4.0)]
+    ]
+    assert kernels[0] is kernels[1] is kernels[2]
+    x = torch.randn(3, 5, device=device)
+    assert not described(launch(x, x, 2.0))["tensors[1]"].distinct
+    launch(x.double().T, torch.empty(5, 3, dtype=torch.float64, device=device), 0.5)
+
+
+def test_annotations_in_tritons_other_spellings():
+    @tt.jit
+    def spelled(out, a: float, b: "i64", c: "fp64", d: "u8"):  # noqa: F821
+        tl.store(out, a + b + c + d)
+
+    for _ in range(2):
+        kernel = spelled[(1,)](torch.zeros(1), 2, 2, 2, 2)
+    assert [each.type for each in kernel.parameters[1:]] == [tl.float32, tl.int64, tl.float64, tl.uint8]
 
 
 def test_annotations_set_scalar_types(device):

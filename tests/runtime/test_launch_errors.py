@@ -27,7 +27,7 @@ def good():
         ({"y": torch.zeros(4, dtype=torch.complex64)}, "'y' has dtype torch.complex64"),
         ({"y": torch.zeros(4).to_sparse()}, "'y' is a tensor with no memory"),
         ({"y": np.zeros(4)}, "'y' is a ndarray"),
-        ({"y": (torch.zeros(4),)}, "'y' is a tuple of tensors"),
+        ({"y": (torch.zeros(4), np.zeros(4))}, r"'y\[1\]' is a ndarray"),
         ({"n": 2**64}, "'n' is 18446744073709551616, which does not fit"),
         ({"BLOCK": torch.tensor(4)}, "'BLOCK' is annotated as tl.constexpr but was given a tensor"),
         ({"BLOK": 4}, "no argument 'BLOK'; accepted are x, y"),

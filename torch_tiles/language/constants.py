@@ -23,6 +23,9 @@ class constexpr:
     def value(self) -> Any:
         return self._value
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._value(*args, **kwargs)
+
     def __repr__(self) -> str:
         return f"constexpr({self._value!r})"
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from torch_tiles.runtime.arguments import tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchers import Launcher
 from torch_tiles.runtime.source import define
@@ -34,13 +36,15 @@ def distinct_parameters(trace: Trace, values: dict[str, Any]) -> frozenset[str]:
     def overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
         return -a.nbytes() < a.data_ptr() - b.data_ptr() < b.nbytes() and a.device.type != "meta"
 
-    pairs = [(values[a].untyped_storage(), values[b].untyped_storage()) for a, b in conflicting_pairs(trace)]
+    tensors = tensors_among(values)
+    pairs = [(tensors[a].untyped_storage(), tensors[b].untyped_storage()) for a, b in conflicting_pairs(trace)]
     return _distinct(trace, [overlap(*pair) for pair in pairs])
 
 
 def make_starter(trace: Trace, names: list[str], device: torch.device) -> Callable[..., CompiledKernel]:
     """`start(x, y, z, *arguments)`, in the order of `names`. It unrolls `distinct_parameters`, then launches."""
-    target, position = Target.for_device(device), {name: i for i, name in enumerate(names)}
+    target, position = Target.for_device(device), {parameter.name: i for i, parameter in enumerate(trace.parameters)}
+    passed = [re.sub(r"^[^[]+", lambda name: f"a{names.index(name[0])}", each) for each in position]  # a3, or a3[0]
 
     class Variants(dict[tuple[bool, ...], tuple[CompiledKernel, Launcher]]):
         def __missing__(self, overlapping: tuple[bool, ...]) -> tuple[CompiledKernel, Launcher]:
@@ -49,10 +53,9 @@ def make_starter(trace: Trace, names: list[str], device: torch.device) -> Callab
 
     pairs = [(position[a], position[b]) for a, b in conflicting_pairs(trace)]
     body = [
-        f"storage = a{i}.untyped_storage(); start{i} = storage.data_ptr(); end{i} = start{i} + storage.nbytes()"
+        f"storage = {passed[i]}.untyped_storage(); start{i} = storage.data_ptr(); end{i} = start{i} + storage.nbytes()"
         for i in sorted({i for pair in pairs for i in pair})
     ]
     overlaps = "".join(f"start{i} < end{j} and start{j} < end{i}, " for i, j in pairs)
-    passed = "".join(f", a{position[parameter.name]}" for parameter in trace.parameters)
-    body += [f"kernel, launch = variants[({overlaps})]", f"launch(x, y, z{passed})", "return kernel"]
+    body += [f"kernel, launch = variants[({overlaps})]", f"launch(x, y, z, {', '.join(passed)})", "return kernel"]
     return define("start", ["x", "y", "z", *(f"a{i}" for i in range(len(names)))], body, {"variants": Variants()})

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ _DTYPES = {
     torch.bfloat16: types.bfloat16,
     torch.float32: types.float32,
     torch.float64: types.float64,
+}
+_SHORT_NAMES = {"float": types.float32} | {
+    dtype.name.replace("uint", "u").replace("int", "i"): dtype for dtype in _DTYPES.values()
 }
 
 
@@ -78,6 +81,31 @@ def constant_key(value: Any) -> tuple[type, Hashable]:
     return type(value), value
 
 
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A launch's arguments with each tuple taken apart, under the names of its run-time parameters: `strides[0]`."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, tuple | list):
+            flat.update(flattened({f"{name}[{i}]": item for i, item in enumerate(value)}))
+        else:
+            flat[name] = value
+    return flat
+
+
+def tensors_among(values: Mapping[str, Any]) -> dict[str, torch.Tensor | Reinterpreted]:
+    return {name: value for name, value in flattened(values).items() if isinstance(value, torch.Tensor | Reinterpreted)}
+
+
+def scalar_annotation(annotation: Any) -> DType | None:
+    """The type that an annotation fixes: tl.int64, or as in Triton also `float`, "i64" and "fp64"."""
+    if isinstance(annotation, str):  # which any is under `from __future__ import annotations`
+        name = annotation.strip("'\"").rpartition(".")[2]
+        annotation = _SHORT_NAMES.get(name) or getattr(types, name, None)
+    if annotation is float:
+        return types.float32
+    return annotation if isinstance(annotation, DType) else None
+
+
 @dataclass(frozen=True, slots=True)
 class Formal:
     """One parameter of a kernel's signature."""
@@ -93,6 +121,9 @@ class Formal:
         if isinstance(value, torch.Tensor | Reinterpreted):
             aligned = self.on_alignment and self._address(value) % ALIGNMENT == 0
             return Parameter(self.name, self.pointer_type(value), ALIGNMENT if aligned else 1)
+        if isinstance(value, tuple | list):
+            items = (replace(self, name=f"{self.name}[{i}]").describe(item) for i, item in enumerate(value))
+            return getattr(type(value), "_make", tuple)(items)
         if self.is_constexpr or not isinstance(value, numbers.Real):
             return self._constant(value)
         dtype = self._scalar_type(value)
@@ -103,7 +134,10 @@ class Formal:
         return Parameter(self.name, dtype, ALIGNMENT if self.on_alignment and value % ALIGNMENT == 0 else 1)
 
     def key(self, value: Any) -> Hashable:
-        return constant_key(self.describe(value))
+        """Differs whenever `describe` or a device does."""
+        if isinstance(value, tuple | list):
+            return type(value), *map(self.key, value)
+        return constant_key(self.describe(value)), getattr(value, "device", None)
 
     def pointer_type(self, tensor: torch.Tensor | Reinterpreted) -> PointerType:
         if self.is_constexpr or self.annotation:
@@ -142,11 +176,7 @@ class Formal:
             hash(constant_key(value))
         except TypeError:
             raise self._error(f"is a {type(value).__name__}; pass a tensor, a number or a constant") from None
-        if isinstance(value, tuple | list):
-            if any(isinstance(item, torch.Tensor | Reinterpreted) for item in value):
-                raise self._error(f"is a {type(value).__name__} of tensors; pass each as an argument of its own")
-            return tuple(map(self._constant, value))
-        return value
+        return replace(self, is_constexpr=True).describe(value) if isinstance(value, tuple | list) else value
 
     def _error(self, problem: str) -> LaunchError:
         return LaunchError(f"argument {self.name!r} {problem}")

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tiles.ir import Options
-from torch_tiles.runtime.arguments import ALIGNMENT, Formal, constant_key
+from torch_tiles.ir.types import int32, int64
+from torch_tiles.runtime.arguments import ALIGNMENT, Formal, constant_key, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.fingerprint import fingerprinter
 from torch_tiles.runtime.grid import checked_grid
@@ -46,7 +47,7 @@ def _key_expression(formal: Formal, index: int) -> str:
     name = formal.name
     if formal.is_constexpr:
         return f"{name} if _tt_type({name}) is _tt_int else _tt_constant_key({name})"
-    general = f"(_tt_key{index}({name}), _tt_getattr({name}, 'device', None))"
+    general = f"_tt_key{index}({name})"
     if formal.annotation:
         return general
     return (
@@ -76,7 +77,7 @@ class Binder:
         self._key_parts += [*OPTION_DEFAULTS, "_tt_emulation.current"]
         defaults = {**dict.fromkeys(self._names, MISSING), **OPTION_DEFAULTS, **defaults}
         self._helpers = {
-            **{builtin.__name__: builtin for builtin in (type, int, float, tuple, len, getattr, callable)},
+            **{builtin.__name__: builtin for builtin in (type, int, float, tuple, len, callable)},
             **{f"key{i}": formal.key for i, formal in enumerate(formals)},
             **{f"default_{name}": value for name, value in defaults.items()},
             "tensors": _PLAIN_TENSORS,
@@ -107,10 +108,11 @@ class Binder:
     def shortcut(self, key: Key, values: dict[str, Any], trace: Trace, kernel: CompiledKernel) -> Launch:
         """A function for launches that are like this one, or the general function if this one is unusual."""
         tensors = [parameter.name for parameter in kernel.parameters if parameter.type.is_ptr()]
-        if not tensors or (launch := kernel.address_launcher(values[tensors[0]].device)) is None:
+        given = tensors_among(values)
+        if not tensors or (launch := kernel.address_launcher(given[tensors[0]].device)) is None:
             return self.general
         written, fingerprint = bytes(name in trace.written for name in tensors), fingerprinter()
-        if (seen := fingerprint(written, *(values[name] for name in tensors))) is None:
+        if (seen := fingerprint(written, *(given[name] for name in tensors))) is None:
             return self.general
         helpers: dict[str, Any] = {}
 
@@ -159,9 +161,9 @@ class Binder:
 def _scalar_test(formal: Formal, value: Any) -> str | None:
     """For the commonest arguments, a test that one has the same key as `value`, without building the key."""
     name = formal.name
-    if type(value) is float and not (formal.is_constexpr or formal.annotation):
+    if type(value) is float and not formal.is_constexpr:
         return f"_tt_type({name}) is _tt_float"
-    if type(value) is not int or formal.annotation or not -(2**31) <= value < 2**31:
+    if type(value) is not int or formal.annotation not in (None, int32, int64) or not -(2**31) <= value < 2**31:
         return None
     if formal.is_constexpr or value == 1:
         return f"_tt_type({name}) is _tt_int and {name} == {value}"

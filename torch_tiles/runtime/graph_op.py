@@ -6,9 +6,12 @@ which the op finds by its key; tensors and symbolic numbers are the op's operand
 
 from __future__ import annotations
 
+import collections
+import functools
 import hashlib
 import itertools
 import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +19,9 @@ import torch
 
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, types
-from torch_tiles.language.constants import unwrap
+from torch_tiles.language.constants import constexpr, unwrap
 from torch_tiles.language.context import StaticAssertionError
-from torch_tiles.runtime.arguments import Reinterpreted
+from torch_tiles.runtime.arguments import Reinterpreted, constant_key, flattened
 from torch_tiles.runtime.binder import OPTION_DEFAULTS
 from torch_tiles.runtime.grid import padded_grid
 from torch_tiles.torch_internals import compilation, launching
@@ -27,10 +30,11 @@ if TYPE_CHECKING:
     from torch_tiles.runtime.launchable import Launchable
     from torch_tiles.runtime.trace import Trace
 
-# Each argument as (name, kind, detail), in constants that Dynamo can hand to `_register_site`.
+# Each argument as (name, kind, detail), in constants that Dynamo can hand to `_register_site`. A tuple's items
+# come before it as `name[0]`, `name[1]`, ..., and a `tl.constexpr` wrapper after what it wraps.
 Layout = tuple[tuple[str, str, Any], ...]
 
-_OPERAND_KINDS = ("tensor", "int", "float")
+_CONSTANT_KINDS = ("plain", "dtype", "kernel")
 _DTYPES = {dtype.name: dtype for dtype in vars(types).values() if isinstance(dtype, DType)}
 _kernels: weakref.WeakValueDictionary[str, Launchable] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
@@ -50,24 +54,42 @@ def launch_in_graph(kernel: Launchable, grid: Any, /, *arguments: Any, **keyword
     extents: list[int] = []
     for candidate in candidates:
         extents.extend(padded_grid(grid(candidate) if callable(grid) else grid))
-    layout = _layout_of(values, fixed)
-    key, written = _register_site(kernel.token, layout, tuple([_layout_of(c, fixed) for c in candidates]))
+    layout, leaves = _layout_of(values, fixed)
+    key, written = _register_site(kernel.token, layout, tuple([_layout_of(c, fixed)[0] for c in candidates]))
     written_tensors, read_tensors, integers = [], [], []
     for name, kind, _ in layout:
-        value = values[name].base if isinstance(values[name], Reinterpreted) else values[name]
+        value = leaves.get(name)
         if kind == "int":
             integers.append(value)
         elif kind == "float":  # in any other form, each new value would compile the graph again
             read_tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
-        elif name in written:
+        elif kind == "tensor" and name in written:
             written_tensors.append(value)
         elif kind == "tensor":
             read_tensors.append(value)
     torch.ops.torch_tiles.launch(key, written_tensors, read_tensors, integers, extents)
 
 
-def _layout_of(values: dict[str, Any], fixed: list[str]) -> Layout:
-    return tuple([(name, *_encode(unwrap(value), name in fixed)) for name, value in values.items()])
+def _layout_of(values: dict[str, Any], fixed: list[str]) -> tuple[Layout, dict[str, Any]]:
+    """The layout, and the value of each name in it that is no tuple."""
+    layout: list[tuple[str, str, Any]] = []
+    leaves: dict[str, Any] = {}
+
+    def add(name: str, value: Any, is_fixed: bool) -> None:
+        if isinstance(value, constexpr):
+            add(name, value.value, True)
+            layout.append((name, "constexpr", None))
+        elif isinstance(value, (tuple, list)):
+            for i, item in enumerate(value):
+                add(f"{name}[{i}]", item, is_fixed)
+            layout.append((name, "tuple", (len(value), tuple(value._fields) if hasattr(value, "_fields") else ())))
+        else:
+            layout.append((name, *_encode(value, is_fixed)))
+            leaves[name] = value.base if isinstance(value, Reinterpreted) else value
+
+    for name, value in values.items():
+        add(name, value, name in fixed)
+    return tuple(layout), leaves
 
 
 def _encode(value: Any, fixed: bool) -> tuple[str, Any]:
@@ -81,8 +103,6 @@ def _encode(value: Any, fixed: bool) -> tuple[str, Any]:
         if fixed or launching.has_one_value(value):
             return "plain", launching.fix_value(value)
         return "int" if isinstance(value, (int, torch.SymInt)) else "float", None
-    if isinstance(value, (tuple, list)):
-        return "tuple", tuple([_encode(unwrap(item), True) for item in value])
     if isinstance(value, DType):
         return "dtype", value.name
     if hasattr(value, "token"):
@@ -97,8 +117,6 @@ def _decode(kind: str, detail: Any) -> Any:
             return _as_declared(torch.empty(0, dtype=detail[0], device="cpu"), detail[1])
     if kind in ("int", "float"):
         return 3 if kind == "int" else 0.0
-    if kind == "tuple":
-        return tuple(_decode(*item) for item in detail)
     if kind in ("dtype", "kernel"):
         return _DTYPES[detail] if kind == "dtype" else _kernels[detail]
     return detail
@@ -109,7 +127,25 @@ def _as_declared(tensor: torch.Tensor, dtype_name: str | None) -> torch.Tensor |
 
 
 def _constants_of(layout: Layout) -> dict[str, Any]:
-    return {name: _decode(kind, detail) for name, kind, detail in layout if kind not in _OPERAND_KINDS}
+    return {name: _decode(kind, detail) for name, kind, detail in layout if kind in _CONSTANT_KINDS}
+
+
+@functools.cache
+def _tuple_maker(fields: tuple[str, ...]) -> Callable[[Iterable[Any]], tuple[Any, ...]]:
+    return collections.namedtuple("Fields", fields)._make if fields else tuple  # type: ignore[attr-defined]
+
+
+def _arguments_of(layout: Layout, constants: dict[str, Any], operand: Callable[[str, str, Any], Any]) -> dict[str, Any]:
+    """The inverse of `_layout_of`."""
+    values = dict(constants)
+    for name, kind, detail in layout:
+        if kind == "tuple":
+            values[name] = _tuple_maker(detail[1])(values.pop(f"{name}[{i}]") for i in range(detail[0]))
+        elif kind == "constexpr":
+            values[name] = constexpr(values[name])
+        elif kind not in _CONSTANT_KINDS:
+            values[name] = operand(name, kind, detail)
+    return values
 
 
 @dataclass
@@ -122,33 +158,39 @@ class _Site:
 
     def __post_init__(self) -> None:
         self.constants = _constants_of(self.layout)
-        self.choices = [_constants_of(candidate) for candidate in self.candidates]
+        # For each candidate, the constants that tell it from the others.
+        shared = [entry for entry in self.candidates[0] if all(entry in layout for layout in self.candidates)]
+        own = (_constants_of(tuple(entry for entry in layout if entry not in shared)) for layout in self.candidates)
+        self.choices = [{name: constant_key(value) for name, value in constants.items()} for constants in own]
         self.traces = self._trace()
         self.written = frozenset().union(*(trace.written for trace in self.traces))
 
     def run(self, written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], grids: list[int]) -> None:
         if any(trace.is_stale() for trace in self.traces):
             self._refresh()
-        values, written_left, read_left, integers_left = dict(self.constants), iter(written), iter(read), iter(integers)
-        for name, kind, detail in self.layout:
-            if kind == "tensor":
-                values[name] = _as_declared(next(written_left if name in self.written else read_left), detail[1])
-            elif kind in ("int", "float"):
-                values[name] = next(integers_left) if kind == "int" else next(read_left).item()
+        written_left, read_left, integers_left = iter(written), iter(read), iter(integers)
 
-        def grid_of_choice(chosen: dict[str, Any]) -> list[int]:
+        def operand(name: str, kind: str, detail: Any) -> Any:
+            if kind == "tensor":
+                return _as_declared(next(written_left if name in self.written else read_left), detail[1])
+            return next(integers_left) if kind == "int" else next(read_left).item()
+
+        def grid_of_choice(arguments: dict[str, Any]) -> list[int]:
+            chosen = flattened({name: unwrap(value) for name, value in arguments.items()})
             for i, choice in enumerate(self.choices):
-                if all(name in self.constants or unwrap(chosen[name]) == choice[name] for name in choice):
+                if all(constant_key(unwrap(chosen.get(name))) == key for name, key in choice.items()):
                     return grids[3 * i : 3 * i + 3]
             raise LaunchError(f"{self.kernel.base.name}: a configuration was chosen that the compiled graph never saw")
 
+        values = _arguments_of(self.layout, self.constants, operand)
         self.kernel.launch(tuple(grids) if len(self.choices) == 1 else grid_of_choice, **values)
 
     def _trace(self) -> list[Trace]:
         traces, refusals = [], []
         for layout in self.candidates:
+            examples = _arguments_of(layout, _constants_of(layout), lambda name, *encoded: _decode(*encoded))
             try:
-                traces.append(self.kernel.base.trace_for({name: _decode(*encoded) for name, *encoded in layout}))
+                traces.append(self.kernel.base.trace_for(examples))
             except StaticAssertionError as error:  # autotuning will not choose this one
                 refusals.append(error)
         if not traces:

@@ -14,12 +14,12 @@ import torch
 from torch.compiler import is_compiling
 
 from torch_tiles.errors import LaunchError
-from torch_tiles.ir import DType, Options, Parameter, types
+from torch_tiles.ir import Options, Parameter
 from torch_tiles.language.function import DSLFunction
 from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import workers
 from torch_tiles.runtime.aliasing import distinct_parameters, make_starter
-from torch_tiles.runtime.arguments import Formal, Reinterpreted, constant_key
+from torch_tiles.runtime.arguments import Formal, constant_key, scalar_annotation, tensors_among
 from torch_tiles.runtime.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
@@ -52,7 +52,7 @@ class JITFunction(Launchable, DSLFunction):
             Formal(
                 name,
                 is_constexpr=name in self.constexpr_names,
-                annotation=_scalar_annotation(parameter.annotation),
+                annotation=scalar_annotation(parameter.annotation),
                 on_value=name not in any_value,
                 on_alignment=name not in any_alignment,
             )
@@ -137,7 +137,7 @@ class JITFunction(Launchable, DSLFunction):
 
     def device_of(self, values: Mapping[str, Any]) -> torch.device:
         """The one device that all the tensors are on."""
-        devices = [(name, v.device) for name, v in values.items() if isinstance(v, torch.Tensor | Reinterpreted)]
+        devices = [(name, tensor.device) for name, tensor in tensors_among(values).items()]
         if not devices:
             return torch.device("cuda" if torch.cuda.is_available() and not emulation.current else "cpu")
         first, expected = devices[0]
@@ -180,12 +180,6 @@ class JITFunction(Launchable, DSLFunction):
             if key not in known:  # Triton ignores it, so ported kernels have them
                 warnings.warn(f"{self.name} has no parameter {key!r} to leave unspecialised", stacklevel=4)
         return {known[key] for key in chosen if key in known}
-
-
-def _scalar_annotation(annotation: Any) -> DType | None:
-    if isinstance(annotation, str):  # from __future__ import annotations
-        annotation = getattr(types, annotation.rpartition(".")[2], None)
-    return annotation if isinstance(annotation, DType) else None
 
 
 @overload

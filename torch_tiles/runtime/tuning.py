@@ -16,7 +16,7 @@ import torch
 from torch_tiles.errors import LaunchError, ResourceError
 from torch_tiles.language.context import StaticAssertionError
 from torch_tiles.runtime import bench, cache
-from torch_tiles.runtime.arguments import Reinterpreted
+from torch_tiles.runtime.arguments import Reinterpreted, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.target import Target, emulation
@@ -157,15 +157,14 @@ class Autotuner(Launchable):
 
         # Compiling all of them first lets them assemble side by side.
         fitting = list(self._fitting(with_progress("compiling", configs), values, Target.for_device(device)))
-        storages = [values[name].untyped_storage() for name in self._updated_in_place(fitting, values)]
+        storages = [tensor.untyped_storage() for tensor in self._updated_in_place(fitting, values)]
         originals = [storage.clone() for storage in storages]
 
         def reset() -> None:
             for storage, original in zip(storages, originals, strict=True):
                 storage.copy_(original)
-            for name in self.reset_to_zero:
-                if values[name] is not None:
-                    values[name].detach().zero_()
+            for tensor in _named(self.reset_to_zero, values).values():
+                tensor.detach().zero_()
 
         def trial(config: Config) -> None:
             reset()
@@ -185,14 +184,20 @@ class Autotuner(Launchable):
         finally:
             reset()
 
-    def _updated_in_place(self, configs: list[Config], values: dict[str, Any]) -> set[str]:
-        """The tensors that trial runs would spoil: those the user lists, and those both read and written."""
-        names = {name for name in self.restore_value if values[name] is not None}
+    def _updated_in_place(self, configs: list[Config], values: dict[str, Any]) -> list[Any]:
+        """The tensors that trial runs would spoil: those listed, and those whose storage is read and written."""
+        tensors, names = tensors_among(values), set(_named(self.restore_value, values))
+        address = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
         for config in configs:
             for candidate in self.fn.candidates({**values, **config.all_kwargs()}):
                 trace = self.base.trace_for(candidate)
-                names |= trace.written & (trace.read | _sharing_storage(trace.read, values))
-        return names.difference(self.reset_to_zero)
+                read = {address[name] for name in trace.read & address.keys()}
+                names |= {name for name in trace.written if address.get(name) in read}
+        return [tensors[name] for name in names.difference(_named(self.reset_to_zero, values))]
+
+
+def _named(names: Iterable[str], values: dict[str, Any]) -> dict[str, Any]:
+    return tensors_among({name: values[name] for name in names})
 
 
 def _prune_early(prune: Callable[..., Any], configs: Sequence[Config], values: dict[str, Any]) -> list[Config]:
@@ -203,16 +208,10 @@ def _prune_early(prune: Callable[..., Any], configs: Sequence[Config], values: d
     return list(prune(list(configs), dict(values), **keywords))
 
 
-def _sharing_storage(names: Iterable[str], values: dict[str, Any]) -> set[str]:
-    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor | Reinterpreted)}
-    addresses = {tensors[name].untyped_storage().data_ptr() for name in names}
-    return {name for name, tensor in tensors.items() if tensor.untyped_storage().data_ptr() in addresses}
-
-
 def _key_part(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return tuple(value.shape)
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(map(_key_part, value)) if isinstance(value, tuple | list) else value
 
 
 def autotune(

@@ -26,7 +26,11 @@ limits.text = "1000"
 
 @tt.constexpr_function
 def steps(count):
-    return sum(STEP for _ in range(count))
+    return sum(step() for _ in range(count))
+
+@tl.constexpr
+def step():
+    return STEP
 
 floor = functools.partial(lambda: FLOOR)
 
@@ -40,7 +44,7 @@ def other(x):
 
 @tt.jit
 def kernel(p):
-    rest = EXTRA['more'] + tl.sum(tl.full([steps(3) + 1], 1, tl.int32)) - 1 + floor()
+    rest = EXTRA['more'] + tl.sum(tl.full([steps(2) + step() + 1], 1, tl.int32)) - 1 + floor()
     tl.store(p, min(helper(3) + SHIFTS[0][0] + settings.bias + rest, limits.top))
 """
 

@@ -16,7 +16,7 @@ from torch_tiles.errors import CompilationError
 from torch_tiles.ir import DType, PointerType, TileType
 from torch_tiles.language.block_pointer import BlockPointer
 from torch_tiles.language.constants import constexpr
-from torch_tiles.language.function import DSLFunction
+from torch_tiles.language.function import DSLFunction, constexpr_function
 from torch_tiles.language.tile import tensor
 
 UNDEFINED = object()
@@ -98,7 +98,8 @@ class Dependencies:
     def adopt(self, value: Any) -> Any:
         """A value from the host in the form that kernels use: no `constexpr` wrappers, and tuples for lists."""
         if isinstance(value, constexpr):
-            return self.adopt(value.value)
+            # `@tl.constexpr` on a function is the older spelling of `@tt.constexpr_function`.
+            return constexpr_function(value.value) if isinstance(value.value, FunctionType) else self.adopt(value.value)
         if isinstance(value, _IMMUTABLE) and not isinstance(value, tuple):
             return value
         if isinstance(value, np.bool_):
