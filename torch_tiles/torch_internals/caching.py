@@ -24,6 +24,8 @@ from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torch_tiles.torch_internals.compilation import outside_tracing
+
 
 @dataclass(frozen=True)
 class GraphCache:
@@ -107,6 +109,14 @@ def _described(value: Any) -> Any:
     return value.dtype, value.device, layout, value.requires_grad, value.is_leaf, value.is_inference()
 
 
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with outside_tracing():
+            return function(*args, **kwargs)
+
+    return call
+
+
 @contextmanager
 def using_cache(cache: GraphCache, load: Callable[[bytes], Any]) -> Iterator[None]:
     def key_of(graph: Any, inputs: Sequence[Any], aot_config: Any, *unused: Any, **also_unused: Any) -> Any:
@@ -116,13 +126,16 @@ def using_cache(cache: GraphCache, load: Callable[[bytes], Any]) -> Iterator[Non
         facts = (cache.key, code, list(map(_described, inputs)), aot_config.static_input_indices, _tracing_state())
         return hashlib.sha256(ascii(facts).encode()).hexdigest(), []
 
+    entries = autograd_cache.AOTAutogradCache
     _loaders.append(load)
     try:
         with (
             # An entry is saved whole, so its backward graph cannot wait for the first backward pass.
             config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
             mock.patch.object(autograd_cache, "autograd_cache_key", key_of),
-            mock.patch.object(autograd_cache.AOTAutogradCache, "_get_tmp_dir", lambda: str(cache.folder)),
+            mock.patch.object(entries, "_get_tmp_dir", lambda: str(cache.folder)),
+            # An entry holds the traced backward graph, whose constants may have to be copied from or to a GPU.
+            mock.patch.multiple(entries, save=_untraced(entries.save), _lookup=_untraced(entries._lookup)),
         ):
             yield
     finally:
