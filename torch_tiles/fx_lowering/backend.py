@@ -54,7 +54,7 @@ def through_autograd(
     min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        passes.improve_whole(joint)
+        passes.improve_joint(joint)
         hide_outputs(joint, kwargs["num_fwd_outputs"])
         parts = min_cut(joint, *args, **kwargs)
         for part in parts:

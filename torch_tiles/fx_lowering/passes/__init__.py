@@ -7,6 +7,7 @@ from torch import fx
 from torch_tiles.fx_lowering.passes.attention import simplify_attention
 from torch_tiles.fx_lowering.passes.biases import move_biases
 from torch_tiles.fx_lowering.passes.convolutions import lay_out_convolutions
+from torch_tiles.fx_lowering.passes.norms import spell_out_norms
 from torch_tiles.fx_lowering.passes.padding import pad_products
 from torch_tiles.fx_lowering.passes.subexpressions import merge_subexpressions
 
@@ -22,6 +23,12 @@ def improve_whole(module: fx.GraphModule) -> None:
     lay_out_convolutions(module.graph)
     pad_products(module.graph)
     merge_subexpressions(module.graph)
+
+
+def improve_joint(module: fx.GraphModule) -> None:
+    """The same, if it has a backward half."""
+    spell_out_norms(module.graph)
+    improve_whole(module)
 
 
 def improve_part(module: fx.GraphModule) -> None:

@@ -46,6 +46,10 @@ class Editor:
             added.meta["val"] = target(*fake_args, **fake_kwargs)
         return added
 
+    def size(self, tensor: fx.Node, dim: int) -> int | fx.Node:
+        size = as_shape(fake(tensor).shape)[dim]
+        return size if type(size) is int else self(aten.sym_size.int, tensor, dim)
+
     def laid_out_like(self, value: fx.Node, like: torch.Tensor) -> fx.Node:
         """A copy with the dense strides of `like`. It costs nothing where a kernel reads it."""
         if as_shape(fake(value).stride()) == as_shape(like.stride()):
