@@ -110,7 +110,7 @@ class NestKernels:
             return [Launch(source, plan, sizes, programs)]
         nests, footprint = [self.nest], Footprint.of(self.nest, sizes)
         if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
-            nests = self._halves = self._halves or halves(self.nest, footprint.row_axes)
+            nests = self._halves = self._halves or halves(self.nest, footprint.column_axes)
         return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
 
     def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:

@@ -33,6 +33,10 @@ def layer_norm(x, w):
     return F.layer_norm(x, w.shape, w, w * 2)
 
 
+def modulated(x, w):
+    return F.layer_norm(x, x.shape[-1:]) * w
+
+
 # name: (function, shapes, what its source for sm_90 must hold)
 PLANS = {
     "ragged rows": (lambda x: x.softmax(-1), [(7, 1003)], "tl.multiple_of"),
@@ -49,6 +53,9 @@ PLANS = {
     "split argmax": (lambda x: x.round().argmax(), [(9001,)], "lane_place"),
     "rows and columns": (layer_norm, [(75, 96), (96,)], "fused_finish"),
     "ragged rows and columns": (layer_norm, [(75, 501), (501,)], "- head"),
+    "crossed rows": (lambda x, y: (x * y.T).sum(1), [(70, 300), (300, 70)], "row * 70 + column"),
+    "batched rows and columns": (modulated, [(3, 50, 96), (3, 1, 96)], "batch = "),
+    "one batch of rows and columns each": (modulated, [(20, 37, 96), (20, 1, 96)], "batch = "),
     "shifted copies": (lambda x, w: x.softmax(-1) * w, [(90, 1003), (1003,)], "fused_shift"),
     "unrolled halves": (lambda x: torch.cat((-x[:, 16:], x[:, :16]), 1) * x, [(9, 32)], "column + 16"),
     "unrolled pairs": (lambda x: torch.stack((-x[:, 1::2], x[:, ::2]), -1).sum(0), [(20, 14)], "column * 2 + 1"),
@@ -67,7 +74,7 @@ PLANS = {
 @pytest.mark.parametrize("name", PLANS)
 def test_each_kind_of_plan_is_chosen_and_right(device, small_chip, name):
     function, shapes, marker = PLANS[name]
-    args = [torch.randn(shape, device=device, requires_grad=function is layer_norm) for shape in shapes]
+    args = [torch.randn(shape, device=device, requires_grad=function in (layer_norm, modulated)) for shape in shapes]
     report = check_lowered(function, *args)
     assert any(marker in kernel.source_for("sm_90") for kernel in report.kernels)
 

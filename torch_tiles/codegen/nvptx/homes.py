@@ -83,7 +83,8 @@ class Homes:
             if digit.dim == dim and digit.stride == stretch:
                 stretch *= digit.size
         itemsize = op.operands[0].dtype.itemsize
-        wanted = min(2 * _SECTOR_BYTES // itemsize, layout.shape[dim])
+        # Rows shorter than a sector share it with their neighbours, which only the access's own layout keeps together.
+        wanted = min(2 * _SECTOR_BYTES // itemsize, max(layout.shape[dim], _SECTOR_BYTES // itemsize))
         return stretch >= wanted and layout.run(dim) * itemsize <= 2 * _SECTOR_BYTES
 
     def _stream_dim(self, op: Op) -> int | None:

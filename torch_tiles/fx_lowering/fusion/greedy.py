@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from torch_tiles.fx_lowering.fusion.bundles import bundle
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
+from torch_tiles.fx_lowering.fusion.steps import split_reductions
 from torch_tiles.fx_lowering.loops.dependencies import predecessors, remove_dead_steps
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
 from torch_tiles.fx_lowering.planning.footprint import bytes_moved
@@ -42,6 +43,7 @@ class _Node:
 
 def fuse(program: Program) -> None:
     remove_dead_steps(program)
+    split_reductions(program)
     _Fuser(program).run()
     bundle(program)
 

@@ -90,7 +90,7 @@ def _check_schedule(group: Group, halves: list[Group], hinted: SizeValues) -> No
     everything = frozenset(group.axes)
     folded = {frozenset(member.folded) for member in group.members if member.folded}
     results = {everything - axes for axes in folded}
-    if len(folded) > 2 or (len(folded) == 2 and results != folded):
+    if len(folded) > 2 or (len(folded) == 2 and frozenset.intersection(*folded)):
         raise Refusal("they reduce over different axes")
     for member in group.members:
         if frozenset(member.axes) != everything and (member.folded or frozenset(member.axes) not in results):
@@ -108,9 +108,8 @@ def _check_schedule(group: Group, halves: list[Group], hinted: SizeValues) -> No
 def _check_rows_and_columns(group: Group, row: tuple[Axis, ...]) -> None:
     """Column sums are finished by a second kernel, so nothing in the first can use them."""
     along_row = frozenset(row)
-    late = {
-        m.number for m in group.members if frozenset(m.axes) == along_row or (m.folded and set(m.folded) != along_row)
-    }
+    down = next(member.folded for member in group.members if member.folded and set(member.folded) != along_row)
+    late = {m.number for m in group.members if down[0] in m.folded or down[0] not in m.axes}
     if any(m.folded or m.number not in late for m in group.downstream_of(late)):
         raise Refusal("a column's total is known only after the kernel ends")
     if any(member.keeps_order for member in group.members):

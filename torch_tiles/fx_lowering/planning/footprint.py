@@ -104,6 +104,11 @@ class Footprint:
         axes = max(self.folded, key=lambda axes: self.order[-1] in axes)
         return tuple(axis for axis in self.order if axis in axes)
 
+    @cached_property
+    def column_axes(self) -> Axes:
+        """Of rows and columns, the other folded axes."""
+        return tuple(axis for axis in self.others(self.row_axes) if any(axis in axes for axes in self.folded))
+
     def others(self, axes: Axes) -> Axes:
         return tuple(axis for axis in self.order if axis not in axes)
 

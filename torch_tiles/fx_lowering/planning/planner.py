@@ -28,23 +28,26 @@ def choose_plan(footprint: Footprint, target: Target) -> Plan:
     elif len(footprint.folded) == 2:
         plan = planner.rows_and_columns()
     else:
-        plan = planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns()
+        plan = planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns(footprint.order)
         plan = planner.relayed(plan) or plan
     return replace(plan, ahead=planner.prefetch_distance(plan))
 
 
 def row_fits(footprint: Footprint, target: Target) -> bool:
     """Whether a program can hold a row, and a row of column totals beside it."""
-    return _blocks_for_row(footprint, budget := budget_of(target)) <= budget.cluster
+    return _blocks_for_row(footprint, budget_of(target)) is not None
 
 
-def _blocks_for_row(footprint: Footprint, budget: Budget) -> int:
+def _blocks_for_row(footprint: Footprint, budget: Budget) -> int | None:
     held = 2 * footprint.count(footprint.row_axes) * footprint.live_words
     if held <= budget.resident:
         return 1
     if budget.cluster == 1 or not footprint.is_one_stretch(footprint.row_axes):
-        return 2 * budget.cluster
-    return next_power_of_2(cdiv(held, 2 * budget.cluster_share))
+        return None
+    # Larger clusters leave too many multiprocessors idle, above all since ragged rows need programs in eights.
+    is_ragged = footprint.count(footprint.row_axes) * footprint.itemsize % VECTOR_BYTES
+    blocks = next_power_of_2(cdiv(held, 2 * budget.cluster_share))
+    return blocks if blocks <= budget.cluster // (4 if is_ragged else 2) else None
 
 
 def why_slow(footprint: Footprint, target: Target) -> str | None:
@@ -57,6 +60,9 @@ def why_slow(footprint: Footprint, target: Target) -> str | None:
     if len(footprint.folded) == 2:
         if footprint.order[-1] not in footprint.row_axes or not row_fits(footprint, target):
             return "a row and the column totals do not fit on the chip together"
+        matrix = footprint.row_axes + footprint.column_axes
+        if footprint.others(matrix) and footprint.count(matrix) < 4 * budget.least_work:
+            return "each matrix of the batch is too small to keep a program busy"
     elif is_large and (footprint.revisits or footprint.scans):
         plan = choose_plan(footprint, target)
         if plan.looped and plan.programs(footprint.sizes) < budget.cores:
@@ -104,13 +110,17 @@ class _Planner:
     def spread(self, name: str, axes: Axes, block: int, alignment: Alignment | None = None) -> Dim:
         return Dim(name, axes, min(_floor_power_of_2(block), next_power_of_2(self.count(axes))), alignment=alignment)
 
-    def looped(self, name: str, axes: Axes, block: int, other: Dim, programs: int) -> Dim:
+    def looped(self, name: str, axes: Axes, block: int, others: tuple[Dim, ...], programs: int) -> Dim:
         """A loop, shared so that there are about `programs` in all, if its results can wait for a second kernel."""
         footprint, size, parts = self.footprint, self.count(axes), 1
-        wanted = programs // max(1, other.programs(footprint.sizes))
+        beside = max(1, math.prod(other.programs(footprint.sizes) for other in others))
+        work = size * math.prod(other.block for other in others)
+        wanted = programs // beside
+        if wanted <= 2 and beside < 4 * programs:  # with few programs, a last round that is mostly empty shows
+            wanted = next((n for n in range(max(1, wanted), 6) if -n * beside % programs < n * beside / 5), wanted)
         can_split = len(footprint.folded) == 2 or not (footprint.revisits or footprint.scans)
-        if can_split and size * other.block > 2 * self.budget.least_work:
-            parts = min(wanted, size * other.block // self.budget.least_work, size // (2 * block))
+        if can_split and work > 2 * self.budget.least_work:
+            parts = min(wanted, work // self.budget.least_work, size // (2 * block))
         if _is_symbolic(axes) and parts != wanted:
             parts = _floor_power_of_2(parts)
         return Dim(name, axes, min(block, next_power_of_2(size)), Walk.LOOP, max(1, parts))
@@ -131,6 +141,10 @@ class _Planner:
         """Two where elements must be loaded one by one, which takes a register and an instruction for each."""
         return 2 if self.budget.is_gpu and alignment is None and self.count(inner) % self.vector else 1
 
+    def is_ragged(self, inner: Axes) -> bool:
+        """Whether rows could only be accessed one element at a time."""
+        return self.narrowness(inner, self.alignment(inner)) > 1
+
     def alignment(self, inner: Axes) -> Alignment | None:
         """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
         footprint = self.footprint
@@ -149,14 +163,16 @@ class _Planner:
 
     def prefetch_distance(self, plan: Plan) -> int:
         """Memory would idle while a block reduces its rows. Other kernels keep it busy without help."""
-        if not self.budget.prefetch_bytes or not self.footprint.folded or len(plan.dims) != 2:
+        if not self.budget.prefetch_bytes or not self.footprint.folded or len(plan.dims) < 2:
             return 0
-        rows, columns = plan.dims
+        *_, rows, columns = plan.dims
         streams = sum(load.buffer.dtype.itemsize for load in self.footprint.loads if load.index == plan.flat_index())
         if columns.walk is not Walk.WHOLE or self.total * streams < 8 * self.budget.prefetch_bytes:
             return 0
         if rows.walk is Walk.LOOP:
             return rows.block * rows.parts
+        if self.footprint.itemsize >= 4 and rows.block >= plan.num_warps:
+            return 0  # no barrier, and little arithmetic for each byte
         return _floor_power_of_2(self.budget.prefetch_bytes * 3 // 2 // (streams * self.count(columns.axes)))
 
     def pointwise(self) -> Plan:
@@ -167,7 +183,7 @@ class _Planner:
         even = width & -width
         if outer and not self.budget.is_gpu and 16 <= width <= tile:
             columns = self.whole("column", inner)
-        elif outer and (even >= min(width, 128) >= self.vector or width >= 2048):
+        elif outer and (even >= min(width, 128) >= self.vector or (width >= 2048 and not self.is_ragged(inner))):
             # Rows of one tile share what is broadcast along them, and no element needs a division.
             block = min(tile, 128 * self.vector, even if even >= 128 or width < 2048 else width // 8)
             columns = self.spread("column", inner, block if self.budget.is_gpu else tile, self.alignment(inner))
@@ -207,6 +223,9 @@ class _Planner:
         alignment = self.alignment(inner)
         tile = budget.tile // self.words // self.narrowness(inner, alignment)
         row, one = self.whole("column", inner, alignment), Dim("row", outer, 1)
+        crossing = [a for a in footprint.major if footprint.fastest(a) in outer and a.index.axes >= set(inner)]
+        if crossing and budget.is_gpu and tile // row.block < 2 * self.vector:
+            return self.columns(footprint.ordered_by(crossing))  # whose tile is long enough both ways
         held, room = row.block * self.words, budget.resident
         if not footprint.is_one_stretch(inner):
             held *= _SCATTERED_WORDS
@@ -228,14 +247,14 @@ class _Planner:
             block = tile if footprint.scans else tile // 2
         else:  # the few programs that cannot be split must keep memory busy alone
             block = 2 * tile if footprint.revisits or footprint.scans else tile
-        stream = replace(self.looped("column", inner, block, one, 4 * budget.programs), alignment=alignment)
+        stream = replace(self.looped("column", inner, block, (one,), 4 * budget.programs), alignment=alignment)
         warps = self.warps(stream, per_thread=max(self.vector, self.per_thread // 2))
         return _plan(one, stream, warps=min(warps, _LOOP_WARPS))
 
-    def columns(self) -> Plan:
+    def columns(self, order: Axes) -> Plan:
         """A reduction across rows, with the tile's other side along contiguous memory."""
         footprint, budget = self.footprint, self.budget
-        outer, inner = footprint.row_axes, footprint.others(footprint.row_axes)
+        outer, inner = footprint.row_axes, tuple(axis for axis in order if axis not in footprint.row_axes)
         tile, height = 2 * budget.tile // self.words, self.whole("row", outer)
         widest, narrowest = (size // footprint.itemsize for size in (budget.segment_bytes, budget.segment_bytes // 8))
         room = (2 * tile if footprint.revisits else tile) // height.block
@@ -248,7 +267,7 @@ class _Planner:
             widest *= 4  # as for rows
         columns = self.spread("column", inner, widest)
         block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
-        rows = self.looped("row", outer, block, columns, budget.programs)
+        rows = self.looped("row", outer, block, (columns,), budget.programs)
         return _plan(
             rows, columns, warps=self.warps(rows, columns, per_thread=self.per_thread // self.narrowness(inner))
         )
@@ -259,6 +278,8 @@ class _Planner:
         if not budget.is_gpu or footprint.reduces or loop is None:
             return None
         others, tile = footprint.others(loop.axes), 2 * budget.tile // self.words
+        if self.words == 1 and any(store.buffer.dtype.itemsize == 8 for store in footprint.stores):
+            tile //= 2  # the running values are wider than what is loaded
         if loop is streamed.dims[-1]:
             rows, neighbours = Dim("row", others, 1), 1
         else:  # narrow enough that a group of blocks takes longer than its total needs to reach the next
@@ -271,10 +292,10 @@ class _Planner:
             or self.count(loop.axes) < _FEWEST_RELAYED_BLOCKS * height
         ):
             return None
-        group = min(_floor_power_of_2(2 * budget.programs // neighbours), _MOST_SLOTS_READ // rows.block)
+        group = min(_floor_power_of_2(budget.programs // neighbours), _MOST_SLOTS_READ // rows.block)
         chain = Dim(loop.name, loop.axes, height, alignment=loop.alignment, relay=max(2, group))
         dims = (rows, chain) if loop is streamed.dims[-1] else (chain, rows)
-        return _plan(*dims, warps=self.warps(*dims))
+        return _plan(*dims, warps=self.warps(*dims, per_thread=2 * self.per_thread))
 
     def rows_and_columns(self) -> Plan:
         """Each program takes rows in turn, finishing each row and keeping running column totals.
@@ -282,28 +303,29 @@ class _Planner:
         The totals take so many registers that a multiprocessor runs one block, and prefetching keeps memory busy.
         """
         footprint, budget = self.footprint, self.budget
-        row, blocks = self.whole("column", footprint.row_axes), _blocks_for_row(footprint, budget)
+        row, blocks = self.whole("column", footprint.row_axes), _blocks_for_row(footprint, budget) or 1
         # A cluster lies within one section of the chip, so large ones leave some multiprocessors unused.
-        programs = budget.programs // 2 if blocks <= 2 else budget.programs * 5 // 11
+        programs = budget.programs // 2 if blocks <= 2 else budget.programs * 3 // 7
+        batch = Dim("batch", footprint.others(row.axes + footprint.column_axes), 1)
         programs = max(1, programs // blocks)
         height = _floor_power_of_2(
             self.tile(5 * budget.tile // self.words if budget.is_gpu else budget.tile) // row.block
         )
-        rows = self.looped("row", footprint.others(row.axes), height, row, programs)
-        alignment = self.alignment(row.axes)
+        rows = self.looped("row", footprint.column_axes, height, (batch, row), programs)
+        alignment = None if batch.axes else self.alignment(row.axes)
         if alignment and height <= 2 and len(footprint.innermost_run(rows.axes, footprint.major[:1])) == len(rows.axes):
             # Rows that lie a whole vector's length apart have the same head, so their columns stay in the same lanes.
-            single = self.looped("row", rows.axes, 1, row, programs * height)
+            single = self.looped("row", rows.axes, 1, (row,), programs * height)
             if single.parts >= self.vector:
                 rows = replace(single, parts=single.parts // self.vector * self.vector)
                 row = self.whole("column", row.axes, replace(alignment, shifted=()))
         if blocks > 1:
-            return _plan(rows, row, warps=_MOST_WARPS, num_ctas=blocks)
+            return _plan(batch, rows, row, warps=_MOST_WARPS, num_ctas=blocks)
         if rows.block > _LOOP_WARPS:
             # Each thread holds pieces of several short rows, and the statistics of each.
-            return _plan(replace(rows, block=rows.block // self.narrowness(row.axes)), row, warps=_MOST_WARPS)
+            return _plan(batch, replace(rows, block=rows.block // self.narrowness(row.axes)), row, warps=_MOST_WARPS)
         vectors, most = cdiv(row.block, WARP * self.vector), 2 * self.per_thread // self.vector
         along = max(cdiv(vectors, most), cdiv(_LOOP_WARPS, height))
         choices = range(along, max(along, min(2 * along - 1, _MOST_WARPS // rows.block)) + 1)
         along = min(choices, key=lambda warps: cdiv(vectors, warps) * warps)  # the fewest idle lanes
-        return _plan(rows, row, warps=min(min(along, vectors) * rows.block, _MOST_WARPS))
+        return _plan(batch, rows, row, warps=min(min(along, vectors) * rows.block, _MOST_WARPS))

@@ -51,9 +51,9 @@ def _folds_over(expr: Expr, dim: Dim | None) -> bool:
     return expr.op == "reduce" and dim is not None and set(expr.detail.axes) == set(dim.axes)
 
 
-def halves(nest: Nest, row: tuple[Axis, ...]) -> list[Nest]:
+def halves(nest: Nest, column: tuple[Axis, ...]) -> list[Nest]:
     """A nest that reduces both rows and columns, as one nest for each."""
-    by_column = tuple(store for store in nest.stores if set(store.axes) == set(row))
+    by_column = tuple(store for store in nest.stores if column[0] not in store.axes)
     return [replace(nest, stores=by_column), replace(nest, stores=tuple(s for s in nest.stores if s not in by_column))]
 
 

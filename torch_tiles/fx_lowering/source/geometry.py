@@ -138,10 +138,13 @@ class Geometry:
 
     def stretch_ahead(self) -> tuple[Code, Code]:
         """Where a tile of whole rows will start `plan.ahead` rows on, and how much of it is then inside the loops."""
-        rows, columns = self.plan.dims
+        *batch, rows, columns = self.plan.dims
         row = infix(self._starts[rows] or Code("0"), "+", Code(str(self.plan.ahead)), SUM)
+        for dim in batch:
+            row = infix(infix(self.body.known[dim], "*", self.size(rows.size), PRODUCT), "+", row, SUM)
         start = self.body.assign("ahead", infix(row, "*", self.size(columns.size), PRODUCT), varies=True)
-        count = f"tl.minimum({self.size(rows.block * columns.size)}, {self.size(rows.size * columns.size)} - {start})"
+        total = self.size(product(dim.size for dim in self.plan.dims))
+        count = f"tl.minimum({self.size(rows.block * columns.size)}, {total} - {start})"
         return start, self.body.assign("count", count, varies=True)
 
     def _digit(self, dim: Dim, first: int, last: int) -> Code:
