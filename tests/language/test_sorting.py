@@ -16,3 +16,26 @@ def test_sort(device, shape, dtype):
         "x.sort(dim=0)": x.sort(0).values,
     }
     check(device, {"x": x}, expected)
+
+
+def test_topk_and_merge(device):
+    x = integers(-20, 20, 3, 24).float()
+    expected = {
+        "tl.topk(x, 5)": x.topk(5).values,
+        "tl.topk(x, 1, dim=0)": x.topk(1, 0).values,
+        "tl.bitonic_merge(tl.cat(tl.sort(x), tl.sort(x, descending=True), dim=1))": x.repeat(1, 2).sort().values,
+    }
+    check(device, {"x": x}, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "bins", "dtype"), [(1, 4, torch.int32), (256, 32, torch.uint8), (77, 300, torch.int64)]
+)
+def test_histogram(device, size, bins, dtype):
+    x = integers(-3, bins + 3, size, dtype=dtype)
+    matches = x.long()[:, None] == torch.arange(bins)
+    expected = {
+        f"tl.histogram(x, {bins})": matches.sum(0).int(),
+        f"x.histogram({bins}, mask=x % 3 != 0)": matches[x % 3 != 0].sum(0).int(),
+    }
+    check(device, {"x": x}, expected)

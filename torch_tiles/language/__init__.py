@@ -123,7 +123,7 @@ from torch_tiles.language.shapes import (
     zeros,
     zeros_like,
 )
-from torch_tiles.language.sorting import sort
+from torch_tiles.language.sorting import bitonic_merge, histogram, sort, topk
 from torch_tiles.language.standard import sigmoid, softmax, swizzle2d
 from torch_tiles.language.tile import block_type, function_type, tensor
 
@@ -153,6 +153,7 @@ __all__ = [
     "atomic_xchg",
     "atomic_xor",
     "bfloat16",
+    "bitonic_merge",
     "block_type",
     "broadcast",
     "broadcast_to",
@@ -192,6 +193,7 @@ __all__ = [
     "full",
     "function_type",
     "gather",
+    "histogram",
     "inline_asm_elementwise",
     "int1",
     "int8",
@@ -246,6 +248,7 @@ __all__ = [
     "sum",
     "swizzle2d",
     "tensor",
+    "topk",
     "trans",
     "uint8",
     "uint16",

@@ -13,9 +13,6 @@ MISSING_NAMES = {
     "_experimental_descriptor_load": _DESCRIPTORS,
     "_experimental_descriptor_store": _DESCRIPTORS,
     "dot_scaled": "apply the scales yourself and call tl.dot",
-    "histogram": "compare with tl.arange and sum, or use tl.atomic_add",
-    "topk": "use tl.sort and tl.gather",
-    "bitonic_merge": "use tl.sort",
     "map_elementwise": "call the function on whole tiles, with tl.where for its branches",
     "add": "use the operator +",
     "sub": "use the operator -",
@@ -27,7 +24,6 @@ MISSING_NAMES = {
     "float8e4b8": _AMD_FLOAT8,
     "float8e5b16": _AMD_FLOAT8,
 }
-_LAUNCH_ORDER = "remove the call; a kernel starts after the one before it has ended"
 _BY_MODULE = {
     "torch_tiles": {
         "set_allocator": _DESCRIPTORS,
@@ -41,7 +37,6 @@ _BY_MODULE = {
     ),
     "torch_tiles.runtime.driver": {"active": "ask torch.cuda about the device"},
     "torch_tiles.language": MISSING_NAMES,
-    "torch_tiles.language.extra.cuda": {"gdc_wait": _LAUNCH_ORDER, "gdc_launch_dependents": _LAUNCH_ORDER},
 }
 
 

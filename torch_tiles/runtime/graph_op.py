@@ -58,7 +58,7 @@ def launch_in_graph(kernel: Launchable, grid: Any, /, *arguments: Any, **keyword
     key, written = _register_site(kernel.token, layout, tuple([_layout_of(c, fixed)[0] for c in candidates]))
     written_tensors, read_tensors, integers = [], [], []
     for name, kind, _ in layout:
-        value = leaves.get(name)
+        value: Any = leaves.get(name)
         if kind == "int":
             integers.append(value)
         elif kind == "float":  # in any other form, each new value would compile the graph again

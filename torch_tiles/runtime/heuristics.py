@@ -23,9 +23,6 @@ class Heuristics(Launchable):
     def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
         return self.fn.launch(grid, **self._completed(self.base.bind(arguments, keywords)))
 
-    def compile(self, /, *arguments: Any, target: Any = None, **keywords: Any) -> CompiledKernel:
-        return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
-
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         return self.fn.candidates(self._completed(dict(values)))
 

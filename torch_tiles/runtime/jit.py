@@ -76,10 +76,6 @@ class JITFunction(Launchable, DSLFunction):
         self._check_signature()
         return Binder(self.formals, self.defaults, self._prepare)
 
-    def compile(self, /, *arguments: Any, target: str | Target | None = None, **keywords: Any) -> CompiledKernel:
-        """Compile as a launch with these arguments would, for any target. Tensors may be on any device, or meta."""
-        return self.compile_for(self.bind(arguments, keywords), target)
-
     @never_traced
     def compile_for(self, values: dict[str, Any], target: str | Target | None) -> CompiledKernel:
         trace = self.trace_for(values)

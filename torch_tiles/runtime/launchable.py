@@ -14,13 +14,13 @@ from torch_tiles.runtime.graph_op import launch_in_graph, register_kernel
 if TYPE_CHECKING:
     from torch_tiles.runtime.compiled import CompiledKernel
     from torch_tiles.runtime.jit import JITFunction
+    from torch_tiles.runtime.target import Target
 
 
 class Launchable:
     base: JITFunction  # the kernel under any decorators
     arg_names: list[str]
     launch: Callable[..., CompiledKernel]  # launch(grid, *arguments, **keywords)
-    compile: Callable[..., CompiledKernel]
     run = absent_attribute("kernel.run", "launch it as kernel[grid](...)")
 
     def __init__(self, name: str) -> None:
@@ -30,6 +30,13 @@ class Launchable:
         if is_compiling():
             return functools.partial(launch_in_graph, self, grid)
         return functools.partial(self.launch, grid)
+
+    def compile(self, /, *arguments: Any, target: str | Target | None = None, **keywords: Any) -> CompiledKernel:
+        """Compile as a launch would, for any target. Tensors may be on any device, or meta.
+
+        An autotuned kernel takes its first configuration.
+        """
+        return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
 
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         """Each set of arguments that a launch with these may end up passing to `base`."""

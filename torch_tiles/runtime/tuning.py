@@ -88,10 +88,6 @@ class Autotuner(Launchable):
         config = self.best_config = self.cache.get(key) or self._choose(key, grid, values)
         return self._run(config, grid, values)
 
-    def compile(self, /, *arguments: Any, target: Any = None, **keywords: Any) -> CompiledKernel:
-        """Compile the first configuration."""
-        return self.base.compile_for(self.candidates(self.base.bind(arguments, keywords))[0], target)
-
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         return [each for config in self.configs for each in self.fn.candidates({**values, **config.all_kwargs()})]
 

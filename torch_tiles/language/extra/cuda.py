@@ -82,6 +82,14 @@ def prefetch(pointer: Operand, count: Operand) -> None:
     emit_all("prefetch", start, convert(length, int32))
 
 
+def gdc_wait() -> None:
+    """Wait for the kernel before this one. Launches here never overlap, so it has already ended."""
+
+
+def gdc_launch_dependents() -> None:
+    """Allow the next kernel to start early, which here it never does."""
+
+
 def num_warps() -> int:
     return builder().function.options.num_warps
 

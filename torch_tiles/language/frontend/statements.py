@@ -11,6 +11,7 @@ from torch_tiles.errors import Location
 from torch_tiles.ir import Block, TileType
 from torch_tiles.ir.types import int1, int32
 from torch_tiles.language import directives
+from torch_tiles.language.block_pointer import BlockPointer
 from torch_tiles.language.context import KernelBuilder
 from torch_tiles.language.conversion import common_type, convert
 from torch_tiles.language.frontend.branches import RESULT, RETURNED, Branch, Side
@@ -74,6 +75,10 @@ class Translator(Evaluator):
         left, right = self.evaluate(node.target), self.evaluate(node.value)
         self.kernel.location = self.locate(node)
         self.bind(node.target, OPERATORS[type(node.op)](left, right))
+
+    def _expression(self, node: ast.Expr) -> None:
+        if isinstance(self.evaluate(node.value), BlockPointer):
+            raise self.error(node, "this block pointer is not used", "none moves in place: write p = p.advance(...)")
 
     def _assert(self, node: ast.Assert) -> None:
         holds, message = self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ast.unparse(node.test)
@@ -186,7 +191,7 @@ class Translator(Evaluator):
         ast.Assign: _assign,
         ast.AnnAssign: _annotated_assign,
         ast.AugAssign: _augmented_assign,
-        ast.Expr: lambda self, node: self.evaluate(node.value),
+        ast.Expr: _expression,
         ast.Pass: lambda self, node: None,
         ast.Assert: _assert,
         ast.Return: _return,
