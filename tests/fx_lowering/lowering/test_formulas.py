@@ -48,3 +48,10 @@ def test_a_strided_part_of_a_temporary_is_replaced(device):
         return y, y.as_strided((3, 2), (1, 5), 2) + 1
 
     check_lowered(function, torch.randn(4, 5, device=device, requires_grad=True))
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_weight_norm_and_shrinking(dim, device):
+    direction = torch.randn(4, 3, 5, device=device, requires_grad=True)
+    size = torch.norm_except_dim(torch.randn_like(direction), 2, dim).requires_grad_()
+    check_lowered(lambda *parts: F.softshrink(torch._weight_norm(*parts, dim)), direction, size)

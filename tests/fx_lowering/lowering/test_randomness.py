@@ -111,3 +111,12 @@ def test_numbers_advance_under_a_cuda_graph(gpu):
     first = y.clone()
     graph.replay()
     assert 400 < (y == 0).sum() < 600 and 400 < (y != first).sum() < 600
+
+
+def test_random_slopes_are_those_of_the_gradient(device):
+    x = torch.randn(500, device=device, requires_grad=True)
+    y = compiled(lambda x: torch.rrelu(x, 0.2, 0.4, training=True))(x)
+    (slopes,) = torch.autograd.grad(y.sum(), x)
+    torch.testing.assert_close(y, x * slopes)
+    assert (slopes[x > 0] == 1).all() and 0.2 <= slopes[x < 0].min() < 0.22 and 0.38 < slopes[x < 0].max() < 0.4
+    assert not tt.explain(lambda x: torch.rrelu(x, training=True), x).fallbacks

@@ -38,3 +38,19 @@ def test_overlapping_patches_are_summed(device):
         return F.fold(F.unfold(x, **geometry) * 2, x.shape[2:], **geometry), x.unfold(2, 4, 3).sin()
 
     check_lowered(function, torch.randn(2, 3, 9, 5, device=device, requires_grad=True))
+
+
+@pytest.mark.parametrize("options", [{"scale_factor": 2}, {"size": (20, 3), "mode": "nearest-exact"}])
+def test_nearest_upsampling_by_powers_of_two_scatters_nothing(options, device):
+    x = torch.randn(2, 4, 5, 3, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
+    report = check_lowered(lambda x: F.interpolate(x, **options), x)
+    assert len(report.kernels) == 2 and not any("atomic" in kernel.source for kernel in report.kernels)
+
+
+def test_indices_that_only_count(device):
+    def function(x):
+        rows = torch.arange(3, device=device)
+        picks = x[rows * 2, rows + 1], x[rows[:, None] + rows], x[rows * -1], x[((rows + 0.5) * 0.5).long()]
+        return *picks, x[:3].index_put((rows * -1 + 2,), x[2:], True), x[:3].index_put((rows,), x[2:], True)
+
+    check_lowered(function, torch.randn(5, 4, device=device, requires_grad=True))

@@ -71,6 +71,14 @@ def _multi_margin_backward(
     return (torch.where(is_label, -slopes.sum(1, True), slopes) * gain).to(x.dtype).contiguous().view(x.shape)
 
 
+def _weight_norm_backward(grad: Tensor, direction: Tensor, size: Tensor, norms: Tensor, dim: int) -> Any:
+    if direction.dim() < 2:
+        return NotImplemented
+    unit, others = _wide(direction) / norms, [each for each in range(direction.dim()) if each != dim]
+    along = (grad * unit).sum(others, keepdim=True)
+    return ((grad - unit * along) * (_wide(size) / norms)).to(direction.dtype).contiguous(), along.to(size.dtype)
+
+
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> Any:
     room = math.prod(sizes)
     if room == 0:
@@ -134,6 +142,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._pdist_forward.default: _pair_distances,
     aten._pdist_backward.default: _pair_distances_backward,
     aten.multi_margin_loss_backward.default: _multi_margin_backward,
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten._embedding_bag_backward.default: _bag_backward,
     aten._embedding_bag_per_sample_weights_backward.default: _bag_weights_backward,

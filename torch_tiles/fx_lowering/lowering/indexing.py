@@ -22,6 +22,7 @@ from torch_tiles.fx_lowering.loops.expr import (
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size
 from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.counters import as_index
 from torch_tiles.fx_lowering.lowering.pointwise import common_dtype
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import (
@@ -100,8 +101,13 @@ def _gather(cx: Context, x: Lazy, dim: int, ids: Lazy) -> Expr:
     return element(x, with_entry(coordinates(ids.shape), x.dim(dim), gathered(ids.expr, x.shape[dim])))
 
 
-def advanced_index(x: Lazy, indices: Sequence[Lazy | None], trusted: bool = False) -> tuple[Shape, list[Index]]:
-    """The shape of `x[indices]`, and for each of its elements the coordinates in x. Trusted indices are not checked."""
+def advanced_index(
+    x: Lazy, indices: Sequence[Lazy | None], trusted: bool = False, simplified: bool = False
+) -> tuple[Shape, list[Index]]:
+    """The shape of `x[indices]`, and for each of its elements the coordinates in x. Trusted indices are not checked.
+
+    Simplified coordinates are not for stores, which fusion takes to hit each place once unless they gather.
+    """
     given = {dim: ids for dim, ids in enumerate(indices) if ids is not None}
     if any(ids.dtype not in (torch.int32, torch.int64) for ids in given.values()):
         raise Unsupported("it indexes by a mask")
@@ -116,15 +122,20 @@ def advanced_index(x: Lazy, indices: Sequence[Lazy | None], trusted: bool = Fals
     shape = (*sliced[:first], *joint, *sliced[first:])
     index = coordinates(shape)
     picked, rest = index[first : first + rank], iter(index[:first] + index[first + rank :])
-    return shape, [
-        gathered(given[dim].at(picked[rank - given[dim].rank :]), size, True, trusted) if dim in given else next(rest)
-        for dim, size in enumerate(x.shape)
-    ]
+
+    def along(ids: Lazy, size: Size) -> Index:
+        value = ids.at(picked[rank - ids.rank :])
+        known = as_index(value) if simplified else None
+        return (
+            known if known and known.is_nonnegative() and known.is_below(size) else gathered(value, size, True, trusted)
+        )
+
+    return shape, [along(given[dim], size) if dim in given else next(rest) for dim, size in enumerate(x.shape)]
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(cx: Context, x: Lazy, indices: Sequence[Lazy | None]) -> Expr:
-    return element(x, advanced_index(x, indices, trusted=cx.node.target is not aten.index.Tensor)[1])
+    return element(x, advanced_index(x, indices, trusted=cx.node.target is not aten.index.Tensor, simplified=True)[1])
 
 
 @lowers(aten.take.default)

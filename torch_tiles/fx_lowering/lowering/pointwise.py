@@ -341,6 +341,10 @@ pointwise(aten.round.default, exact=True)(partial(_rounding, "libdevice.rint"))
 pointwise(aten.frac.default, exact=True)(lambda x: x - call("libdevice.trunc", x))
 pointwise(aten.threshold_backward.default, exact=True)(lambda grad, x, limit: where(x <= limit, 0, grad))
 
+pointwise(aten.hardshrink_backward.default, aten.softshrink_backward.default, exact=True)(
+    lambda grad, x, limit: where(abs(x) <= limit, 0, grad)
+)
+
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     _packet = getattr(aten, _name)
     pointwise(_packet.Tensor, _packet.Scalar, dtype="common", exact=True)(partial(compare, _name))

@@ -125,6 +125,13 @@ def _log_normal(like: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
     return (_draw("normal", like) * std + mean).exp().to(like.dtype)
 
 
+def _random_slopes(x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False) -> Any:
+    if not training:
+        return aten.leaky_relu(x, (low + high) / 2), noise.clone()
+    slopes = torch.where(x <= 0, _uniform(x, low, high), 1)
+    return x * slopes, slopes
+
+
 def _filling(rule: Callable[..., Any], like: Any, *args: Any, generator: Any = None) -> Any:
     """An op that fills a tensor like its first argument. A generator of the user's own is left to PyTorch."""
     tensor = like if isinstance(like, Tensor) else args[0]
@@ -159,6 +166,7 @@ _RULES: list[tuple[Callable[..., Any], Callable[..., Any], list[Any]]] = [
     (_filling, _cauchy, [aten.cauchy.default]),
     (_filling, _geometric, [aten.geometric.default]),
     (_filling, _log_normal, [aten.log_normal.default]),
+    (_filling, _random_slopes, [aten.rrelu_with_noise_functional.default]),
     (_like, _uniform, [aten.rand_like.default]),
     (_like, _standard_normal, [aten.randn_like.default]),
     (_like, _integers, [aten.randint_like.default, aten.randint_like.low_dtype]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, constant, gua
 from torch_tiles.fx_lowering.loops.folds import identity
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
 from torch_tiles.fx_lowering.loops.program import View
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, exact_quotient
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.indexing import advanced_index, gathered, has_elements, ranked
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
@@ -137,11 +138,27 @@ def _put_where(x: Lazy, dim: int, mask: Lazy, values: Lazy, accumulates: bool) -
     return where(mask.at(index[dim : dim + mask.rank]), x.expr + fill if accumulates else fill, x.expr)
 
 
+def _block_totals(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy) -> Expr | None:
+    """What each element receives, if that is a whole block of `values`, as in the gradient of nearest upsampling."""
+    if values.rank != x.rank or values.dtype != x.dtype or 0 in (*x.shape, *values.shape):
+        return None
+    shape, index = advanced_index(x, indices, simplified=True)
+    block = tuple(map(exact_quotient, values.shape, x.shape))
+    if shape != values.shape or None in block or index != list(map(operator.floordiv, coordinates(shape), block)):
+        return None
+    loop = (*block, *x.shape)
+    steps, own = coordinates(loop)[: x.rank], coordinates(loop)[x.rank :]
+    member = [place * size + step for place, size, step in zip(own, block, steps, strict=True)]
+    return cx.reduce("sum", values.at(member), loop, range(x.rank), window=True)
+
+
 @updates(aten.index_put.default, aten._unsafe_index_put)
 def _index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Lazy, accumulates: bool) -> Expr | Lazy:
     given = [(dim, ids) for dim, ids in enumerate(indices) if ids is not None]
     if len(given) == 1 and given[0][1].dtype == torch.bool:
         return _put_where(x, *given[0], values, accumulates)
+    if accumulates and (totals := _block_totals(cx, x, indices, values)) is not None:
+        return x.expr + totals
     _begin(cx, x)
     shape, index = advanced_index(x, indices, trusted=cx.node.target is not aten.index_put.default)
     spread = ([Index()] * values.rank + coordinates(shape))[len(shape) :]
