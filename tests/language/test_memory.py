@@ -144,3 +144,15 @@ def test_a_spin_lock_orders_plain_accesses(device):
     lock, total = (torch.zeros(size, dtype=torch.int32, device=device) for size in (1, 200))
     kernel[(12,)](lock, total)
     assert (lock.item(), total.tolist()) == (0, list(range(0, 2400, 12)))
+
+
+def test_an_acquiring_atomic_may_be_followed_by_a_change_of_layout(device):
+    @tt.jit
+    def transpose_if_first(x, out, count):
+        at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        if tl.atomic_add(count, 1) == 0:
+            tl.store(out + at, tl.load(x + at).T)
+
+    x, out = torch.randn(32, 32, device=device), torch.zeros(32, 32, device=device)
+    transpose_if_first[(2,)](x, out, torch.zeros(1, dtype=torch.int32, device=device))
+    assert torch.equal(out, x.T)

@@ -18,6 +18,7 @@ from torch_tiles.ir.types import DType, PointerType, Shape, TileType, float32, f
 
 MATH_FUNCTIONS = ("exp", "exp2", "log", "log2", "cos", "sin", "sqrt", "sqrt_rn", "rsqrt", "erf", "floor", "ceil")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+LAYOUT_CHANGES = ("convert", "relabel")  # the GPU back end adds these last; they keep their operands' values
 
 
 class Effect(enum.Flag):
@@ -316,7 +317,7 @@ OPS: dict[str, OpInfo] = {
 
 def effect_of(op: Op) -> Effect:
     """What the op does besides giving results, its regions included."""
-    effect = OPS[op.opcode].effect
+    effect = Effect.NONE if op.opcode in LAYOUT_CHANGES else OPS[op.opcode].effect
     if op.attributes.get("volatile") or not op.attributes.get("pure", True):
         effect |= Effect.OTHER
     for region in op.regions:
