@@ -24,6 +24,13 @@ def test_pooling_and_upsampling(device):
     assert tt.explain(function, there).fallbacks == []
 
 
+@pytest.mark.parametrize(("pool", "sizes"), [(F.fractional_max_pool2d, (4, 6)), (F.fractional_max_pool3d, (3, 1, 4))])
+def test_fractional_pooling(pool, sizes, device):
+    x = torch.randn(2, 3, *(7, 9, 6)[: len(sizes)], device=device, requires_grad=True)
+    samples = torch.rand(2, 3, len(sizes), device=device)
+    check_lowered(lambda x, samples: pool(x, 2, sizes, return_indices=True, _random_samples=samples), x, samples)
+
+
 def test_max_pooling_picks_eagers_place(device):
     x = torch.randint(3, (2, 14, 14), device=device).float()
     x[0, :4] = -INF
@@ -71,6 +78,22 @@ def test_a_scatter_out_of_range_raises_and_stays_inside(bad, device):
     with pytest.raises(tt.KernelFault, match="index out of range"):
         compiled(lambda x, ids: x.index_add_(0, ids, torch.ones(2)))(memory[1:7], torch.tensor([2, bad]))
     assert memory[0] == memory[7] == 0
+
+
+@pytest.mark.parametrize("target", ["cpu", "emulator"])
+@pytest.mark.parametrize(
+    "function", [lambda x, ids: F.max_unpool1d(x, ids, 2), lambda x, ids: torch.zeros_like(x)[ids]]
+)
+def test_every_index_from_the_user_is_checked(function, device):
+    check_lowered(function, torch.randn(2, 2), torch.tensor([[0, 1], [1, 0]]))
+    with pytest.raises(tt.KernelFault, match="index out of range"):
+        compiled(function)(torch.randn(2, 2), torch.tensor([[0, 4], [1, 0]]))
+
+
+def test_upsampling_a_long_row_stays_inside_it():
+    memory = torch.tensor([1, 2, 3, 99], dtype=torch.uint8)
+    stretched = compiled(lambda x: F.interpolate(x, 2**23 + 2, mode="nearest-exact"))(memory[:3].view(1, 1, 3))
+    assert stretched.max() == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

@@ -20,7 +20,7 @@ from torch_tiles.fx_lowering.loops.expr import (
     where,
 )
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_size
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.counters import as_index
 from torch_tiles.fx_lowering.lowering.pointwise import common_dtype
@@ -44,7 +44,9 @@ def gathered(value: Expr, size: Size, wraps: bool = False, trusted: bool = False
     """An index from data. A bad one becomes zero, so that no lane strays before the fault is raised."""
     value, limit = value.to(torch.int64), count(size, torch.int64)
     value = where(value < 0, value + limit, value) if wraps else value
-    valid = TRUE if trusted else (value >= 0) & (value < limit)
+    if trusted:  # upsampling finds its indices in fp32, which can round one past the end of a long row
+        return Index.of(Gathered(minimum(value, count(as_size(size - 1), torch.int64)), size))
+    valid = (value >= 0) & (value < limit)
     return Index.of(Gathered(checked(where(valid, value, 0), valid, "index out of range"), size))
 
 
@@ -56,7 +58,9 @@ def ranked(x: Lazy) -> Lazy:
 def _checking(index: Index, value: Expr) -> Expr:
     """The same value, made to depend on a gathered index, so that the index is checked."""
     atom = index.as_atom()
-    return where(atom.value >= 0, value, 0) if isinstance(atom, Gathered) else value
+    if not isinstance(atom, Gathered):
+        return value
+    return where(atom.value >= 0, value, int(value is value.lift(0)))  # equal branches would fold away
 
 
 def has_elements(shape: Shape) -> Expr:

@@ -12,11 +12,21 @@ import torch
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, guarded, maximum, nonnegative, position, where
 from torch_tiles.fx_lowering.loops.folds import identity
 from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, contiguous_strides, exact_quotient, product
+from torch_tiles.fx_lowering.loops.sizes import (
+    Shape,
+    Size,
+    as_shape,
+    as_size,
+    contiguous_strides,
+    exact_quotient,
+    product,
+)
 from torch_tiles.fx_lowering.lowering.assembling import within
 from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.indexing import gathered
 from torch_tiles.fx_lowering.lowering.reductions import squeezed
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
+from torch_tiles.fx_lowering.lowering.scattering import places_in_planes, summed_into_zeros
 from torch_tiles.fx_lowering.lowering.values import Lazy, count, rounded, scalar
 
 
@@ -85,6 +95,23 @@ class _Adaptive:
         return position(end - start, torch.int32)
 
 
+@dataclass(frozen=True)
+class _Fractional:
+    """Windows a fractional stride apart, from a random start."""
+
+    inputs: Size
+    outputs: Size
+    width: Size
+    phase: Expr
+
+    def element(self, window: Index, step: Index) -> tuple[Index, Expr]:
+        last, dtype = as_size(self.inputs - self.width), self.phase.dtype
+        stride = binary("divide", count(last, dtype), maximum(count(self.outputs - 1, dtype), 1))
+        end, origin = ((place * stride).to(torch.int64) for place in (scalar(window, dtype) + self.phase, self.phase))
+        start = where(nonnegative(window - self.outputs + 1), count(last, torch.int64), end - origin)
+        return gathered(start, as_size(last + 1)) + step, TRUE
+
+
 def _touched(cell: Any, cells: int, others: int) -> tuple[Any, Any]:
     """A line is cut into `cells` and also into `others`. The range of the latter that one of the former touches."""
     return cell * others // cells, (cell * others + (others + cells - 1)) // cells
@@ -94,7 +121,7 @@ def _most_touched(cells: int, others: int) -> int:
     return max(end - start for start, end in (_touched(cell, cells, others) for cell in range(cells)))
 
 
-Windows = Sequence[Sliding | _Adaptive]
+Windows = Sequence[Any]  # of Sliding and _Adaptive, or in a forward pass _Fractional
 
 
 def _sliding(rank: int, x: Lazy, pooled: Shape, *lists: Any, counts_padding: bool = True) -> Windows:
@@ -210,6 +237,18 @@ def _register(rank: int) -> None:
     @lowers(op("adaptive_max_{}_backward"))
     def adaptive_max_pool_backward(cx: Context, grad: Lazy, x: Lazy, winners: Lazy) -> Expr:
         return _largest_backward(cx, grad, winners, _adaptive(rank, x, grad.shape))
+
+    @lowers(op("fractional_max_{}"))
+    def fractional_max_pool(cx: Context, x: Lazy, widths: Shape, sizes: Shape, samples: Lazy) -> list[Expr]:
+        if x.dtype.itemsize < 4:
+            raise Unsupported("eager places the windows of 16-bit floats differently on each device")
+        plane = [Index(), *coordinates((*x.shape[:-rank], *sizes, *widths))[: x.rank - rank]][-2:]
+        phases = (samples.at([*plane, Index((), k)]) for k in ((1, 0) if rank == 2 else range(rank)))
+        return _largest(cx, x, list(map(_Fractional, x.shape[-rank:], sizes, widths, phases)))
+
+    @lowers(op("fractional_max_{}_backward"))
+    def fractional_max_pool_backward(cx: Context, grad: Lazy, x: Lazy, *rest: Any) -> Expr | Lazy:
+        return summed_into_zeros(cx, cx.result, places_in_planes(rest[-1], x.shape[-rank:]), grad.expr)
 
     @lowers(op("_adaptive_avg_{}"))
     def adaptive_average_pool(cx: Context, x: Lazy, sizes: Shape) -> Expr:

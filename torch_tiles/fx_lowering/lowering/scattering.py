@@ -13,7 +13,7 @@ from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, constant, gua
 from torch_tiles.fx_lowering.loops.folds import identity
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
 from torch_tiles.fx_lowering.loops.program import View
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size, exact_quotient
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, exact_quotient, product
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.indexing import advanced_index, gathered, has_elements, ranked
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
@@ -236,6 +236,25 @@ def _embedding_backward(cx: Context, grad: Lazy, ids: Lazy, rows: Size, padding:
         hits = _hits(cx, cx.temporary(torch.int32, (rows,)), Places([gathered(ids.expr, rows)], ids.shape))
         gain = binary("divide", gain, reindexed(hits, (rows,), [row]).to(gain.dtype))
     return summed_into_zeros(cx, cx.result, Places([row, column], grad.shape, counted), guarded(gain, counted))
+
+
+def places_in_planes(winners: Lazy, sizes: Shape) -> Places:
+    """Where max pooling's indices point. Each counts within the last dimensions, which have these sizes."""
+    flat = gathered(winners.expr, product(sizes))
+    in_plane = unflattened(flat, sizes) if product(sizes) != 1 else [flat] * len(sizes)
+    return Places([*coordinates(winners.shape)[: -len(sizes)], *in_plane], winners.shape)
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(cx: Context, x: Lazy, winners: Lazy, sizes: Shape, *_: object) -> Lazy:
+    """PyTorch's decomposition would write wherever a bad index points."""
+    if 0 in x.shape:
+        raise Unsupported("it indexes an empty tensor")
+    _check_order(x.expr, None)
+    result = cx.empty(cx.result)
+    cx.write(cx.stored(result), x.expr.lift(0))
+    places_in_planes(winners, sizes).put(cx, cx.stored(result), x.expr)
+    return result
 
 
 @lowers(aten.histc.default)
