@@ -18,6 +18,7 @@ from torch_tiles.fx_lowering.planning.footprint import Axes, Footprint
 
 _SHORT_PIECE_BYTES = 256
 _LEAST_FIRST_STEP = 16  # elements; with fewer, the partial results are too large a share of the traffic
+_LONGEST_FUSED_ROW = 8192  # a longer row, with all that is kept of each element, would crowd a multiprocessor
 _LEAST_ELEMENTS = 1 << 18  # below this, a second launch costs more than it can gain
 
 
@@ -43,7 +44,8 @@ def _along_fused_rows(footprint: Footprint, row_lengths: dict[Buffer, Size]) -> 
     folded = footprint.folded[0]
     for access in footprint.loads:
         row = tuple(axis for axis in footprint.axes if axis not in access.index.axes)
-        if set(row) < set(folded) and row_lengths.get(access.buffer) == product(axis.size for axis in row):
+        is_its_row = set(row) < set(folded) and row_lengths.get(access.buffer) == product(axis.size for axis in row)
+        if is_its_row and footprint.count(row) <= _LONGEST_FUSED_ROW:
             return tuple(axis for axis in folded if axis in row)
     return ()
 

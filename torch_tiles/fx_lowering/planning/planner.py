@@ -6,17 +6,15 @@ import math
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.expr import Access
-from torch_tiles.fx_lowering.loops.index import flattened
 from torch_tiles.fx_lowering.planning.budget import VECTOR_BYTES, WARP, Budget, budget_of
 from torch_tiles.fx_lowering.planning.footprint import Axes, Footprint
-from torch_tiles.fx_lowering.planning.plan import Alignment, Dim, Plan, Walk
+from torch_tiles.fx_lowering.planning.plan import Dim, Plan, Walk
+from torch_tiles.fx_lowering.planning.tiler import MOST_WARPS, Tiler, floor_power_of_2
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 _TRANSPOSE_SIDE = 64
-_SHORTEST_ALIGNED_ROW = 128  # in a shorter row, the ragged ends are most of the vectors
 _SCATTERED_WORDS = 3  # an element of a row that lies in pieces also needs registers for its address and mask
 _LOOP_WARPS = 8
-_MOST_WARPS = 16
 _FEWEST_RELAYED_BLOCKS = 8  # a loop over fewer is done before a relay's slots are cleared
 _MOST_SLOTS_READ = 1024  # by one block
 
@@ -72,95 +70,11 @@ def why_slow(footprint: Footprint, target: Target) -> str | None:
     return None
 
 
-def _floor_power_of_2(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
-
-
-def _is_symbolic(axes: Axes) -> bool:
-    return any(type(axis.size) is not int for axis in axes)
-
-
 def _plan(*dims: Dim, warps: int, num_ctas: int = 1) -> Plan:
     return Plan(tuple(dim for dim in dims if dim.axes), warps, num_ctas)
 
 
-class _Planner:
-    def __init__(self, footprint: Footprint, budget: Budget) -> None:
-        self.footprint, self.budget = footprint, budget
-        self.vector = VECTOR_BYTES // footprint.itemsize
-        self.words = _floor_power_of_2(footprint.live_words)
-        self.per_thread = max(self.vector, budget.thread_words // self.words)
-        self.total = self.count(footprint.axes)
-
-    def count(self, axes: Axes) -> int:
-        return max(1, self.footprint.count(axes))
-
-    def whole(self, name: str, axes: Axes, alignment: Alignment | None = None) -> Dim:
-        size, least = self.count(axes), 0
-        if alignment:
-            size = cdiv(size + alignment.vector - 1, alignment.vector) * alignment.vector
-        if _is_symbolic(axes):
-            size = max(size, 2)  # a block of one has no mask, and a size that comes from data may be zero
-            # Four classes for each doubling: few kernels to compile, and at most a fifth of a tile idle.
-            step = max(_floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP * self.vector))
-            most, least = self.budget.resident // self.words, max(0, (size - 1) // step * step - 2 * self.vector)
-            size = min(cdiv(size, step) * step, most) if size <= most else cdiv(size, step) * step
-        return Dim(name, axes, size, Walk.WHOLE, alignment=alignment, least=least)
-
-    def spread(self, name: str, axes: Axes, block: int, alignment: Alignment | None = None) -> Dim:
-        return Dim(name, axes, min(_floor_power_of_2(block), next_power_of_2(self.count(axes))), alignment=alignment)
-
-    def looped(self, name: str, axes: Axes, block: int, others: tuple[Dim, ...], programs: int) -> Dim:
-        """A loop, shared so that there are about `programs` in all, if its results can wait for a second kernel."""
-        footprint, size, parts = self.footprint, self.count(axes), 1
-        beside = max(1, math.prod(other.programs(footprint.sizes) for other in others))
-        work = size * math.prod(other.block for other in others)
-        wanted = programs // beside
-        if wanted <= 2 and beside < 4 * programs:  # with few programs, a last round that is mostly empty shows
-            wanted = next((n for n in range(max(1, wanted), 6) if -n * beside % programs < n * beside / 5), wanted)
-        can_split = len(footprint.folded) == 2 or not (footprint.revisits or footprint.scans)
-        if can_split and work > 2 * self.budget.least_work:
-            parts = min(wanted, work // self.budget.least_work, size // (2 * block))
-        if _is_symbolic(axes) and parts != wanted:
-            parts = _floor_power_of_2(parts)
-        return Dim(name, axes, min(block, next_power_of_2(size)), Walk.LOOP, max(1, parts))
-
-    def tile(self, elements: int) -> int:
-        """`elements`, or fewer where the whole nest would not give each core two programs."""
-        if not self.budget.is_gpu:
-            return elements
-        return max(min(elements, _floor_power_of_2(self.total // (2 * self.budget.cores))), WARP * self.vector)
-
-    def warps(self, *dims: Dim, per_thread: int | None = None) -> int:
-        """Enough for about `per_thread` elements each, and four where each thread then still has a vector."""
-        elements = math.prod(dim.block for dim in dims)
-        needed = next_power_of_2(cdiv(elements * 7 // 8, WARP * (per_thread or self.per_thread)))
-        return min(max(needed, min(4, next_power_of_2(cdiv(elements, WARP * self.vector)))), _MOST_WARPS)
-
-    def narrowness(self, inner: Axes, alignment: Alignment | None = None) -> int:
-        """Two where elements must be loaded one by one, which takes a register and an instruction for each."""
-        return 2 if self.budget.is_gpu and alignment is None and self.count(inner) % self.vector else 1
-
-    def is_ragged(self, inner: Axes) -> bool:
-        """Whether rows could only be accessed one element at a time."""
-        return self.narrowness(inner, self.alignment(inner)) > 1
-
-    def alignment(self, inner: Axes) -> Alignment | None:
-        """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
-        footprint = self.footprint
-        if not self.budget.is_gpu or not footprint.major or self.count(inner) < _SHORTEST_ALIGNED_ROW:
-            return None
-        start = footprint.major[0].index - flattened(inner)
-        if not start.is_affine() or not start.axes.isdisjoint(inner):
-            return None
-        if all(footprint.sizes(step) % self.vector == 0 for step in (*start.terms.values(), start.constant)):
-            return None
-        along = [access for access in (*footprint.loads, *footprint.stores) if not access.index.axes.isdisjoint(inner)]
-        same = sum(access.index == footprint.major[0].index for access in along)
-        repays_a_launch = self.total > 256 * self.budget.least_work and self.total > 64 * self.count(inner)
-        shared = [load for load in footprint.loads if load.index == flattened(inner)] if repays_a_launch else []
-        return Alignment(start, self.vector, tuple(shared)) if 2 * (same + len(shared)) >= len(along) else None
-
+class _Planner(Tiler):
     def prefetch_distance(self, plan: Plan) -> int:
         """Memory would idle while a block reduces its rows. Other kernels keep it busy without help."""
         if not self.budget.prefetch_bytes or not self.footprint.folded or len(plan.dims) < 2:
@@ -173,7 +87,7 @@ class _Planner:
             return rows.block * rows.parts
         if self.footprint.itemsize >= 4 and rows.block >= plan.num_warps:
             return 0  # no barrier, and little arithmetic for each byte
-        return _floor_power_of_2(self.budget.prefetch_bytes * 3 // 2 // (streams * self.count(columns.axes)))
+        return floor_power_of_2(self.budget.prefetch_bytes * 3 // 2 // (streams * self.count(columns.axes)))
 
     def pointwise(self) -> Plan:
         footprint = self.footprint
@@ -191,7 +105,7 @@ class _Planner:
             flat = self.spread("i", footprint.order, tile)
             return _plan(flat, warps=self.warps(flat, per_thread=tile))
         if columns.alignment:
-            columns = replace(columns, block=min(tile, _floor_power_of_2(width // 4)))
+            columns = replace(columns, block=min(tile, floor_power_of_2(width // 4)))
         rows = self.spread("row", outer, tile // columns.block)
         return _plan(rows, columns, warps=self.warps(rows, columns, per_thread=tile))
 
@@ -292,7 +206,7 @@ class _Planner:
             or self.count(loop.axes) < _FEWEST_RELAYED_BLOCKS * height
         ):
             return None
-        group = min(_floor_power_of_2(budget.programs // neighbours), _MOST_SLOTS_READ // rows.block)
+        group = min(floor_power_of_2(budget.programs // neighbours), _MOST_SLOTS_READ // rows.block)
         chain = Dim(loop.name, loop.axes, height, alignment=loop.alignment, relay=max(2, group))
         dims = (rows, chain) if loop is streamed.dims[-1] else (chain, rows)
         return _plan(*dims, warps=self.warps(*dims, per_thread=2 * self.per_thread))
@@ -308,7 +222,7 @@ class _Planner:
         programs = budget.programs // 2 if blocks <= 2 else budget.programs * 3 // 7
         batch = Dim("batch", footprint.others(row.axes + footprint.column_axes), 1)
         programs = max(1, programs // blocks)
-        height = _floor_power_of_2(
+        height = floor_power_of_2(
             self.tile(5 * budget.tile // self.words if budget.is_gpu else budget.tile) // row.block
         )
         rows = self.looped("row", footprint.column_axes, height, (batch, row), programs)
@@ -320,12 +234,12 @@ class _Planner:
                 rows = replace(single, parts=single.parts // self.vector * self.vector)
                 row = self.whole("column", row.axes, replace(alignment, shifted=()))
         if blocks > 1:
-            return _plan(batch, rows, row, warps=_MOST_WARPS, num_ctas=blocks)
+            return _plan(batch, rows, row, warps=MOST_WARPS, num_ctas=blocks)
         if rows.block > _LOOP_WARPS:
             # Each thread holds pieces of several short rows, and the statistics of each.
-            return _plan(batch, replace(rows, block=rows.block // self.narrowness(row.axes)), row, warps=_MOST_WARPS)
+            return _plan(batch, replace(rows, block=rows.block // self.narrowness(row.axes)), row, warps=MOST_WARPS)
         vectors, most = cdiv(row.block, WARP * self.vector), 2 * self.per_thread // self.vector
         along = max(cdiv(vectors, most), cdiv(_LOOP_WARPS, height))
-        choices = range(along, max(along, min(2 * along - 1, _MOST_WARPS // rows.block)) + 1)
+        choices = range(along, max(along, min(2 * along - 1, MOST_WARPS // rows.block)) + 1)
         along = min(choices, key=lambda warps: cdiv(vectors, warps) * warps)  # the fewest idle lanes
-        return _plan(batch, rows, row, warps=min(min(along, vectors) * rows.block, _MOST_WARPS))
+        return _plan(batch, rows, row, warps=min(min(along, vectors) * rows.block, MOST_WARPS))
