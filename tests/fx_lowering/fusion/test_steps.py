@@ -8,7 +8,7 @@ from torch_tiles.fx_lowering.fusion import steps
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(steps, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(steps, "repays_a_launch", lambda elements, target: True)
 
 
 def entropy(x):

@@ -15,11 +15,12 @@ from torch_tiles.fx_lowering.loops.index import flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Program, Step, Store
 from torch_tiles.fx_lowering.loops.sizes import Size, contiguous_strides, product
 from torch_tiles.fx_lowering.planning.footprint import Axes, Footprint
+from torch_tiles.fx_lowering.planning.planner import repays_a_launch
+from torch_tiles.runtime import Target
 
 _SHORT_PIECE_BYTES = 256
 _LEAST_FIRST_STEP = 16  # elements; with fewer, the partial results are too large a share of the traffic
 _LONGEST_FUSED_ROW = 8192  # a longer row, with all that is kept of each element, would crowd a multiprocessor
-_LEAST_ELEMENTS = 1 << 18  # below this, a second launch costs more than it can gain
 
 
 def split_reductions(program: Program) -> None:
@@ -29,7 +30,7 @@ def split_reductions(program: Program) -> None:
         parts = [step]
         if isinstance(step, Nest) and step.folds and all(store.value.op == "reduce" for store in step.stores):
             folded = step.folds[0].detail.axes
-            if hinted(product(axis.size for axis in step.axes)) >= _LEAST_ELEMENTS:
+            if repays_a_launch(hinted(product(axis.size for axis in step.axes)), Target.for_device(step.device)):
                 nest = Group.of(0, step).as_nest(step.writes())
                 footprint = Footprint.of(nest, hinted)
                 first = _along_fused_rows(footprint, row_lengths) or _across_short_pieces(footprint)

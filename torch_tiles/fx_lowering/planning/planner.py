@@ -48,13 +48,18 @@ def _blocks_for_row(footprint: Footprint, budget: Budget) -> int | None:
     return blocks if blocks <= budget.cluster // (4 if is_ragged else 2) else None
 
 
+def repays_a_launch(elements: int, target: Target) -> bool:
+    """Whether work of this size can gain more from a second kernel than that costs."""
+    return elements > 16 * budget_of(target).least_work
+
+
 def why_slow(footprint: Footprint, target: Target) -> str | None:
     """Why work like this is better done in separate kernels."""
     if not footprint.folded:
         return None
     sides = {axis in footprint.row_axes for access in footprint.major if (axis := footprint.fastest(access))}
     budget = budget_of(target)
-    is_large = footprint.count(footprint.axes) > 16 * budget.least_work
+    is_large = repays_a_launch(footprint.count(footprint.axes), target)
     if len(footprint.folded) == 2:
         if footprint.order[-1] not in footprint.row_axes or not row_fits(footprint, target):
             return "a row and the column totals do not fit on the chip together"
