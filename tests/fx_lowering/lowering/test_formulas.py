@@ -41,6 +41,12 @@ def test_a_row_is_put_wherever_a_mask_holds(device):
     check_lowered(function, x, x[0, ..., 0] > 0, torch.randn(2, 1, 5, device=device))
 
 
+@pytest.mark.parametrize("rows", [3, 7])
+def test_the_gradient_of_masked_scatter(rows, device):
+    x, source = (torch.randn(count, 4, device=device, requires_grad=True) for count in (5, rows))
+    check_lowered(torch.masked_scatter, x, torch.tensor([1, 0, 0, 1, 0], device=device).bool()[:, None], source)
+
+
 def test_a_strided_part_of_a_temporary_is_replaced(device):
     def function(x):
         y = x.t() * 2

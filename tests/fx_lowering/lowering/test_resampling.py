@@ -32,6 +32,11 @@ def test_antialiased_resizing(mode, options, device):
     check_lowered(lambda x: F.interpolate(x, mode=mode, antialias=True, **options), x)
 
 
+def test_a_scale_that_keeps_the_size(device):
+    x = torch.randn(1, 1, 6, 7, device=device)
+    check(lambda x: F.interpolate(x, scale_factor=(1.1, 2), mode="bilinear", antialias=True), x)
+
+
 def test_overlapping_patches_are_summed(device):
     def function(x):
         geometry = {"kernel_size": (3, 2), "dilation": (2, 1), "padding": (2, 0), "stride": (3, 1)}

@@ -84,8 +84,11 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -
     if room == 0:
         return NotImplemented
     grad, mask = (each.reshape(-1) for each in torch.broadcast_tensors(grad, mask))
-    spare = grad.new_zeros(room + 1)  # the last place takes what the mask leaves out
-    return spare.scatter(0, torch.where(mask, mask.cumsum(0) - 1, room), grad)[:room].view(sizes)
+    taken, total = mask.cumsum(0), mask.shape[0]
+    # What the mask leaves out fills the end with zeros, so each place is written once.
+    places = torch.where(mask, taken, total + taken - torch.arange(total, device=mask.device)) - 1
+    packed = torch.empty_like(grad).scatter(0, places, grad.masked_fill(~mask, 0))
+    return aten.constant_pad_nd(packed, [0, room - total]).view(sizes)
 
 
 def _bags_of(ids: Tensor, offsets: Tensor, bags: int) -> tuple[Tensor, Tensor]:

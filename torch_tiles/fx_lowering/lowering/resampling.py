@@ -200,6 +200,8 @@ def _resize(kind: _Filter, backward: bool, cx: Context, x: Lazy, *rest: float | 
         raise Unsupported("it resizes integers, or its scale is known only at run time")
     if corners and 1 in sizes:
         raise Unsupported("it aligns the corners of a single pixel")
+    if any(old == new and factor not in (None, 1) for old, new, factor in zip(sizes, sizes[2:], factors, strict=False)):
+        raise Unsupported("eager may ignore a scale that leaves the size as it is")
     # Rows first: their taps are whole lines of memory, and when shrinking they leave the columns less to gather.
     between = (*cx.shape[:3], x.shape[3])
     rows = _resized_along(cx, kind, cx.cheap(x).expr, x.shape, 2, bool(corners), factors[0], backward)
