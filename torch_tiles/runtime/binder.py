@@ -49,7 +49,7 @@ def _key_expression(formal: Formal, index: int) -> str:
         return f"{name} if _tt_type({name}) is _tt_int else _tt_constant_key({name})"
     general = f"_tt_key{index}({name})"
     if formal.annotation:
-        return general
+        return f"_tt_float if _tt_type({name}) is _tt_float else {general}"
     return (
         f"({name}.dtype, {name}.device, not {name}.data_ptr() % {ALIGNMENT})"
         f" if (_tt_class := _tt_type({name})) in _tt_tensors"
