@@ -64,6 +64,22 @@ def test_histograms(device):
     check_lowered(lambda x: (x.histc(6, -1, 2), x.floor().histc(3, 0, 2)), x)
 
 
+def test_the_gradient_of_picking_labels_is_one_kernel(device):
+    x, labels = torch.randn(7, 300, device=device, requires_grad=True), torch.randint(300, (7, 1), device=device)
+    report = check_lowered(lambda x, labels: x.logsumexp(1, True) - x.gather(1, labels), x, labels)
+    assert "atomic" not in "".join(kernel.source for kernel in report.kernels) and "tl.exp" in report.kernels[-1].source
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16])
+def test_a_scatter_of_one_element_into_each_row(dtype, device):
+    x, source = (torch.randint(-120, 120, shape, device=device).to(dtype) for shape in [(5, 9), (6, 10)])
+    ids = torch.randint(5, (1, 9), device=device)
+    check_lowered(lambda x: (x.scatter(0, ids, source), x.scatter_add(0, ids, source), x.scatter(0, ids, 1)), x)
+    if device == "cpu":
+        with pytest.raises(tt.KernelFault, match="out of range"):
+            compiled(lambda x: x.scatter(0, ids + 4, 1))(x)
+
+
 def test_16_bit_scatters_accumulate_in_32(device):
     table = torch.zeros(5, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
     ids = torch.tensor([1] * 1000 + [2] * 3 + [4], device=device)

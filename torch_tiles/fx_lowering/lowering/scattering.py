@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, constant, guarded, maximum, minimum, where
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, constant, guarded, maximum, minimum, position, where
 from torch_tiles.fx_lowering.loops.folds import identity
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
 from torch_tiles.fx_lowering.loops.program import View
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, exact_quotient, product
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.indexing import advanced_index, gathered, has_elements, ranked
+from torch_tiles.fx_lowering.lowering.reductions import kept_shape
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
 from torch_tiles.fx_lowering.lowering.values import (
     Lazy,
@@ -165,6 +166,15 @@ def _index_put(cx: Context, x: Lazy, indices: Sequence[Lazy | None], values: Laz
     return _scattered(cx, x, Places(index, shape), _source(values, spread, x.dtype), "sum" if accumulates else None)
 
 
+def _one_hot_update(x: Lazy, dim: int, ids: Lazy, source: Lazy | Scalar, adds: bool) -> Expr:
+    """No element is hit twice, so each can look for itself. The gradient of picking labels then fuses."""
+    index = coordinates(x.shape)
+    first = with_entry(index, dim, Index())
+    chosen = position(gathered(ids.at(first), x.shape[dim]), torch.int64).eq(position(index[dim], torch.int64))
+    value = _source(source, first, x.dtype)
+    return where(chosen, (x.expr | value if x.dtype == torch.bool else x.expr + value) if adds else value, x.expr)
+
+
 @updates(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
 def _scatter(
     cx: Context,
@@ -177,6 +187,9 @@ def _scatter(
 ) -> Expr | Lazy:
     if 0 in ids.shape:
         return x.expr
+    one_of_each_row = x.rank and 0 not in x.shape and ids.shape == kept_shape(x.shape, x.dims(dim))
+    if one_of_each_row and reduce in (None, "sum", "add") and include_self and not cx.may_overwrite(x):
+        return _one_hot_update(x, x.dim(dim), ids, source, adds=reduce is not None)
     size, ids = _begin(cx, x).shape[dim], ranked(ids)
     index = coordinates(ids.shape)
     places = Places(with_entry(index, x.dim(dim), gathered(ids.expr, size)), ids.shape)
