@@ -15,11 +15,12 @@ from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import Settings, parse_settings
+from torch_tiles.fx_lowering.overlap import with_overlap_guard
 from torch_tiles.fx_lowering.passes.outputs import hide_outputs, restore_outputs
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.cache import COMPILER_DIGEST
 from torch_tiles.settings import cache_dir
-from torch_tiles.torch_internals import autograd, hosting
+from torch_tiles.torch_internals import autograd, compilation, hosting
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.caching import GraphCache
 
@@ -67,6 +68,7 @@ def through_autograd(
         passes.improve_part(part)
         return compiler(part)
 
+    written = compilation.written_inputs(graph)
     # Compiling makes many objects and little garbage, and each collection would walk all of PyTorch's too.
     with collector_paused():
         passes.improve_traced(graph)
@@ -74,7 +76,7 @@ def through_autograd(
         wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, partition, cache)
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
         return _without_wrappers(compiled[0], wrapped)
-    return wrapped
+    return with_overlap_guard(graph, example_inputs, written, wrapped)
 
 
 def _without_wrappers(graph: CompiledGraph, wrapped: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -48,6 +49,22 @@ def memory_identity(value: Any) -> int | None:
 
 def was_never_written(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version == 0
+
+
+def written_inputs(graph: fx.GraphModule) -> set[int]:
+    """The places of the inputs that Dynamo's graph changes."""
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    return {i for i, value in enumerate(values) if isinstance(value, torch.Tensor) and not was_never_written(value)}
+
+
+def movable_inputs(inputs: Sequence[Any]) -> list[int]:
+    """The places of the plain tensors that are no parameter or buffer, and so may lie anywhere in the next call."""
+    plain = (i for i, value in enumerate(inputs) if type(value) is torch.Tensor and value.layout == torch.strided)
+    return [i for i in plain if not hasattr(inputs[i], "_dynamo_static_input_type")]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def backward_compiled_eagerly() -> AbstractContextManager[Any]:

@@ -1,0 +1,40 @@
+import contextlib
+
+import pytest
+import torch
+
+from tests.fx_lowering.harness import compiled
+
+VIEWS = {
+    "separate": lambda x: (x[:6], x[6:].clone()),
+    "side by side": lambda x: (x[:6], x[6:]),
+    "overlapping": lambda x: (x[:6], x[2:8]),
+    "overlapping further on": lambda x: (x[3:9], x[5:11]),
+}
+
+
+def update(a, b):
+    a.mul_(2)
+    return a + b
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("first", ["separate", "side by side", "overlapping"])
+def test_every_call_gives_eagers_values_however_its_inputs_overlap(first, mode, device):
+    function = compiled(update)
+    for name in (first, *VIEWS):
+        differs = name != first and "overlapping" in name + first
+        with mode(), pytest.warns(match="uncompiled") if differs else contextlib.nullcontext():
+            x, y = torch.arange(12.0, device=device), torch.arange(12.0, device=device)
+            assert torch.equal(function(*VIEWS[name](x)), update(*VIEWS[name](y))) and torch.equal(x, y)
+
+
+@pytest.mark.filterwarnings("error:inputs overlap")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inputs_that_are_only_read_may_overlap_in_any_way(mode):
+    function = compiled(lambda total, a, b: total.add_(a * b))
+    with mode():
+        x, total = torch.arange(12.0).add_(1), torch.zeros(6)
+        for views in VIEWS.values():
+            function(total, *views(x))
+        assert torch.equal(total, sum(a * b for a, b in (views(x) for views in VIEWS.values())))
