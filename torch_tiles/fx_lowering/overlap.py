@@ -41,7 +41,7 @@ def _overlaps(args: Sequence[Any], movable: list[int], written: set[int]) -> lis
     sharing: dict[int, list[int]] = {}
     for storage, place in zip(storages, movable, strict=True):
         sharing.setdefault(storage, []).append(place)
-    found = []
+    found: list[tuple[int, ...]] = []
     for places in sharing.values():
         spans = {place: _span(args[place]) for place in places}
         for a, b in itertools.combinations(places, 2):

@@ -171,3 +171,9 @@ def test_double_backward_fails_with_pytorchs_error():
     with pytest.raises(RuntimeError, match="does not currently support double backward"):
         (grad,) = torch.autograd.grad(compiled(lambda x: x.sin().sum())(x), x, create_graph=True)
         grad.sum().backward()
+
+
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+def test_the_counts_of_unique_stay_integers(unique, device, data_dependent_sizes):
+    x = torch.tensor([[1.0, 2], [1, 2], [3, 4]], device=device)
+    check(lambda x: unique(x, return_inverse=True, return_counts=True, dim=0), x)

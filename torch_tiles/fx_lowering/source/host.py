@@ -22,10 +22,15 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
-def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """What an op returned, laid out as tracing predicted. Libraries are free to choose otherwise."""
+def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, read: bool) -> Any:
+    """What an op returned, laid out as tracing predicted. Libraries are free to choose otherwise.
+
+    Tracing can also take integers for floats, as with `unique`. They stay as they are, unless a later step reads them.
+    """
     if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype) or tensor.shape != shape:
         return tensor
+    if not read and dtype.is_floating_point and tensor.dtype == torch.int64:
+        dtype = tensor.dtype
     if tensor.dtype == dtype and all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
         return tensor
     return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
@@ -206,4 +211,4 @@ class _Writer:
                 and (buffer in self._kept or self._last_use[buffer] is not call)
             ):
                 layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}, {buffer.dtype}"
-                self.lines.append(f"{name} = conform({name}, {layout})")
+                self.lines.append(f"{name} = conform({name}, {layout}, {self._last_use[buffer] is not call})")
