@@ -3,6 +3,8 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
+from torch_tiles.ir import Parameter
+from torch_tiles.runtime import pointer_tables
 
 
 @tt.jit
@@ -21,6 +23,12 @@ def test_a_kernel_reaches_tensors_through_their_addresses(device):
     sources, out = [torch.randn(50, device=device)[10:] for _ in range(3)], torch.zeros(3, 40, device=device)
     double_each[(3,)](addresses(sources), out.data_ptr(), 40)
     assert torch.equal(out, 2 * torch.stack(sources))
+
+
+def test_an_address_that_fits_in_32_bits_is_recognised(monkeypatch):
+    storage = torch.zeros(4).untyped_storage()
+    monkeypatch.setattr(pointer_tables, "_live_storages", lambda: {4096: storage})
+    assert [name for name, _ in pointer_tables.listed_storages([(Parameter("out", tl.int32), 4100)])] == ["*out"]
 
 
 def test_the_emulator_still_checks_their_bounds():

@@ -12,6 +12,12 @@ import torch
 
 from torch_tiles import ir
 
+# A low address, as some builds of Python give, is passed as a 32-bit number.
+_ADDRESS_TYPES = (
+    ir.types.int32,
+    *(t for wide in (ir.types.int64, ir.types.uint64) for t in (wide, ir.PointerType(wide))),
+)
+
 
 def forges_pointers(function: ir.Function) -> bool:
     """Whether it makes a pointer from a number, which could then point anywhere."""
@@ -23,11 +29,10 @@ def forges_pointers(function: ir.Function) -> bool:
 
 
 def listed_storages(arguments: Iterable[tuple[ir.Parameter, Any]]) -> Iterator[tuple[str, torch.UntypedStorage]]:
-    """The storages of live CPU tensors that 64-bit integers among the arguments point into, each with a name."""
+    """The storages of live CPU tensors that integers among the arguments point into, each with a name."""
     storages = _live_storages()
     for parameter, value in arguments:
-        element = parameter.type.element_ty if isinstance(parameter.type, ir.PointerType) else parameter.type
-        if element not in (ir.types.int64, ir.types.uint64):
+        if parameter.type not in _ADDRESS_TYPES:
             continue
         numbers = _words(value.untyped_storage()) if parameter.type.is_ptr() else np.array([value % 2**64], np.uint64)
         for start, storage in storages.items():
