@@ -9,6 +9,7 @@ import torch
 import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.emulator.harness import emulate
+from torch_tiles.kernels import blocks
 
 GUARD = r"@!?%p\d+\s+(?={})"
 
@@ -22,11 +23,11 @@ def softmax(x, y, WIDTH: tl.constexpr):
 
 
 @tt.jit
-def center_in_a_loop(x, y, WIDTH: tl.constexpr):
+def scan_in_a_loop(x, y, WIDTH: tl.constexpr):
     offsets = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     row = tl.load(x + offsets)
     for _ in range(tl.num_programs(0)):
-        row -= tl.max(row, 0)
+        row = tl.associative_scan(row, 0, blocks.larger)
     tl.store(y + offsets, row)
 
 
@@ -98,7 +99,7 @@ def test_the_opening_cluster_barrier_is_missed():
 
 
 def test_the_closing_cluster_barrier_is_missed():
-    subject = Subject(center_in_a_loop, (4096,), lambda x: x - x.amax(1, keepdim=True), num_ctas=4)
+    subject = Subject(scan_in_a_loop, (4096,), lambda x: x.cummax(1).values, num_ctas=4)
     with pytest.raises(tt.KernelFault, match=r"exits while a peer|has exited|race at|unwritten"):
         subject.run(subject.mutants(r"barrier\.cluster\.wait[^;]*;")[-1])
 

@@ -58,9 +58,11 @@ class Sample:
         self.leaves, self.spec = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
-    def __call__(self, *tensors):
+    def __call__(self, *tensors, widened=False):
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        if widened:  # the types that the op is asked for, as well as its inputs
+            leaves = [torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x for x in leaves]
         first, args, kwargs = tree_unflatten(leaves, self.spec)
         return tree_leaves(self.op(first, *args, **kwargs))
 
@@ -92,7 +94,7 @@ class Sample:
 
     def _as_accurate(self, place, mine, eagers):
         try:
-            exact = self.observe(self, widened=True)[place].to(eagers.dtype)
+            exact = self.observe(partial(self, widened=True), widened=True)[place].to(eagers.dtype)
             if (mine.shape, mine.dtype) != (eagers.shape, eagers.dtype):
                 return False
         except Exception:

@@ -182,5 +182,6 @@ def test_a_graph_of_many_kernels_hands_them_to_workers(ptx_device, monkeypatch):
     monkeypatch.setattr(schedule, "FEWEST_FOR_WORKERS", 2)
     monkeypatch.setattr(workers, "worker_count", lambda: 1)
     monkeypatch.setattr(workers, "generate_later", asked := mock.Mock(wraps=workers.generate_later))
-    check(lambda x: ((x * 0.4375) @ x).cos() - 0.4375, torch.randn(4, 4, device=ptx_device), dynamic=False)
+    unseen = 0.4375 if ptx_device == "cpu" else 0.5625  # the emulator and a GPU share their PTX on disk
+    check(lambda x: ((x * unseen) @ x).cos() - unseen, torch.randn(4, 4, device=ptx_device), dynamic=False)
     assert asked.call_count == 2
