@@ -76,6 +76,15 @@ def _fix_group_size(x: torch.Tensor, *rest: Any) -> Any:
     return NotImplemented
 
 
+def _unless_integral(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For integers, eager cuts off the ends first, and where a step lands depends on each device's precision."""
+
+    def spaced(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+        return rule(*args, dtype=dtype, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
+
+    return spaced
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _fix_group_size,
     aten._log_softmax.default: _log_softmax,
@@ -90,5 +99,6 @@ def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
         return op in LOWERINGS or op in VIEWS or is_library_call(op) or op_info.is_random(op)
 
     table = {op: rule for op, rule in op_info.standard_decompositions(_BEYOND_CORE).items() if not kept_whole(op)}
+    table |= {op: _unless_integral(table[op]) for op in table if op.overloadpacket in (aten.linspace, aten.logspace)}
     table |= _OURS | formulas.DECOMPOSITIONS | ({} if eager_random else randomness.DECOMPOSITIONS)
     return {op: op_info.unless_data_decides(rule) for op, rule in table.items()}

@@ -177,3 +177,9 @@ def test_double_backward_fails_with_pytorchs_error():
 def test_the_counts_of_unique_stay_integers(unique, device, data_dependent_sizes):
     x = torch.tensor([[1.0, 2], [1, 2], [3, 4]], device=device)
     check(lambda x: unique(x, return_inverse=True, return_counts=True, dim=0), x)
+
+
+@pytest.mark.parametrize("ends", [(4.3, -3), (0, 30), (-2.9, 2**25 + 1)])
+def test_evenly_spaced_integers_are_eagers(ends, device):
+    x = torch.zeros(28, dtype=torch.int64, device=device)
+    check(lambda x: x + torch.linspace(*ends, 28, dtype=x.dtype, device=x.device), x)
