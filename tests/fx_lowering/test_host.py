@@ -18,6 +18,7 @@ from tests.fx_lowering.harness import assert_same, check, compiled, copies, obse
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering import progress, schedule
 from torch_tiles.fx_lowering.lowering import lower_graph
+from torch_tiles.fx_lowering.memory import pages
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.source.host import write_host
 from torch_tiles.runtime import workers
@@ -185,3 +186,16 @@ def test_a_graph_of_many_kernels_hands_them_to_workers(ptx_device, monkeypatch):
     unseen = 0.4375 if ptx_device == "cpu" else 0.5625  # the emulator and a GPU share their PTX on disk
     check(lambda x: ((x * unseen) @ x).cos() - unseen, torch.randn(4, 4, device=ptx_device), dynamic=False)
     assert asked.call_count == 2
+
+
+def test_huge_pages_are_asked_for_inside_a_large_result_only(monkeypatch):
+    monkeypatch.setattr(pages, "_madvise", advise := mock.Mock(wraps=pages._madvise))
+    function = compiled(lambda x: (x + 1, x[:9] * 2), dynamic=True)
+    for length in (3 << 20, 100):
+        advise.reset_mock()
+        large, _ = function(torch.zeros(length))
+        ((start, size, _),) = (call.args for call in advise.call_args_list)
+        assert large.eq(1).all() and start % pages.HUGE_PAGE_BYTES == 0
+        assert (
+            size == 0 if length == 100 else large.data_ptr() <= start < start + size <= large.data_ptr() + large.nbytes
+        )

@@ -13,6 +13,7 @@ import torch
 from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.launches import ALIGNMENT
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
+from torch_tiles.fx_lowering.memory.pages import HUGE_PAGE_BYTES, empty_on_huge_pages
 from torch_tiles.fx_lowering.schedule import Schedule
 from torch_tiles.runtime import Target
 from torch_tiles.torch_internals import compilation, hosting
@@ -53,6 +54,7 @@ class _Writer:
     def __init__(self, program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> None:
         self.program, self.schedules, self.taken = program, schedules, taken
         self.lines: list[str] = []
+        self._hinted = program.hinted()
         self.globals: dict[str, Any] = {
             "torch": torch,
             "math": math,
@@ -168,6 +170,9 @@ class _Writer:
         if (giver := self.taken.get(buffer)) is not None:
             same = giver.owned and (giver.shape, giver.strides) == (buffer.shape, buffer.strides)
             return f"{giver if same else f'reinterpret({giver}, {layout}, 0)'}; del {giver}"
+        size = math.prod(map(self._hinted, buffer.shape)) * buffer.dtype.itemsize if buffer.device.type == "cpu" else 0
+        if size >= 2 * HUGE_PAGE_BYTES:
+            return f"{self._global(empty_on_huge_pages, 'empty_on_huge_pages')}({layout}, {buffer.dtype})"
         if buffer.device.type == "cpu" or buffer.device == self._gpu:
             return f"empty_{buffer.device.type}({layout}, {buffer.dtype})"
         return f"empty_strided({layout}, dtype={buffer.dtype}, device={self._code(buffer.device)})"
