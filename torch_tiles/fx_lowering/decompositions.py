@@ -70,10 +70,14 @@ def _is_in(elements: torch.Tensor, choices: torch.Tensor, assume_unique: bool = 
     return ~found if invert else found
 
 
-def _fix_group_size(x: torch.Tensor, *rest: Any) -> Any:
-    """The lowering splits the channels into groups, so it needs both counts as plain numbers."""
-    int(x.shape[1]), int(rest[-2])
-    return NotImplemented
+def _group_norm(x: torch.Tensor, *rest: Any) -> Any:
+    int(x.shape[1]), int(rest[-2])  # the lowering splits the channels into groups, so it needs both as plain numbers
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    if x.device.type != "cpu" or last is None or x.is_contiguous() or not x.is_contiguous(memory_format=last):
+        return NotImplemented
+    # A CPU keeps channels last, which the tracing of PyTorch 2.14 does not know.
+    result, *statistics = aten.native_group_norm.default(x.contiguous(), *rest)
+    return result.contiguous(memory_format=last), *statistics
 
 
 def _unless_integral(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +90,7 @@ def _unless_integral(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
-    aten.native_group_norm.default: _fix_group_size,
+    aten.native_group_norm.default: _group_norm,
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,
     aten.isin.Tensor_Tensor: _is_in,

@@ -9,7 +9,7 @@ import torch
 
 from torch_tiles.fx_lowering.loops.expr import Expr, call, compute_dtype, fma, where
 from torch_tiles.fx_lowering.loops.index import Index, coordinates
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_size, exact_quotient, product
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, exact_quotient, product
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.pointwise import rsqrt
 from torch_tiles.fx_lowering.lowering.reductions import average, kept_shape, squeezed, variance_and_mean
@@ -50,18 +50,9 @@ def _log_softmax_backward(cx: Context, grad: Lazy, y: Lazy, dim: int, dtype: tor
     return fma(call("tl.exp", y.expr), -cx.reduce("sum", gain, y.shape, y.dims(dim)), gain)
 
 
-def _normalized(
-    cx: Context, x: Expr, shape: Shape, dims: Sequence[int], eps: Scalar, first: Sequence[int] = ()
-) -> tuple[Expr, Expr, Expr]:
-    """The result, the mean and the inverse standard deviation. Those of `dims` in `first` are reduced on their own."""
-    if first:
-        # The spread of the parts' means adds to their own.
-        variances, means = variance_and_mean(cx, x, shape, first)
-        small, rest = kept_shape(shape, first), [dim for dim in dims if dim not in first]
-        between, mean = variance_and_mean(cx, means, small, rest)
-        variance = between + average(cx.reduce("sum", variances, small, rest), small, rest)
-    else:
-        variance, mean = variance_and_mean(cx, x, shape, dims)
+def _normalized(cx: Context, x: Expr, shape: Shape, dims: Sequence[int], eps: Scalar) -> tuple[Expr, Expr, Expr]:
+    """The result, the mean and the inverse standard deviation."""
+    variance, mean = variance_and_mean(cx, x, shape, dims)
     inverse_std = cx.stash(rsqrt(variance + scalar(eps, x.dtype)), kept_shape(shape, dims))
     return (x - mean) * inverse_std, mean, inverse_std
 
@@ -133,9 +124,7 @@ class _Groups:
 def _group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     *_, group_count, eps = rest
     groups = _Groups(x, group_count)
-    # With channels last, a group is many short pieces, while all channels together are whole rows of memory.
-    first = [3] if x.rank > 2 and as_size(x.meta.stride(1)) == 1 else []
-    normalized, *statistics = _normalized(cx, groups.whole(x), groups.shape, (2, 3), eps, first)
+    normalized, *statistics = _normalized(cx, groups.whole(x), groups.shape, (2, 3), eps)
     result = _affine(normalized, groups.by_channel(weight), groups.by_channel(bias))
     return [groups.restored(result, x.shape), *(squeezed(value, groups.shape, (2, 3)) for value in statistics)]
 
