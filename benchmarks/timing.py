@@ -9,6 +9,7 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CALLS_IN_GRAPH = 4
+_CPU_MICROSECONDS = 1e6  # other work on the machine can slow every call for tens of milliseconds
 _SETTLING_SECONDS = 0.05  # capture hands cached memory back to the driver, and kernels run slower just after that
 
 
@@ -26,7 +27,7 @@ def microseconds(call: Callable[[], Any]) -> float:
     """The median replay of a captured CUDA graph, which leaves out host overhead; wall time on a CPU."""
     samples = []
     if DEVICE == "cpu":
-        for _ in range(9):
+        while len(samples) < 9 or sum(samples) < _CPU_MICROSECONDS:
             start = time.perf_counter()
             call()
             samples.append((time.perf_counter() - start) * 1e6)
