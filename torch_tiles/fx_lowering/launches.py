@@ -121,7 +121,7 @@ class NestKernels:
         stage, source = self._written[nest, plan]
         before, after = (
             [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
-            for nests in (stage.prepare, stage.finish)
+            for nests in (stage.prepare, [stage.finish] if stage.finish else [])
         )
         return [*before, Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *after]
 

@@ -24,7 +24,7 @@ from torch._inductor.output_code import OutputCode
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from torch_tiles.torch_internals.compilation import outside_tracing
+from torch_tiles.torch_internals.compilation import outside_tracing, storage_identity
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def is_cacheable(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
             return False
     if not all(isinstance(value, torch.Tensor | torch.SymInt | int) for value in inputs):
         return False
-    memories = [value.untyped_storage()._cdata for value in inputs if isinstance(value, torch.Tensor)]
+    memories = [storage_identity(value) for value in inputs if isinstance(value, torch.Tensor)]
     return len(set(memories)) == len(memories)
 
 

@@ -40,11 +40,15 @@ def computing_fakes(mode: Any) -> Iterator[None]:
         yield
 
 
+def storage_identity(tensor: torch.Tensor) -> int:
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
 def memory_identity(value: Any) -> int | None:
     """Equal for dense fake tensors that share memory. None for anything else."""
     from torch._subclasses.fake_tensor import FakeTensor
 
-    return value.untyped_storage()._cdata if type(value) is FakeTensor and value.layout == torch.strided else None
+    return storage_identity(value) if type(value) is FakeTensor and value.layout == torch.strided else None
 
 
 def was_never_written(tensor: torch.Tensor) -> bool:
@@ -61,10 +65,6 @@ def movable_inputs(inputs: Sequence[Any]) -> list[int]:
     """The places of the plain tensors that are no parameter or buffer, and so may lie anywhere in the next call."""
     plain = (i for i, value in enumerate(inputs) if type(value) is torch.Tensor and value.layout == torch.strided)
     return [i for i in plain if not hasattr(inputs[i], "_dynamo_static_input_type")]
-
-
-def storage_identity(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
 def backward_compiled_eagerly() -> AbstractContextManager[Any]:

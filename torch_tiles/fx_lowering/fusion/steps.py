@@ -9,13 +9,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.fusion.group import Group
-from torch_tiles.fx_lowering.loops.expr import Expr, load
 from torch_tiles.fx_lowering.loops.folds import FOLDS, reduce
-from torch_tiles.fx_lowering.loops.index import flattened
-from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Program, Step, Store
-from torch_tiles.fx_lowering.loops.sizes import Size, contiguous_strides, product
+from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Program, Step
+from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 from torch_tiles.fx_lowering.planning.footprint import Axes, Footprint
 from torch_tiles.fx_lowering.planning.planner import repays_a_launch
+from torch_tiles.fx_lowering.planning.stages import through_memory
 from torch_tiles.runtime import Target
 
 _SHORT_PIECE_BYTES = 256
@@ -27,18 +26,27 @@ def split_reductions(program: Program) -> None:
     hinted, steps = program.hinted(), list[Step]()
     row_lengths: dict[Buffer, Size] = {}  # of the reduction that wrote each buffer
     for step in program.steps:
-        parts = [step]
         if isinstance(step, Nest) and step.folds and all(store.value.op == "reduce" for store in step.stores):
-            folded = step.folds[0].detail.axes
-            if repays_a_launch(hinted(product(axis.size for axis in step.axes)), Target.for_device(step.device)):
-                nest = Group.of(0, step).as_nest(step.writes())
-                footprint = Footprint.of(nest, hinted)
-                first = _along_fused_rows(footprint, row_lengths) or _across_short_pieces(footprint)
-                if footprint.count(first) >= _LEAST_FIRST_STEP and len(footprint.folded) == 1:
-                    parts = list(_in_two_steps(nest, footprint, first, f"partial{len(steps)}"))
-            row_lengths.update(dict.fromkeys(step.writes(), product(axis.size for axis in folded)))
-        steps += parts
+            steps += _best_steps(step, hinted, row_lengths, f"partial{len(steps)}")
+            row_lengths.update(dict.fromkeys(step.writes(), product(axis.size for axis in step.folds[0].detail.axes)))
+        else:
+            steps.append(step)
     program.steps = steps
+
+
+def _best_steps(whole: Nest, hinted: SizeValues, row_lengths: dict[Buffer, Size], name: str) -> tuple[Nest, ...]:
+    if not repays_a_launch(hinted(product(axis.size for axis in whole.axes)), Target.for_device(whole.device)):
+        return (whole,)
+    nest = Group.of(0, whole).as_nest(whole.writes())
+    footprint = Footprint.of(nest, hinted)
+    first = _along_fused_rows(footprint, row_lengths) or _across_short_pieces(footprint)
+    if footprint.count(first) < _LEAST_FIRST_STEP or len(footprint.folded) != 1:
+        return (whole,)
+    fold, left = nest.stores[0].value, footprint.others(first)
+    stores, partial = through_memory(reduce(fold.detail.kind, fold.operands, first), left, nest.device, name)
+    merged = FOLDS[fold.detail.kind].merge(partial, tuple(axis for axis in fold.detail.axes if axis not in first))
+    finished = tuple(replace(store, value=merged[store.value.detail.component]) for store in nest.stores)
+    return replace(nest, stores=stores), replace(nest, axes=left, stores=finished)
 
 
 def _along_fused_rows(footprint: Footprint, row_lengths: dict[Buffer, Size]) -> Axes:
@@ -58,17 +66,3 @@ def _across_short_pieces(footprint: Footprint) -> Axes:
     piece = order[kept + 1 :]
     is_short = bool(piece) and footprint.count(piece) * footprint.itemsize < _SHORT_PIECE_BYTES
     return tuple(axis for axis in folded if axis not in piece) if is_short else ()
-
-
-def _in_two_steps(nest: Nest, footprint: Footprint, first: Axes, name: str) -> tuple[Nest, Nest]:
-    fold, left = nest.stores[0].value, footprint.others(first)
-    shape, index = tuple(axis.size for axis in left), flattened(left)
-    state = reduce(fold.detail.kind, fold.operands, first)
-    buffers = [
-        Buffer(f"{name}_{n}", part.dtype, nest.device, shape, contiguous_strides(shape)) for n, part in enumerate(state)
-    ]
-    partial = tuple(Store(buffer, index, part, left) for buffer, part in zip(buffers, state, strict=True))
-    rest = tuple(axis for axis in fold.detail.axes if axis not in first)
-    merged: tuple[Expr, ...] = FOLDS[fold.detail.kind].merge(tuple(load(buffer, index) for buffer in buffers), rest)
-    finished = tuple(replace(store, value=merged[store.value.detail.component]) for store in nest.stores)
-    return replace(nest, stores=partial), replace(nest, axes=left, stores=finished)

@@ -25,7 +25,7 @@ class Stage:
     part: Axis | None = None  # which of the programs sharing the looped dimension this is
     head: Axis | None = None  # by how many elements the row's tile starts early
     prepare: tuple[Nest, ...] = ()  # make the shifted copies, and clear the slots
-    finish: tuple[Nest, ...] = ()  # merges the parts
+    finish: Nest | None = None  # merges the parts
     workspace: tuple[Buffer, ...] = ()
     slots: Mapping[Expr, Buffer] = field(default_factory=dict)  # through which each scan is relayed
 
@@ -142,10 +142,21 @@ def _softmax_operand(total: Expr) -> Expr | None:
     return None if any(expr.op == "reduce" for expr in postorder([value])) else value
 
 
+def through_memory(
+    state: State, axes: tuple[Axis, ...], device: torch.device, name: str
+) -> tuple[tuple[Store, ...], State]:
+    """The stores that put a fold's partial results in new buffers, and the loads that read them back."""
+    shape, index = tuple(axis.size for axis in axes), flattened(axes)
+    stores = tuple(
+        Store(Buffer(f"{name}_{n}", value.dtype, device, shape, contiguous_strides(shape)), index, value, axes)
+        for n, value in enumerate(state)
+    )
+    return stores, tuple(load(store.buffer, index) for store in stores)
+
+
 def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
     part = Axis(looped.parts)
     axes = (part, *(axis for dim in plan.dims if dim is not looped for axis in dim.axes))
-    shape, index = tuple(axis.size for axis in axes), flattened(axes)
     partial_stores: list[Store] = []
     merged: dict[tuple[str, State], State] = {}
 
@@ -154,16 +165,15 @@ def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
             return expr
         kind = expr.detail.kind
         if (kind, expr.operands) not in merged:
-            state = reduce(kind, expr.operands, expr.detail.axes)
-            buffers = [Buffer("partial", value.dtype, nest.device, shape, contiguous_strides(shape)) for value in state]
-            partial_stores.extend(
-                Store(buffer, index, value, axes) for buffer, value in zip(buffers, state, strict=True)
+            stores, partial = through_memory(
+                reduce(kind, expr.operands, expr.detail.axes), axes, nest.device, "partial"
             )
-            merged[kind, expr.operands] = FOLDS[kind].merge(tuple(load(buffer, index) for buffer in buffers), (part,))
+            partial_stores.extend(stores)
+            merged[kind, expr.operands] = FOLDS[kind].merge(partial, (part,))
         return merged[kind, expr.operands][expr.detail.component]
 
     early = tuple(store for store in nest.stores if looped.axes[0] in store.axes)
     late = tuple(store for store in nest.stores if store not in early)
     finish = Nest(nest.device, axes, late, (Origin("", "finish", ""), *nest.origins)).rewritten(from_parts)
     first = replace(nest, stores=(*early, *partial_stores))
-    return Stage(first, part, finish=(finish,), workspace=tuple(store.buffer for store in partial_stores))
+    return Stage(first, part, finish=finish, workspace=tuple(store.buffer for store in partial_stores))
