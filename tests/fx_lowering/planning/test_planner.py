@@ -67,6 +67,7 @@ PLANS = {
     "relayed middle axis": (lambda x: x.cummax(1), [(2, 1100, 9)], "relay.before"),
     "relayed scan of a broadcast": (lambda x, y: x.expand_as(y).cummin(0).values + y, [(1100, 1), (1100, 9)], "relay"),
     "transpose": (lambda x, y: x + y.transpose(1, 2), [(2, 70, 50), (2, 50, 70)], "batch = "),
+    "ragged transpose": (lambda x: x.T.contiguous(), [(131, 140)], "tl.arange(0, 128)"),
     "ragged pointwise rows": (lambda x, y: x * y, [(3, 2051), (3, 1)], "tl.multiple_of"),
 }
 
@@ -98,6 +99,15 @@ def test_every_neighbouring_plan_is_right(ptx_device, small_chip, monkeypatch, n
         monkeypatch.setattr(launches, "choose_plan", neighbour)
         torch.compiler.reset()
         check(function, *(torch.randn(shape, device=ptx_device) for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    ("function", "side"), [(lambda x, y: x + y.T, 128), (lambda x, y: (x.double() + y.T.double().exp()).half(), 64)]
+)
+def test_only_light_work_is_transposed_in_large_tiles(ptx_device, small_chip, function, side):
+    x, y = (torch.randn(shape, device=ptx_device).half() for shape in [(264, 296), (296, 264)])
+    (kernel,) = check_lowered(function, x, y).kernels
+    assert kernel.source_for("sm_90").count(f"tl.arange(0, {side})") == 2
 
 
 @pytest.mark.parametrize("width", [1000, 1501])

@@ -16,6 +16,7 @@ from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size
 
 Axes = tuple[Axis, ...]
 _MINOR_SHARE = 8  # an access with under this fraction of the largest one's bytes comes from cache, whatever its order
+_MOST_LIGHT_VALUES = 16
 _FAR = 1 << 40  # the stride of an axis that picks a gathered row
 
 
@@ -29,6 +30,12 @@ def runs_on(index: Index, outer: Axis, inner: Axis) -> bool:
     return not tangled and index.terms.get(outer, 0) == as_size(index.terms.get(inner, 0) * inner.size)
 
 
+def _is_light(nest: Nest) -> bool:
+    values = [expr for expr in nest.exprs if expr.op != "index"]
+    is_few = len(values) <= _MOST_LIGHT_VALUES and len(nest.loads) <= 2 and len(nest.folds) <= 1
+    return is_few and all(value.op != "call" and value.dtype.itemsize <= 4 for value in values)
+
+
 @dataclass(eq=False)
 class Footprint:
     axes: Axes
@@ -40,6 +47,7 @@ class Footprint:
     reduces: bool
     sizes: SizeValues
     fixed_order: Axes = ()  # of the folded axes, if it matters
+    is_light: bool = False  # so little is held for each element that a larger tile fits on the chip
 
     @staticmethod
     def of(nest: Nest, sizes: SizeValues) -> Footprint:
@@ -54,7 +62,9 @@ class Footprint:
         stores = [Access(store.buffer, store.index) for store in nest.stores]
         scans, reduces = (any(fold.op == op for fold in nest.folds) for op in ("scan", "reduce"))
         fixed_order = ordered[0] if ordered else ()
-        return Footprint(nest.axes, nest.loads, stores, folded, revisits, scans, reduces, sizes, fixed_order)
+        return Footprint(
+            nest.axes, nest.loads, stores, folded, revisits, scans, reduces, sizes, fixed_order, _is_light(nest)
+        )
 
     def count(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.sizes(axis.size) for axis in axes)

@@ -15,6 +15,7 @@ from torch_tiles.runtime import Target, cdiv, next_power_of_2
 _TRANSPOSE_SIDE = 64
 _SCATTERED_WORDS = 3  # an element of a row that lies in pieces also needs registers for its address and mask
 _LOOP_WARPS = 8
+_LONG_LOOP_TURNS = 16
 _FEWEST_RELAYED_BLOCKS = 8  # a loop over fewer is done before a relay's slots are cleared
 _MOST_SLOTS_READ = 1024  # by one block
 
@@ -129,11 +130,19 @@ class _Planner(Tiler):
             tuple(a for a in footprint.ordered_by([crossing]) if a is not fastest), [crossing]
         )
         columns = footprint.innermost_run(footprint.others(rows), [straight])
-        tile = self.tile(_TRANSPOSE_SIDE**2)
-        width = self.spread("column", columns, tile // self.spread("row", rows, math.isqrt(tile)).block)
+        # A ragged row wastes part of a sector at both ends of each piece, so its pieces are longer.
+        narrowness = self.narrowness(columns) if self.count(columns) > _TRANSPOSE_SIDE else 1
+        tile = self.tile(self.transposed_side(rows, columns) ** 2)
+        width = self.spread("column", columns, tile // self.spread("row", rows, math.isqrt(tile) // narrowness).block)
         height = self.spread("row", rows, tile // width.block)
         batch = Dim("batch", footprint.others(rows + columns), 1)
-        return _plan(batch, height, width, warps=self.warps(height, width, per_thread=16))
+        return _plan(batch, height, width, warps=self.warps(height, width, per_thread=16 // narrowness))
+
+    def transposed_side(self, rows: Axes, columns: Axes) -> int:
+        """A whole segment of memory each way, where a tile that large is cheap to hold."""
+        side = self.budget.segment_bytes // max(2, *(access.buffer.dtype.itemsize for access in self.footprint.major))
+        fills = self.narrowness(columns) == 1 and min(self.count(rows), self.count(columns)) >= side > _TRANSPOSE_SIDE
+        return side if self.budget.is_gpu and self.footprint.is_light and fills else _TRANSPOSE_SIDE
 
     def rows(self) -> Plan:
         """A reduction along contiguous memory: in registers, else across a cluster, else streamed."""
@@ -184,6 +193,9 @@ class _Planner(Tiler):
             widest = max(narrowest, min(widest, self.count(inner) // budget.cores))
         elif not budget.is_gpu:
             widest *= 4  # as for rows
+        elif footprint.is_light and footprint.itemsize == 2 and self.narrowness(inner) == self.words == 1:
+            # As many bytes in flight as with 32-bit elements, if each program's loop is still long.
+            tile *= 2 if self.total >= _LONG_LOOP_TURNS * budget.programs * 2 * tile else 1
         columns = self.spread("column", inner, widest)
         block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
         rows = self.looped("row", outer, block, (columns,), budget.programs)
