@@ -1,8 +1,9 @@
 """Pointwise ops at the edges of their types."""
 
+import pytest
 import torch
 
-from tests.fx_lowering.harness import check_lowered
+from tests.fx_lowering.harness import check, check_lowered
 
 
 def test_ops_that_jump_see_16_bit_overflow_and_underflow(device):
@@ -23,3 +24,12 @@ def test_a_common_multiple_wraps_as_in_eager(device):
     check_lowered(
         torch.lcm, *(torch.tensor(row, dtype=torch.int8, device=device) for row in ([127, -101, 0], [2, 127, 5]))
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+def test_integers_divided_by_zero_on_a_gpu_are_eagers(dtype, gpu):
+    def divisions(a, b):
+        return a % b, a.fmod(b), a // b, a.div(b, rounding_mode="trunc")
+
+    a = torch.tensor([0, 1, 7, -1, -7, 2**31, 2**32 - 1, 2**32, -(2**40)], device=gpu).to(dtype)
+    check(divisions, a[:, None], torch.tensor([0, 3], dtype=dtype, device=gpu))

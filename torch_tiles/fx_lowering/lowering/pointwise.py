@@ -105,12 +105,17 @@ def _is_nan(x: Expr) -> Expr:
     return x.ne(x)
 
 
-def _nonzero_divisor(b: Expr, cx: Context) -> Expr:
+def _integer_division(op: str, a: Expr, b: Expr, cx: Context) -> Expr:
     if b.op == "constant" and b.detail != 0:
-        return b
+        return binary(op, a, b)
     safe = where(b.eq(0), 1, b)
-    # On a GPU eager gives an arbitrary value rather than an error.
-    return checked(safe, b.ne(0), "ZeroDivisionError") if cx.device.type == "cpu" else safe
+    if cx.device.type == "cpu":
+        return binary(op, a, checked(safe, b.ne(0), "ZeroDivisionError"))
+    # On a GPU, eager sets every bit of the result, or only the low 32 if the dividend has no others.
+    ones = ~a.lift(0)
+    if a.dtype == torch.int64:
+        ones = where((a >= 0) & (a < 2**32), 2**32 - 1, ones)
+    return where(b.eq(0), ones, binary(op, a, safe))
 
 
 @pointwise(aten.div.Tensor, aten.div.Scalar, aten.true_divide, aten.reciprocal)
@@ -125,7 +130,7 @@ def _true_divide(a: Expr, b: Expr | None = None, *, cx: Context) -> Expr:
 def _truncated_remainder(a: Expr, b: Expr, *, cx: Context) -> Expr:
     if a.dtype.is_floating_point:
         return call("libdevice.fmod", a, b)
-    return binary("rem", a, _nonzero_divisor(b, cx))
+    return _integer_division("rem", a, b, cx)
 
 
 def _signs_differ(remainder: Expr, b: Expr) -> Expr:
@@ -143,7 +148,7 @@ def _rounded_divide(a: Expr, b: Expr, mode: str | None = "floor", *, cx: Context
     if mode is None:
         return _true_divide(a, b, cx=cx)
     if not a.dtype.is_floating_point:
-        quotient = binary("quotient", a, _nonzero_divisor(b, cx))
+        quotient = _integer_division("quotient", a, b, cx)
         return where(_signs_differ(a - quotient * b, b), quotient - 1, quotient) if mode == "floor" else quotient
     if cx.dtype.itemsize < 4:
         raise Unsupported("eager rounds a 16-bit quotient differently on each device")
