@@ -10,6 +10,7 @@ import torch
 
 from torch_tiles.fx_lowering.lowering import formulas, randomness
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, aten, is_library_call
+from torch_tiles.torch_internals import fakes
 from torch_tiles.torch_internals import ops as op_info
 
 _BEYOND_CORE = (
@@ -94,6 +95,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,
     aten.isin.Tensor_Tensor: _is_in,
+    aten._unique.default: fakes.unique_of_unknown_length,
 }
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from torch_tiles.torch_internals import caching
+from torch_tiles.torch_internals import caching, fakes
 
 Kind = Literal["inference", "forward", "backward"]
 _ROLE = "torch_tiles_role"
@@ -70,7 +70,7 @@ def aot_compile(
         return result
 
     def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with caching.using_cache(cache, load) if cache else nullcontext():
+        with fakes.with_true_dtypes(), caching.using_cache(cache, load) if cache else nullcontext():
             function = aot_module_simplified(
                 module,
                 inputs,

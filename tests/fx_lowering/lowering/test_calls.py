@@ -177,6 +177,29 @@ def test_double_backward_fails_with_pytorchs_error():
 def test_the_counts_of_unique_stay_integers(unique, device, data_dependent_sizes):
     x = torch.tensor([[1.0, 2], [1, 2], [3, 4]], device=device)
     check(lambda x: unique(x, return_inverse=True, return_counts=True, dim=0), x)
+    many = torch.ones(259, dtype=torch.bfloat16, device=device)  # more than bf16 can count
+    check(lambda x: unique(x, return_counts=True)[1] + 2, many)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float64])
+def test_weighted_counts_have_eagers_type(dtype, device, data_dependent_sizes):
+    ids, weights = torch.tensor([0, 2, 2], device=device), torch.tensor([1.5, 2.25, 3], device=device).to(dtype)
+    check(lambda ids, weights: (ids.bincount(weights) + 1, ids.int().bincount() + 1), ids, weights)
+
+
+def test_the_gradient_of_a_fill_value_counts_each_index_once(device):
+    x, value = torch.randn(5, 5, device=device, requires_grad=True), torch.ones((), device=device, requires_grad=True)
+    check(lambda x, ids, value: x.index_fill(1, ids, value), x, torch.tensor([0, 1, 1, 3, 0], device=device), value)
+
+
+def test_no_kernel_reads_a_result_of_another_size_than_was_traced(device):
+    @torch.library.custom_op("tiles_test::first_two", mutates_args=())
+    def first_two(x: torch.Tensor) -> torch.Tensor:
+        return x[:2].clone()
+
+    first_two.register_fake(torch.empty_like)
+    with pytest.raises(tt.CompilationError, match=r"first_two.* shape \[2\], but its fake .* predicted \[8\]"):
+        compiled(lambda x: first_two(x) + 1)(torch.ones(8, device=device))
 
 
 @pytest.mark.parametrize("ends", [(4.3, -3), (0, 30), (-2.9, 2**25 + 1)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import sympy
 import torch
@@ -13,6 +13,7 @@ import torch
 from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.launches import ALIGNMENT
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
+from torch_tiles.fx_lowering.loops.sizes import product
 from torch_tiles.fx_lowering.memory.pages import HUGE_PAGE_BYTES, empty_on_huge_pages
 from torch_tiles.fx_lowering.schedule import Schedule
 from torch_tiles.runtime import Target
@@ -23,18 +24,19 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
-def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, read: bool) -> Any:
-    """What an op returned, laid out as tracing predicted. Libraries are free to choose otherwise.
-
-    Tracing can also take integers for floats, as with `unique`. They stay as they are, unless a later step reads them.
-    """
+def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """What an op returned, laid out as tracing predicted. Libraries are free to choose otherwise."""
     if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype) or tensor.shape != shape:
         return tensor
-    if not read and dtype.is_floating_point and tensor.dtype == torch.int64:
-        dtype = tensor.dtype
     if tensor.dtype == dtype and all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
         return tensor
     return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
+
+
+def refuse_size(tensor: torch.Tensor, shape: tuple[int, ...], op: str) -> NoReturn:
+    raise CompilationError(
+        f"{op} returned a tensor of shape {list(tensor.shape)}, but its fake implementation predicted {list(shape)}"
+    )
 
 
 class HostCode(NamedTuple):
@@ -59,6 +61,7 @@ class _Writer:
             "torch": torch,
             "math": math,
             "conform": conform,
+            "refuse_size": refuse_size,
             "empty_strided": torch.empty_strided,
             "reinterpret": hosting.reinterpret_tensor,
             **{f"empty_{kind}": empty for kind, empty in hosting.EMPTY_STRIDED.items()},
@@ -68,6 +71,7 @@ class _Writer:
         self._defined: set[Buffer | sympy.Symbol] = set(program.constants)
         self._touched = {step: list(dict.fromkeys([*step.reads(), *step.writes()])) for step in program.steps}
         self._last_use = {buffer: step for step, buffers in self._touched.items() for buffer in buffers}
+        self._in_kernels = {buffer for nest in schedules for buffer in nest.buffers}
         self._kept = {*buffers_in(program.outputs), *program.constants, *taken.values()}
         gpus = (buffer.device for buffer in self._last_use if buffer.owned and buffer.device.type == "cuda")
         self._gpu = next(gpus, None)  # the current device while the program runs
@@ -208,12 +212,15 @@ class _Writer:
         function = self._global(hosting.fastest_form(call.target), stem)
         self.lines.append(f"{pattern(call.result)} = {function}({', '.join(arguments)})")
         self._bind(named)
-        for name, buffer in named:
-            if (
-                isinstance(buffer, Buffer)
-                and buffer.plain
-                and call.target not in _PRODUCTS
-                and (buffer in self._kept or self._last_use[buffer] is not call)
-            ):
-                layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}, {buffer.dtype}"
-                self.lines.append(f"{name} = conform({name}, {layout}, {self._last_use[buffer] is not call})")
+        if call.target not in _PRODUCTS:
+            for _, result in named:
+                if isinstance(result, Buffer) and result.plain:
+                    self._conform(result, call)
+
+    def _conform(self, buffer: Buffer, call: Call) -> None:
+        shape = self._code(buffer.shape)
+        if buffer in self._in_kernels:  # only libraries may pass each other workspaces of another size
+            refusal = f"refuse_size({buffer}, {shape}, {call.op_name!r})"
+            self.lines.append(f"if {buffer}.numel() != {self._code(product(buffer.shape))}: {refusal}")
+        if buffer in self._kept or self._last_use[buffer] is not call:
+            self.lines.append(f"{buffer} = conform({buffer}, {shape}, {self._code(buffer.strides)}, {buffer.dtype})")
