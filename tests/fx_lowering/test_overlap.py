@@ -38,3 +38,29 @@ def test_inputs_that_are_only_read_may_overlap_in_any_way(mode):
         for views in VIEWS.values():
             function(total, *views(x))
         assert torch.equal(total, sum(a * b for a, b in (views(x) for views in VIEWS.values())))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda a, b: torch._foreach_add_([a], [b]), lambda a, b: a.data.add_(b)], ids=["foreach", "data"]
+)
+def test_writes_that_pytorch_does_not_count(write):
+    function, x = compiled(lambda a, b: write(a, b.flip(0))), torch.arange(5000.0)
+    function(torch.ones(5000), torch.ones(5000))
+    with pytest.warns(match="uncompiled"):
+        function(x, x[:])
+    assert x.unique().tolist() == [4999]
+
+
+def test_two_storages_over_the_same_memory():
+    x = torch.arange(5000.0)
+    with pytest.warns(match="uncompiled"):
+        compiled(lambda a, b: a.add_(b.flip(0)))(x, torch.from_dlpack(x))
+    assert x.unique().tolist() == [4999]
+
+
+def test_the_same_overlap_in_a_shorter_storage():
+    function = compiled(update)
+    function(*VIEWS["overlapping"](torch.arange(5000.0)))
+    x, y = torch.arange(8.0), torch.arange(8.0)
+    with pytest.warns(match="uncompiled"):
+        assert torch.equal(function(*VIEWS["overlapping"](x)), update(*VIEWS["overlapping"](y))) and torch.equal(x, y)

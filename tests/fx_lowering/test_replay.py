@@ -222,3 +222,17 @@ def test_memory_stays_flat_over_many_steps_and_sizes(mode, gpu):
             fast(torch.randn(rows, 16, device=gpu)).sum().backward()
         held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
     assert held[-1] <= held[1]
+
+
+def test_a_replay_notices_a_write_to_an_input_that_it_saved_a_view_of(where, replays):
+    model = layers(where)
+    function, x = reduced(model), torch.randn(2, 3, 16, device=where)
+    for _ in range(CALLS):
+        function(x).sum().backward()
+    replays.clear()
+    loss = function(x).sum()
+    with torch.no_grad():
+        model[2].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert len(replays) == 1

@@ -11,6 +11,7 @@ from torch import fx
 
 from torch_tiles.fx_lowering import pickling
 from torch_tiles.fx_lowering.collector import collector_paused
+from torch_tiles.fx_lowering.conforming import refuse_dual_tensors
 from torch_tiles.fx_lowering.fusion import fuse
 from torch_tiles.fx_lowering.loops.program import Call, Nest, Program, buffers_in
 from torch_tiles.fx_lowering.lowering import lower_graph
@@ -21,7 +22,7 @@ from torch_tiles.fx_lowering.replay.traffic import Traffic
 from torch_tiles.fx_lowering.reproduce import InternalError, blamed_on
 from torch_tiles.fx_lowering.schedule import ProfiledSchedule, Schedule, compile_ahead
 from torch_tiles.fx_lowering.signature import signature
-from torch_tiles.fx_lowering.source.host import HostCode, write_host
+from torch_tiles.fx_lowering.source.host import HostCode, write_admission, write_host
 from torch_tiles.torch_internals import autograd, compilation, hosting
 
 
@@ -81,6 +82,10 @@ class CompiledGraph:
     def _host(self) -> HostCode:
         return write_host(self.program, self.schedules, self.memory.taken)
 
+    @cached_property
+    def _admit(self) -> Callable[[list[Any]], Any]:
+        return write_admission(self.program).run
+
     @property
     def source(self) -> str:
         return self._host.source
@@ -109,8 +114,14 @@ class CompiledGraph:
         return FunctionType(run.__code__, {**names, **profiled})
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if hosting.is_in_dual_level():
+            refuse_dual_tensors(inputs)
         try:
-            return self._run_profiled(inputs) if hosting.is_profiling() else self._run(inputs)
+            run = self._run_profiled if hosting.is_profiling() else self._run
+            if self.role.kind != "backward":
+                return run(inputs)
+            with hosting.without_autocast():  # nothing guards how a backward graph is called
+                return run(self._admit(inputs))
         except InternalError as error:  # some kernels are compiled on first need
             error.add_script(self._graph, self.settings)
             raise

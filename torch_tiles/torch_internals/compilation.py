@@ -51,20 +51,29 @@ def memory_identity(value: Any) -> int | None:
     return storage_identity(value) if type(value) is FakeTensor and value.layout == torch.strided else None
 
 
-def was_never_written(tensor: torch.Tensor) -> bool:
-    return not tensor.is_inference() and tensor._version == 0
+def written_memories(graph: fx.Graph) -> set[int | None]:
+    """The `memory_identity` of what Dynamo's graph may change, through any view of it."""
+    values = tree_leaves([node.meta.get("example_value") for node in graph.nodes])
+    written: list[Any] = [x for x in values if isinstance(x, torch.Tensor) and (x.is_inference() or x._version > 0)]
+    for node in graph.nodes:  # ops on lists of tensors do not count their writes
+        name = getattr(node.target, "__name__", "").split(".")[0]
+        if name.endswith("_") and node.args and isinstance(node.args[0], list | tuple):
+            lists = node.args[0] if name.startswith("_foreach") else node.args
+            written += [each.meta.get("example_value") for each in tree_leaves(lists) if isinstance(each, fx.Node)]
+    return set(map(memory_identity, written))
 
 
 def written_inputs(graph: fx.GraphModule) -> set[int]:
-    """The places of the inputs that Dynamo's graph changes."""
+    """The places of the inputs that Dynamo's graph may change."""
+    written = written_memories(graph.graph) - {None}
     values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
-    return {i for i, value in enumerate(values) if isinstance(value, torch.Tensor) and not was_never_written(value)}
+    return {place for place, value in enumerate(values) if memory_identity(value) in written}
 
 
 def movable_inputs(inputs: Sequence[Any]) -> list[int]:
     """The places of the plain tensors that are no parameter or buffer, and so may lie anywhere in the next call."""
     plain = (i for i, value in enumerate(inputs) if type(value) is torch.Tensor and value.layout == torch.strided)
-    return [i for i in plain if not hasattr(inputs[i], "_dynamo_static_input_type")]
+    return [i for i in plain if not inputs[i].is_meta and not hasattr(inputs[i], "_dynamo_static_input_type")]
 
 
 def backward_compiled_eagerly() -> AbstractContextManager[Any]:

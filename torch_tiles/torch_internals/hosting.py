@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _guards: Any = torch._C._dynamo.guards
 # (tensor, shape, strides, offset): another tensor on the same memory, which autograd does not see as a view.
@@ -14,6 +15,9 @@ reinterpret_tensor = _guards._reinterpret_tensor
 # (shape, strides, dtype), with no argument parser and no dispatcher. The CUDA one uses the current device.
 EMPTY_STRIDED = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+has_storage = torch._C._has_storage
+is_zero_tensor = torch.Tensor._is_zerotensor
 
 _aten = torch.ops.aten
 # Their Python functions take the schema's arguments as they are, and skip the boxed dispatcher.
@@ -31,6 +35,15 @@ _BINDINGS = {
         "_scaled_dot_product_cudnn_attention",
     )
 }
+
+
+def versioned_view(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """As `reinterpret_tensor`, but slower, and a write to either tensor counts as a write to both."""
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset).detach()
+
+
+def is_in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def fastest_form(target: Callable[..., Any]) -> Callable[..., Any]:

@@ -198,7 +198,7 @@ def test_no_kernel_reads_a_result_of_another_size_than_was_traced(device):
         return x[:2].clone()
 
     first_two.register_fake(torch.empty_like)
-    with pytest.raises(tt.CompilationError, match=r"first_two.* shape \[2\], but its fake .* predicted \[8\]"):
+    with pytest.raises(tt.LaunchError, match=r"first_two.* shape \[2\], but was traced with shape \[8\]"):
         compiled(lambda x: first_two(x) + 1)(torch.ones(8, device=device))
 
 
@@ -206,3 +206,18 @@ def test_no_kernel_reads_a_result_of_another_size_than_was_traced(device):
 def test_evenly_spaced_integers_are_eagers(ends, device):
     x = torch.zeros(28, dtype=torch.int64, device=device)
     check(lambda x: x + torch.linspace(*ends, 28, dtype=x.dtype, device=x.device), x)
+
+
+@pytest.mark.parametrize("extreme", [torch.max, lambda x: x.min(0).values])
+def test_the_extreme_of_nothing_is_refused(extreme, device, data_dependent_sizes):
+    function, x = compiled(lambda x: extreme(x[x > 9])), torch.arange(4, device=device)
+    assert function(x + 7) == 10
+    with pytest.raises((RuntimeError, IndexError), match="reduction dim"):
+        function(x)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(torch.float16, -1e9), (torch.uint8, 300), (torch.int32, 2**40)], ids=str)
+@pytest.mark.parametrize("fill", [torch.full_like, lambda x, value: x.masked_fill(x > 0, value)])
+def test_a_fill_that_overflows_is_refused(fill, dtype, value):
+    with pytest.raises(RuntimeError, match="without overflow"):
+        compiled(lambda x: fill(x, value) + 1)(torch.ones(3, dtype=dtype))

@@ -39,6 +39,12 @@ def written_by_a_custom_op(q):
     return mask
 
 
+def written_in_a_list(q):
+    mask = additive(q, -torch.inf)
+    torch._foreach_add_([mask], [q[0, 0, :, :1].expand_as(mask) * q[0, 0, :, 1]])
+    return mask
+
+
 def additive(q, hidden):
     return torch.full((LENGTH, LENGTH), hidden, device=q.device).triu(1)
 
@@ -53,6 +59,7 @@ MASKS = {  # and what becomes of each: (is it still passed, is_causal)
     "shifted": (lambda q: positions(q)[None, :] <= positions(q)[:, None] + 1, (True, False)),
     "from_data": (lambda q: causal(q) | (q[0, 0, :, :1] > 9), (True, False)),
     "written": (written_through_a_view, (True, False)),
+    "written_in_a_list": (written_in_a_list, (True, False)),
     "written_by_a_custom_op": (written_by_a_custom_op, (True, False)),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -23,9 +24,22 @@ def _filled(cx: Context, fill: Lazy | Scalar) -> Expr:
     return rounded(operand(fill, cx.dtype, cx.shape), cx.dtype)
 
 
-@lowers(aten.full.default, aten.full_like, aten.fill.Scalar, aten.fill.Tensor, aten.new_full, aten.scalar_tensor)
+def filler(cx: Context, fill: Lazy | Scalar) -> Expr:
+    """A value that the user gave. PyTorch gets one that the type cannot hold, to refuse as it does in eager."""
+    if isinstance(fill, int | float) and cx.dtype != torch.bool:
+        is_float = cx.dtype.is_floating_point
+        limits = torch.finfo(cx.dtype) if is_float else torch.iinfo(cx.dtype)
+        if not (limits.min <= fill <= limits.max or (is_float and not math.isfinite(fill))):
+            raise Unsupported(f"{cx.dtype} cannot hold {fill}")
+    return _filled(cx, fill)
+
+
+@lowers(aten.full.default, aten.full_like, aten.fill.Scalar, aten.fill.Tensor, aten.new_full)
 def _full(cx: Context, *args: Any) -> Expr:
-    return _filled(cx, args[-1])
+    return filler(cx, args[-1])
+
+
+lowers(aten.scalar_tensor)(_filled)
 
 
 @lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor.default)

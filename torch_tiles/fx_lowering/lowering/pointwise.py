@@ -25,6 +25,7 @@ from torch_tiles.fx_lowering.loops.expr import (
     where,
 )
 from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.creation import filler
 from torch_tiles.fx_lowering.lowering.registry import AnyRule, Rule, Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import KERNEL_DTYPES, Lazy, Scalar, converted, operand, rounded, scalar
 from torch_tiles.torch_internals.ops import schema_of
@@ -202,8 +203,7 @@ def _where(cx: Context, condition: Lazy, chosen: Lazy | Scalar, other: Lazy | Sc
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def _masked_fill(cx: Context, x: Lazy, mask: Lazy, fill: Lazy | Scalar) -> Expr:
-    filler = rounded(operand(fill, cx.dtype, cx.shape), cx.dtype)
-    return where(operand(mask, torch.bool, cx.shape), filler, x.broadcast(cx.shape))
+    return where(operand(mask, torch.bool, cx.shape), filler(cx, fill), x.broadcast(cx.shape))
 
 
 @lowers(aten.view.dtype)

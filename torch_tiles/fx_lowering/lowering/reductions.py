@@ -16,6 +16,7 @@ from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.pointwise import power, sqrt
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, prims
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, count, operand, place, reindexed, rounded, scalar
+from torch_tiles.torch_internals import ops as op_info
 
 Dims = int | Sequence[int] | None
 
@@ -36,9 +37,17 @@ def average(total: Expr, shape: Shape, dims: Sequence[int]) -> Expr:
     return mean_of(total, count(product(shape[dim] for dim in dims), total.dtype))
 
 
+def _need_candidates(cx: Context, x: Lazy, dims: Dims) -> None:
+    """Tracing checks that there is something to choose from, but not for `max` and `min` if data decides."""
+    is_checked = cx.node.target not in (aten.max.default, aten.max.dim, aten.min.default, aten.min.dim)
+    if not is_checked and any(op_info.traced_size(x.meta.shape[dim]) is None for dim in x.dims(dims)):
+        raise Unsupported("its input may be empty, which PyTorch refuses")
+
+
 def _plain(kind: str, cx: Context, x: Lazy, dims: Dims = None, keepdim: bool = False) -> Expr:
     value = operand(x, cx.dtype, x.shape)
     if kind in ("max", "min"):
+        _need_candidates(cx, x, dims)
         value = rounded(value, x.dtype)  # the gradient finds the winner by comparing with it
     return squeezed(cx.reduce(kind, value, x.shape, x.dims(dims)), x.shape, x.dims(dims), keepdim)
 
@@ -65,6 +74,7 @@ lowers(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, "min"))
 
 
 def _best_and_place(kind: str, cx: Context, x: Lazy, dim: int | None, keepdim: bool) -> list[Expr]:
+    _need_candidates(cx, x, dim)
     dims, index = x.dims(dim), coordinates(x.shape)
     here = place(strided([index[d] for d in dims], contiguous_strides([x.shape[d] for d in dims])))
     value = rounded(x.expr, x.dtype)

@@ -38,19 +38,17 @@ def op_name(node: fx.Node) -> str | None:
 class Constants:
     def __init__(self, graph: fx.Graph) -> None:
         self.order = {node: place for place, node in enumerate(graph.nodes)}
+        self._written = compilation.written_memories(graph)
         self._sharing: dict[int, list[fx.Node]] = defaultdict(list)
         for node in graph.nodes:
             if (memory := compilation.memory_identity(example(node))) is not None:
                 self._sharing[memory].append(node)
 
     def never_changes(self, node: fx.Node) -> bool:
-        """Whether nothing in the graph writes to the node's memory. PyTorch's own ops count their writes."""
-        if (memory := compilation.memory_identity(example(node))) is None:
+        """Whether nothing in the graph writes to the node's memory. Only PyTorch's own ops are known to say so."""
+        if (memory := compilation.memory_identity(example(node))) is None or memory in self._written:
             return False
-        return all(
-            compilation.was_never_written(example(alias)) and all(u.op == "output" or op_name(u) for u in alias.users)
-            for alias in self._sharing[memory]
-        )
+        return all(user.op == "output" or op_name(user) for alias in self._sharing[memory] for user in alias.users)
 
     def recipe(self, root: fx.Node) -> list[fx.Node] | None:
         """The nodes that compute a constant, in order; None if it is not known to be one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch_tiles.fx_lowering.replay.traffic import Traffic, extent
 from torch_tiles.torch_internals import capturing
 from torch_tiles.torch_internals.hosting import reinterpret_tensor as reinterpret
+from torch_tiles.torch_internals.hosting import versioned_view
 
 Layout = tuple[torch.Size, tuple[int, ...], int]
 
@@ -82,6 +83,8 @@ class Recording:
                 size = storage.nbytes() // tensor.itemsize
                 self._wholes.append(reinterpret(tensor, (size,), (1,), -tensor.storage_offset()))
             self._copied.append((place, numbers[capturing.identity_of(storage)], _layout(tensor)))
+        uses = Counter(number for _, number, _ in self._copied)
+        self._views = [versioned_view if uses[number] > 1 else reinterpret for number in range(len(self._wholes))]
         self._whole_groups = _by_dtype(self._wholes)
 
         self._lent_storages = [tensor.untyped_storage() for _, tensor, _ in self._lent]
@@ -99,7 +102,7 @@ class Recording:
         _copy(copies, self._wholes, self._whole_groups)
         outputs = self._outputs.copy()
         for place, number, layout in self._copied:
-            outputs[place] = reinterpret(copies[number], *layout)
+            outputs[place] = self._views[number](copies[number], *layout)
         for place, tensor, (shape, strides) in self._lent:
             outputs[place] = reinterpret(tensor, shape, strides, 0)
         return self._with_callers_inputs(outputs, inputs)
@@ -116,5 +119,5 @@ class Recording:
 
     def _with_callers_inputs(self, outputs: list[Any], inputs: list[Any]) -> list[Any]:
         for place, source, layout in self._views_of_inputs:
-            outputs[place] = inputs[source] if layout is None else reinterpret(inputs[source], *layout)
+            outputs[place] = inputs[source] if layout is None else versioned_view(inputs[source], *layout)
         return outputs

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import keyword
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from torch_tiles.errors import CompilationError
+from torch_tiles.fx_lowering.conforming import admit, conform, refuse_size
 from torch_tiles.fx_lowering.launches import ALIGNMENT
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
 from torch_tiles.fx_lowering.loops.sizes import product
@@ -24,21 +26,6 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
-def conform(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """What an op returned, laid out as tracing predicted. Libraries are free to choose otherwise."""
-    if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype) or tensor.shape != shape:
-        return tensor
-    if tensor.dtype == dtype and all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
-        return tensor
-    return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
-
-
-def refuse_size(tensor: torch.Tensor, shape: tuple[int, ...], op: str) -> NoReturn:
-    raise CompilationError(
-        f"{op} returned a tensor of shape {list(tensor.shape)}, but its fake implementation predicted {list(shape)}"
-    )
-
-
 class HostCode(NamedTuple):
     source: str
     run: Callable[[list[Any]], Any]
@@ -47,9 +34,15 @@ class HostCode(NamedTuple):
 def write_host(program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> HostCode:
     """`taken` gives, for some new buffers, the earlier buffer whose memory each takes."""
     writer = _Writer(program, schedules, taken)
-    source = writer.write()
-    exec(compile(source, "<tiles graph>", "exec"), writer.globals)
-    return HostCode(source, writer.globals["run"])
+    writer.write_steps()
+    return writer.finish()
+
+
+def write_admission(program: Program) -> HostCode:
+    """A function that changes a list of inputs to what the program was traced with."""
+    writer = _Writer(program, {}, {})
+    writer.write_admission()
+    return writer.finish()
 
 
 class _Writer:
@@ -60,10 +53,12 @@ class _Writer:
         self.globals: dict[str, Any] = {
             "torch": torch,
             "math": math,
+            "admit": admit,
             "conform": conform,
             "refuse_size": refuse_size,
             "empty_strided": torch.empty_strided,
             "reinterpret": hosting.reinterpret_tensor,
+            "versioned_view": hosting.versioned_view,
             **{f"empty_{kind}": empty for kind, empty in hosting.EMPTY_STRIDED.items()},
             **{buffer.name: tensor for buffer, tensor in program.constants.items()},
         }
@@ -71,12 +66,28 @@ class _Writer:
         self._defined: set[Buffer | sympy.Symbol] = set(program.constants)
         self._touched = {step: list(dict.fromkeys([*step.reads(), *step.writes()])) for step in program.steps}
         self._last_use = {buffer: step for step, buffers in self._touched.items() for buffer in buffers}
-        self._in_kernels = {buffer for nest in schedules for buffer in nest.buffers}
+        self._in_kernels = {buffer for step in program.steps if isinstance(step, Nest) for buffer in step.buffers}
+        self._versioned: set[Buffer] = set()
         self._kept = {*buffers_in(program.outputs), *program.constants, *taken.values()}
         gpus = (buffer.device for buffer in self._last_use if buffer.owned and buffer.device.type == "cuda")
         self._gpu = next(gpus, None)  # the current device while the program runs
 
-    def write(self) -> str:
+    def finish(self) -> HostCode:
+        source = "\n    ".join(["def run(inputs):", *self.lines]) + "\n"
+        exec(compile(source, "<tiles graph>", "exec"), self.globals)
+        return HostCode(source, self.globals["run"])
+
+    def write_admission(self) -> None:
+        self._inputs()
+        for place, buffer in enumerate(self.program.inputs):
+            if not isinstance(buffer, Buffer) or not buffer.plain or buffer not in self._last_use:
+                continue
+            if sympy.Tuple(*buffer.shape, *buffer.strides).free_symbols <= self._defined:
+                self._check_size(buffer, "a tensor saved for the backward pass")
+                self.lines.append(f"inputs[{place}] = admit({buffer}, {self._layout(buffer)})")
+        self.lines.append("return inputs")
+
+    def write_steps(self) -> None:
         if self._gpu is not None:
             self.lines += [
                 f"if {self._global(hosting.current_device_getter(), 'current_device')}() != {self._gpu.index}:",
@@ -84,6 +95,8 @@ class _Writer:
                 "        return run(inputs)",
             ]
         self._inputs()
+        self.lines.append("inputs.clear()")
+        self._free([each for each in self.program.inputs if isinstance(each, Buffer) and each not in self._last_use])
         if any(nest.device.type == "cpu" for nest in self.schedules):
             device = self._global(torch.device("cpu"), "cpu")
             self.lines.append(f"cpu_target = {self._global(Target.for_device, 'target_of')}({device})")
@@ -96,8 +109,10 @@ class _Writer:
             self._free([buffer for buffer in touched if self._last_use[buffer] is step])
         self._allocate(list(buffers_in(self.program.outputs)))
         outputs = self.program.outputs
+        # Autograd must notice when a caller writes to memory that one of these shares.
+        shared = (buffer for buffer, uses in Counter(buffers_in(outputs)).items() if uses > 1 or buffer.aliases)
+        self._versioned = {*buffers_in(self.program.inputs), *shared}
         self.lines.append(f"return {self._code(tuple(outputs) if isinstance(outputs, list) else outputs)}")
-        return "\n    ".join(["def run(inputs):", *self.lines]) + "\n"
 
     def _global(self, value: Any, stem: str) -> str:
         if id(value) not in self._global_names:
@@ -110,7 +125,8 @@ class _Writer:
             case View(buffer, shape, strides, offset):
                 if value == View.of(buffer):
                     return buffer.name
-                return f"reinterpret({buffer.name}, {self._code(shape)}, {self._code(strides)}, {self._code(offset)})"
+                function = "versioned_view" if buffer in self._versioned else "reinterpret"
+                return f"{function}({buffer.name}, {self._code(shape)}, {self._code(strides)}, {self._code(offset)})"
             case Buffer() | Opaque():
                 return value.name
             case sympy.Basic():
@@ -133,18 +149,16 @@ class _Writer:
             value.name if isinstance(value, Buffer | Opaque) else f"argument{n}_" for n, value in enumerate(inputs)
         ]
         if names:
-            self.lines += [f"{', '.join(names)}, = inputs", "inputs.clear()"]
+            self.lines.append(f"{', '.join(names)}, = inputs")
         self._bind(list(zip(names, inputs, strict=True)))
-        self._free([value for value in inputs if isinstance(value, Buffer) and value not in self._last_use])
 
     def _bind(self, values: list[tuple[str, Any]]) -> None:
         """Give each new symbol its value, from a number or from a tensor's sizes and strides."""
         sources = [(name, value) for name, value in values if isinstance(value, sympy.Basic)]
-        for name, value in values:
-            if isinstance(value, Buffer):
-                self._defined.add(value)
-                sources += [(f"{name}.size({dim})", size) for dim, size in enumerate(value.shape)]
-                sources += [(f"{name}.stride({dim})", step) for dim, step in enumerate(value.strides)]
+        tensors = {name: value for name, value in values if isinstance(value, Buffer)}
+        self._defined.update(tensors.values())
+        sources += [(f"{name}.size({dim})", size) for name, x in tensors.items() for dim, size in enumerate(x.shape)]
+        sources += [(f"{name}.stride({dim})", n) for name, x in tensors.items() for dim, n in enumerate(x.strides)]
         symbolic = [(code, size) for code, size in sources if isinstance(size, sympy.Basic)]
         for code, size in sorted(symbolic, key=lambda source: (not source[1].is_Symbol, len(source[1].free_symbols))):
             if len(unknown := size.free_symbols - self._defined) != 1:
@@ -212,15 +226,17 @@ class _Writer:
         function = self._global(hosting.fastest_form(call.target), stem)
         self.lines.append(f"{pattern(call.result)} = {function}({', '.join(arguments)})")
         self._bind(named)
-        if call.target not in _PRODUCTS:
-            for _, result in named:
-                if isinstance(result, Buffer) and result.plain:
-                    self._conform(result, call)
+        for _, buffer in named:
+            if isinstance(buffer, Buffer) and buffer.plain and call.target not in _PRODUCTS:
+                if call.target is not aten.as_strided_scatter.default:  # whose storage may go on past the traced part
+                    self._check_size(buffer, f"a result of {call.op_name}")
+                if buffer in self._kept or self._last_use[buffer] is not call:
+                    self.lines.append(f"{buffer} = conform({buffer}, {self._layout(buffer)})")
 
-    def _conform(self, buffer: Buffer, call: Call) -> None:
-        shape = self._code(buffer.shape)
-        if buffer in self._in_kernels:  # only libraries may pass each other workspaces of another size
-            refusal = f"refuse_size({buffer}, {shape}, {call.op_name!r})"
+    def _layout(self, buffer: Buffer) -> str:
+        return f"{self._code(buffer.shape)}, {self._code(buffer.strides)}, {buffer.dtype}"
+
+    def _check_size(self, buffer: Buffer, what: str) -> None:
+        if buffer in self._in_kernels:  # libraries pass each other workspaces whose size tracing does not know
+            refusal = f"refuse_size({buffer}, {self._code(buffer.shape)}, {what!r})"
             self.lines.append(f"if {buffer}.numel() != {self._code(product(buffer.shape))}: {refusal}")
-        if buffer in self._kept or self._last_use[buffer] is not call:
-            self.lines.append(f"{buffer} = conform({buffer}, {shape}, {self._code(buffer.strides)}, {buffer.dtype})")
