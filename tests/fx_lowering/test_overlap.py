@@ -64,3 +64,11 @@ def test_the_same_overlap_in_a_shorter_storage():
     x, y = torch.arange(8.0), torch.arange(8.0)
     with pytest.warns(match="uncompiled"):
         assert torch.equal(function(*VIEWS["overlapping"](x)), update(*VIEWS["overlapping"](y))) and torch.equal(x, y)
+
+
+def test_a_third_input_leaves_the_storage_of_two_that_overlap():
+    function, x = compiled(lambda a, b, c: update(a, b) + c), torch.arange(12.0)
+    function(x[:4], x[1:5], x[8:])
+    x, y = torch.arange(12.0), torch.arange(12.0)
+    with pytest.warns(match="uncompiled"):
+        assert torch.equal(function(x[:4], x[1:5], torch.zeros(4)), update(y[:4], y[1:5]))

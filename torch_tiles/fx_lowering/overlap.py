@@ -6,20 +6,14 @@ Dynamo checks only that one tensor is not passed twice. Such a call runs Dynamo'
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from torch_tiles.torch_internals import compilation
-
-
-class _Overlap(NamedTuple):
-    places: tuple[int, int]
-    offsets: tuple[int, int]
-    storage_bytes: int  # AOTAutograd passes the whole storage in their place
-    in_one_storage: bool
+from torch_tiles.torch_internals.compilation import storage_identity
 
 
 def with_overlap_guard(
@@ -28,11 +22,14 @@ def with_overlap_guard(
     movable = compilation.movable_inputs(example_inputs)
     if len(movable) < 2 or written.isdisjoint(movable):
         return function
-    # Tracing sees no overlap between two storages, as when a NumPy array is wrapped twice.
-    traced = {overlap for overlap in _overlaps(example_inputs, movable, written) if overlap.in_one_storage}
+    groups = _folded_groups(example_inputs, movable, written)
+    traced = [_placement(example_inputs, group) for group in groups]
+    leader = {place: group[0] for group in groups for place in group}
 
     def call(*args: Any) -> Any:
-        if _overlaps(args, movable, written) == traced:
+        clashes = (pair for pair in _overlaps(args, movable) if not written.isdisjoint(pair))
+        is_foreseen = all(leader.get(a, a) == leader.get(b, b) for a, b in clashes)
+        if is_foreseen and [_placement(args, group) for group in groups] == traced:
             return function(*args)
         warnings.warn("inputs overlap otherwise than when they were traced, so this call runs uncompiled", stacklevel=2)
         return graph.forward(*args)
@@ -40,20 +37,28 @@ def with_overlap_guard(
     return call
 
 
-def _overlaps(args: Sequence[Any], movable: list[int], written: set[int]) -> set[_Overlap]:
-    """Each pair of inputs whose stretches of memory meet, if one is written."""
-    found: set[_Overlap] = set()
+def _folded_groups(args: Sequence[Any], movable: list[int], written: set[int]) -> list[list[int]]:
+    """AOTAutograd passes a whole storage in place of its inputs, if any two of them overlap and any one is written."""
+    sharing: dict[int, list[int]] = {}
+    for place in movable:
+        sharing.setdefault(storage_identity(args[place]), []).append(place)
+    return [group for group in sharing.values() if not written.isdisjoint(group) and any(_overlaps(args, group))]
+
+
+def _placement(args: Sequence[Any], group: list[int]) -> tuple[int, int, list[int]]:
+    tensors = [args[place] for place in group]
+    storages = len(set(map(storage_identity, tensors)))
+    return storages, tensors[0].untyped_storage().nbytes(), [int(tensor.storage_offset()) for tensor in tensors]
+
+
+def _overlaps(args: Sequence[Any], places: list[int]) -> Iterator[tuple[int, int]]:
+    """Each pair of inputs whose stretches of memory meet, in one storage or, as with a NumPy array's, in two."""
     open_ends: list[tuple[int, int]] = []
-    for start, end, place in sorted([_stretch(args[place], place) for place in movable]):
-        open_ends = [(stop, other) for stop, other in open_ends if stop > start]
-        for _, other in open_ends:
-            if start < end and (place in written or other in written):
-                a, b = args[other], args[place]
-                is_one = compilation.storage_identity(a) == compilation.storage_identity(b)
-                offsets = (int(a.storage_offset()), int(b.storage_offset()))
-                found.add(_Overlap((other, place), offsets, a.untyped_storage().nbytes(), is_one))
-        open_ends.append((end, place))
-    return found
+    for start, end, place in sorted([_stretch(args[place], place) for place in places]):
+        if start < end:
+            open_ends = [(stop, other) for stop, other in open_ends if stop > start]
+            yield from ((other, place) for _, other in open_ends)
+            open_ends.append((end, place))
 
 
 def _stretch(tensor: torch.Tensor, place: int) -> tuple[int, int, int]:
