@@ -155,3 +155,53 @@ def test_a_mask_of_symbolic_size_is_kept(device):
         return F.scaled_dot_product_attention(q, q, q, attn_mask=(places[:, None] >= 0).expand(-1, q.size(2)))
 
     check(attend, torch.randn(2, 3, LENGTH, 8, device=device), dynamic=True)
+
+
+def scaled_afterwards(q):
+    with torch.no_grad():
+        result = F.scaled_dot_product_attention(q, q, q, attn_mask=causal(q))
+    return result.mul_(q)
+
+
+def causally(q, k=None):
+    return F.scaled_dot_product_attention(q, *[q if k is None else k] * 2, attn_mask=causal(q)[None])
+
+
+def test_keys_repeated_under_no_grad_get_no_gradient():
+    def attend(q, k):
+        k = k[:, :, None]
+        with torch.no_grad():
+            k = k.expand(-1, -1, 3, -1, -1).reshape(q.shape)
+        return causally(q, k)
+
+    for groups in (1, 2):  # the reshape is a view, then a copy
+        check(
+            attend, *(torch.randn(2, n, LENGTH, 8).half().requires_grad_() for n in (3 * groups, groups)), dynamic=False
+        )
+
+
+def mask_copied_then_viewed(q):
+    mask = causal(q).expand(2, 3, -1, -1).to(q.device, copy=True)
+    return F.scaled_dot_product_attention(q, q, q, attn_mask=mask.view(-1, LENGTH).view(mask.shape))
+
+
+def query_reshaped_afterwards(q):
+    query = q.detach()[:, :1].clone()
+    result = F.scaled_dot_product_attention(query, q.detach(), q.detach(), attn_mask=causal(q)[:1])
+    query.transpose_(1, 2)
+    return result
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q: causally(q).permute(2, 0, 1, 3).reshape(LENGTH, 6, 8),
+        lambda q: causally(q.detach()).unsqueeze_(0),
+        lambda q: causally(q.detach()).transpose_(1, 2),
+        scaled_afterwards,
+        mask_copied_then_viewed,
+        query_reshaped_afterwards,
+    ],
+)
+def test_the_program_around_a_call_sees_no_rewrite(function):
+    check(function, torch.randn(2, LENGTH, 3, 8).transpose(1, 2).requires_grad_())

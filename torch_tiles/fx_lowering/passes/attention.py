@@ -42,6 +42,8 @@ def simplify_attention(graph: fx.Graph) -> bool:
         tensors = [example(given.get(name)) for name in _ARGUMENTS[:4]]
         if any(tensor is None or tensor.is_nested for tensor in tensors) or given.get("is_causal"):
             continue
+        if constants.is_written(call) or any(constants.is_reshaped(given[name]) for name in _ARGUMENTS[:4]):
+            continue
         (query, key, _, mask), node = tensors, given["attn_mask"]
         if not 2 <= mask.dim() <= query.dim() or not (mask.dtype == torch.bool or mask.is_floating_point()):
             continue
@@ -56,14 +58,16 @@ def simplify_attention(graph: fx.Graph) -> bool:
         else:
             continue
         call.args, call.kwargs, changed = (), given, True
-        _keep_layout(call)
+        _keep_layout(call, constants)
     return changed
 
 
-def _keep_layout(call: fx.Node) -> None:
+def _keep_layout(call: fx.Node, constants: Constants) -> None:
     """Each attention kernel lays out its result in its own way, and the program may rely on the one it traced."""
-    turned = all(op_name(user) in ("transpose", "permute") for user in call.users)
-    if turned and all(op_name(last) in ("contiguous", "reshape") for user in call.users for last in user.users):
+    if (last := _packing_use(call)) and not constants.is_written(last):
+        (turned,) = call.users
+        with call.graph.inserting_before(last):  # a reshape alone would keep some layouts as a view
+            last.replace_input_with(turned, call.graph.call_method("contiguous", (turned,)))
         return
     result, users = example(call), list(call.users)
     strides = list(map(SizeValues({}), as_shape(result.stride())))
@@ -74,6 +78,15 @@ def _keep_layout(call: fx.Node) -> None:
     restored.meta.update(call.meta)
     for user in users:
         user.replace_input_with(call, restored)
+
+
+def _packing_use(call: fx.Node) -> fx.Node | None:
+    """The end of `call.transpose(...).reshape(...)` or the like, if that is its only use and gave contiguous memory."""
+    node = call
+    for names in (("transpose", "permute"), ("contiguous", "reshape")):
+        if len(node.users) != 1 or op_name(node := next(iter(node.users))) not in names:
+            return None
+    return node if example(node).is_contiguous() else None
 
 
 def _pattern(mask: torch.Tensor) -> Pattern:
@@ -121,4 +134,6 @@ def _before_repeating(node: fx.Node, constants: Constants) -> fx.Node | None:
     batch, groups, repeats, length, width = as_shape(example(wide).shape)
     fits = as_shape(example(source).shape) == (batch, groups, 1, length, width)
     fits &= as_shape(example(node).shape) == (batch, groups * repeats, length, width)
+    if example(source).requires_grad and None in (example(wide).grad_fn, example(node).grad_fn):
+        return None  # it was repeated under `no_grad`
     return source if fits and as_shape(example(source).stride())[-1] == 1 else None

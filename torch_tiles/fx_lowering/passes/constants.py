@@ -16,6 +16,7 @@ _EXACT_NAMES = """arange ones zeros full new_ones new_zeros new_full ones_like z
     masked_fill getitem unsqueeze squeeze expand view reshape transpose permute repeat contiguous clone to bool
     int long add sub neg diff cumsum eq ne lt le gt ge and or xor invert logical_and logical_or logical_not"""
 _EXACT_OPS = frozenset(_EXACT_NAMES.split())
+_RESHAPING_OPS = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_")
 _MOST_ELEMENTS = 1 << 28
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
 
@@ -39,10 +40,18 @@ class Constants:
     def __init__(self, graph: fx.Graph) -> None:
         self.order = {node: place for place, node in enumerate(graph.nodes)}
         self._written = compilation.written_memories(graph)
-        self._sharing: dict[int, list[fx.Node]] = defaultdict(list)
+        self._sharing: dict[int | None, list[fx.Node]] = defaultdict(list)
         for node in graph.nodes:
             if (memory := compilation.memory_identity(example(node))) is not None:
                 self._sharing[memory].append(node)
+
+    def is_written(self, node: fx.Node) -> bool:
+        return compilation.memory_identity(example(node)) in self._written
+
+    def is_reshaped(self, node: fx.Node) -> bool:
+        """Whether its shape may change in place. Its example then has the last shape, not the one at this node."""
+        aliases = self._sharing[compilation.memory_identity(example(node))]
+        return any(op_name(alias) in _RESHAPING_OPS for alias in aliases)
 
     def never_changes(self, node: fx.Node) -> bool:
         """Whether nothing in the graph writes to the node's memory. Only PyTorch's own ops are known to say so."""
@@ -78,6 +87,8 @@ def evaluate(recipe: list[fx.Node]) -> torch.Tensor:
             kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
             if op_name(node) == "to":
                 value: Any = args[0]
+                if (traced := example(node)).stride() != value.stride():
+                    value = torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype).copy_(value)
             elif isinstance(node.target, str):
                 value = getattr(args[0], node.target)(*args[1:], **kwargs)
             else:
