@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, compiled, observe
-from torch_tiles.fx_lowering.planning import planner
+from torch_tiles.fx_lowering.planning import planner, tiler
 from torch_tiles.fx_lowering.planning.budget import budget_of
 from torch_tiles.torch_internals.ops import traced_size
 
@@ -44,6 +44,7 @@ _EXACT = """
 _REDUCTIONS = """
     {x}.sum({s}) ; {x}.sum({s}, keepdim=True) ; {x}.sum() ; {x}.cumsum({d}) ; ({x} * {y}).sum({s})
     {x} - {x}.sum({d}, keepdim=True) ; {x}.sum(0) ; {x}.sum(-1, keepdim=True) * {y}
+    F.pad({x}, (1, 0), value=3).sum(-1) ; torch.cat([{y}, {x}], {d}).sum(-1) ; F.pad({x}, (0, 0, 1, 2)).cumsum(-1)
 """
 _SMOOTH = """
     {x}.tanh() ; {x}.sigmoid() ; F.gelu({x}) ; {x} / (1 + {y} * {y}) ; {x}.mean({s}, keepdim=True) ; {x}.var({s})
@@ -130,7 +131,7 @@ class Program:
         jumps = kind is _JUMPING or ("z" in inexact and "bool" in code) or (kind is _MUTATIONS and "y" in inexact)
         if (inexact and (jumps or narrow)) or (narrow and kind is _SMOOTH):
             return
-        if kind is _MUTATIONS and self._overlaps_itself(values[x]):
+        if kind is _MUTATIONS and (self._overlaps_itself(values[x]) or self._was_unfolded(values[x])):
             return
         name = f"v{len(self.names)}_"
         line = code if kind is _MUTATIONS else f"{name} = {code}"
@@ -146,6 +147,11 @@ class Program:
     def _overlaps_itself(self, tensor):
         places = torch.arange(tensor.untyped_storage().nbytes()).as_strided(tensor.shape, tensor.stride())
         return places.unique().numel() < tensor.numel()
+
+    def _was_unfolded(self, tensor):
+        """PyTorch cannot trace a write through overlapping windows, even to a part of them that does not overlap."""
+        windows = (line.split(" = ")[0] for line in self.lines if ".unfold(" in line)
+        return any(_storage(self.runs[0][name]) == _storage(tensor) for name in windows)
 
     def _works(self, line, name):
         try:
@@ -179,16 +185,21 @@ class Program:
         return f"{flags}\n{self.layouts}\n{self.source}"
 
 
-def _small_budget(target):
-    """Makes tensors of a few thousand elements take the plans of large ones: looped, split, and across a cluster."""
+@contextlib.contextmanager
+def _small_chip():
+    """Makes tensors of a few thousand elements take the plans of large ones: looped, split, clustered, aligned."""
     sizes = {"tile": 128, "resident": 256, "cluster_share": 256, "least_work": 128, "cores": 4, "programs": 8}
-    return dataclasses.replace(budget_of(target), **sizes)
+    with (
+        mock.patch.object(planner, "budget_of", lambda target: dataclasses.replace(budget_of(target), **sizes)),
+        mock.patch.object(tiler, "_SHORTEST_ALIGNED_ROW", 16),
+    ):
+        yield
 
 
 def check_program(program, device):
     function = compiled(program.function(torch.float32), dynamic=program.dynamic, options={"round_every_op": True})
     narrow = "half" in program.source or "bfloat16" in program.source
-    with mock.patch.object(planner, "budget_of", _small_budget if program.small_budget else budget_of):
+    with _small_chip() if program.small_budget else contextlib.nullcontext():
         for sizes in program.size_sets:
             got = observe(function, program.inputs(sizes, torch.float32, device))
             eager, exact = (

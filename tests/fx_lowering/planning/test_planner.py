@@ -57,6 +57,10 @@ PLANS = {
     "batched rows and columns": (modulated, [(3, 50, 96), (3, 1, 96)], "batch = "),
     "one batch of rows and columns each": (modulated, [(20, 37, 96), (20, 1, 96)], "batch = "),
     "shifted copies": (lambda x, w: x.softmax(-1) * w, [(90, 1003), (1003,)], "fused_shift"),
+    "rows that start before their buffer": (lambda x: F.pad(x, (1, 0), value=9.0).sum(-1), [(4, 301)], "- head"),
+    "a row before its buffer": (lambda x: F.pad(x, (0, 0, 1, 0), value=1.0).sum(-1), [(6, 301)], "- head"),
+    "padded pointwise rows": (lambda x: F.pad(x, (1, 1), value=2.0).half(), [(4, 4096)], "- head"),
+    "a padded vector": (lambda x, w: (x + F.pad(w, (0, 803))).softmax(-1), [(90, 1003), (200,)], "- head"),
     "unrolled halves": (lambda x: torch.cat((-x[:, 16:], x[:, :16]), 1) * x, [(9, 32)], "column + 16"),
     "unrolled pairs": (lambda x: torch.stack((-x[:, 1::2], x[:, ::2]), -1).sum(0), [(20, 14)], "column * 2 + 1"),
     "streamed scan": (lambda x: x.abs().cumsum(-1), [(3, 2100)], "for start"),
@@ -108,6 +112,13 @@ def test_only_light_work_is_transposed_in_large_tiles(ptx_device, small_chip, fu
     x, y = (torch.randn(shape, device=ptx_device).half() for shape in [(264, 296), (296, 264)])
     (kernel,) = check_lowered(function, x, y).kernels
     assert kernel.source_for("sm_90").count(f"tl.arange(0, {side})") == 2
+
+
+def test_nothing_is_prefetched_past_a_padded_buffer(ptx_device, small_chip):
+    (kernel,) = check_lowered(
+        lambda x: F.pad(x, (0, 0, 0, 30)).softmax(-1), torch.randn(40, 256, device=ptx_device)
+    ).kernels
+    assert "prefetch" not in kernel.source_for("sm_90")
 
 
 @pytest.mark.parametrize("width", [1000, 1501])

@@ -94,6 +94,12 @@ class Nest:
         return list(dict.fromkeys(expr.detail for expr in self.exprs if expr.op == "load"))
 
     @cached_property
+    def guarded(self) -> frozenset[Access]:
+        """The loads that only happen under a mask, as for padding, and so may index outside their buffers."""
+        always = {expr.detail for expr in self.exprs if expr.op == "load" and expr.operands[0] is TRUE}
+        return frozenset(self.loads) - always
+
+    @cached_property
     def folds(self) -> list[Expr]:
         return [expr for expr in self.exprs if expr.op in ("reduce", "scan")]
 

@@ -48,6 +48,7 @@ class Footprint:
     sizes: SizeValues
     fixed_order: Axes = ()  # of the folded axes, if it matters
     is_light: bool = False  # so little is held for each element that a larger tile fits on the chip
+    guarded: frozenset[Access] = frozenset()
 
     @staticmethod
     def of(nest: Nest, sizes: SizeValues) -> Footprint:
@@ -62,9 +63,8 @@ class Footprint:
         stores = [Access(store.buffer, store.index) for store in nest.stores]
         scans, reduces = (any(fold.op == op for fold in nest.folds) for op in ("scan", "reduce"))
         fixed_order = ordered[0] if ordered else ()
-        return Footprint(
-            nest.axes, nest.loads, stores, folded, revisits, scans, reduces, sizes, fixed_order, _is_light(nest)
-        )
+        facts = (revisits, scans, reduces, sizes, fixed_order, _is_light(nest), nest.guarded)
+        return Footprint(nest.axes, nest.loads, stores, folded, *facts)
 
     def count(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.sizes(axis.size) for axis in axes)

@@ -96,5 +96,6 @@ class Tiler:
         along = [access for access in (*footprint.loads, *footprint.stores) if not access.index.axes.isdisjoint(inner)]
         same = sum(access.index == footprint.major[0].index for access in along)
         repays_a_launch = self.total > 256 * self.budget.least_work and self.total > 64 * self.count(inner)
-        shared = [load for load in footprint.loads if load.index == flattened(inner)] if repays_a_launch else []
+        vectors = [load for load in footprint.loads if load.index == flattened(inner) and load not in footprint.guarded]
+        shared = vectors if repays_a_launch else []
         return Alignment(start, self.vector, tuple(shared)) if 2 * (same + len(shared)) >= len(along) else None

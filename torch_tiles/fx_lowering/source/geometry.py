@@ -126,7 +126,8 @@ class Geometry:
                 if self.looped is self.plan.dims[0] and self.looped is not dim:
                     # The planner gives each program rows that all have the same head, so the first will do.
                     self.body.remember(self.looped, self._blocks.get(self.looped, Code("0")))
-                head = infix(self.index(dim.alignment.row_start), "%", Code(str(dim.alignment.vector)), PRODUCT)
+                # Not `%`, which truncates: a padded row starts before its buffer.
+                head = infix(self.index(dim.alignment.row_start), "&", Code(str(dim.slack)), AND)
                 self.body.remember("head", self.body.assign("head", head))
             code = infix(code, "-", self.body.known["head"], SUM)
         varies = dim is self.looped

@@ -182,7 +182,7 @@ class _Writer:
         if plan.ahead:
             start, count = geometry.stretch_ahead()
             for access in self.nest.loads:
-                if access.index == plan.flat_index():
+                if access.index == plan.flat_index() and access not in self.nest.guarded:
                     self.body.add(f"cuda.prefetch({self.pointers[access.buffer]} + {start}, {count})", varies=True)
 
     def _stores(self, stores: list[Store]) -> None:
