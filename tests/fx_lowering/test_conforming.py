@@ -92,3 +92,28 @@ def test_a_write_to_the_base_of_a_saved_view_is_noticed(changed, device):
     (x if changed == "input" else y).detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gradient_of_an_output_of_any_layout(layout, device):
+    def use(function, x):
+        y = function(x)
+        y.backward(torch.arange(y.numel(), dtype=y.dtype, device=device).view(y.shape))
+
+    assert_same_gradient(use, torch.randn(6, 8, device=device), lambda x: LAYOUTS[layout](x.tanh()))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("change", [lambda x: x.select(1, 1).zero_(), lambda x: x.add_(1)], ids=["part", "whole"])
+@pytest.mark.parametrize("layout", [lambda x: x[1:], lambda x: x[1:, ::2]], ids=["offset", "strided"])
+def test_a_view_of_a_changed_input_of_symbolic_size(layout, change, trains, device):
+    def function(x, w):
+        rest = x[1:]
+        change(x)
+        return w.sin(), rest[1::3]
+
+    ours, w = compiled(function, dynamic=True), torch.ones(2, device=device, requires_grad=trains)
+    for shape in [(11, 6), (13, 10)]:
+        x = torch.randn(shape, device=device)
+        (_, got), (_, want) = (each(layout(x.clone()), w) for each in (ours, function))
+        assert torch.equal(got, want) and got.storage_offset() == want.storage_offset()

@@ -12,9 +12,10 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from torch_tiles.torch_internals import caching, fakes
+from torch_tiles.torch_internals.compilation import memory_identity
 
 Kind = Literal["inference", "forward", "backward"]
-_ROLE = "torch_tiles_role"
+_ROLE, _VIEWS = "torch_tiles_role", "torch_tiles_views_of_inputs"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,15 @@ class Role:
 
 def role_of(graph: fx.GraphModule) -> Role:
     return graph.meta.get(_ROLE, Role())
+
+
+def views_of_changed_inputs(graph: fx.GraphModule) -> Mapping[int, tuple[int, torch.Tensor, torch.Tensor]]:
+    """For each output that is one: the place of its input, and both as fake tensors with eager's layouts.
+
+    The graph takes such a view of the input's new value, which may lie otherwise than the input. With symbolic sizes,
+    AOTAutograd applies that view's strides and offset to the input itself.
+    """
+    return graph.meta.get(_VIEWS, {})
 
 
 def aot_compile(
@@ -57,6 +67,8 @@ def aot_compile(
     def compiler_for(kind: Kind) -> Any:
         def compile_part(part: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             part.meta[_ROLE] = getattr(roles, kind)(part)
+            if kind != "backward":
+                roles.note_views_of_inputs(part)
             compiled.append(result := compiler(part))
             return caching.Cacheable(result, cache.dump) if cache else result
 
@@ -70,7 +82,7 @@ def aot_compile(
         return result
 
     def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with fakes.with_true_dtypes(), caching.using_cache(cache, load) if cache else nullcontext():
+        with fakes.corrected(), caching.using_cache(cache, load) if cache else nullcontext():
             function = aot_module_simplified(
                 module,
                 inputs,
@@ -104,8 +116,24 @@ class _Roles:
         values = [node.meta.get("example_value") if isinstance(node, fx.Node) else None for node in (*inputs, *outputs)]
         is_plain = all(type(value) in (FakeTensor, torch.SymInt) for value in values)
         self.plain_counts = (len(inputs), len(outputs)) if is_plain else None
+        self.traced_inputs, self.traced_outputs = values[: len(inputs)], values[len(inputs) :]
         self.parameter_names: set[str] = set()
         self.given_names: set[str] = set()
+
+    def note_views_of_inputs(self, graph: fx.GraphModule) -> None:
+        context = torch._guards.TracingContext.try_get()
+        meta = context.fw_metadata if context else None
+        if meta is None or meta.tokens or not self.plain_counts or self.plain_counts[0] != len(_input_names(graph)):
+            return
+        graph.meta[_VIEWS] = {
+            meta.num_mutated_inp_runtime_indices + place: (source, self.traced_inputs[source], output)
+            for place, (info, output) in enumerate(zip(meta.output_info, self.traced_outputs, strict=False))
+            if info.output_type.name == "alias_of_input"
+            and (source := info.base_idx) is not None
+            and meta.input_info[source].mutates_data
+            and not meta.input_info[source].mutates_metadata
+            and memory_identity(output) == memory_identity(self.traced_inputs[source])
+        }
 
     def inference(self, graph: fx.GraphModule) -> Role:
         context = torch._guards.TracingContext.try_get()

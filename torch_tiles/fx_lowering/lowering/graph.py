@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
 from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View
-from torch_tiles.fx_lowering.loops.sizes import as_shape
+from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
 from torch_tiles.fx_lowering.lowering.calls import call_in_place, call_pytorch, can_call_in_place, for_host
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.demand import find_demands, worth_storing
@@ -39,6 +39,7 @@ from torch_tiles.fx_lowering.lowering.values import (
 )
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import internal_error
+from torch_tiles.torch_internals import autograd
 from torch_tiles.torch_internals import ops as op_info
 
 _REMEMBERED_ORIGINS = 12
@@ -88,7 +89,7 @@ class _Walker:
         cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], _origin(node))
         cx.spent = [self.values[source] for source in self.overwrites.get(node, ())]
         if node.op == "output":
-            self.program.outputs = for_host(cx, args[0])
+            self.program.outputs = for_host(cx, self._with_views_of_inputs(args[0]))
             return None
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return self._settled(args[0][args[1]])
@@ -111,6 +112,14 @@ class _Walker:
         is_number = isinstance(meta, NUMBERS)
         self.program.inputs.append(number(meta) if is_number else Opaque(self.cx.name("input")))
         return self.program.inputs[-1]
+
+    def _with_views_of_inputs(self, outputs: Any) -> Any:
+        for place, (source, whole, part) in autograd.views_of_changed_inputs(self.module).items():
+            offset = part.storage_offset() - whole.storage_offset()
+            if part.dtype == whole.dtype and symbols_in((part, offset)) <= self.cx.known_symbols:
+                view = View(self.program.inputs[source], as_shape(part.shape), as_shape(part.stride()), as_size(offset))
+                outputs = [*outputs[:place], view, *outputs[place + 1 :]]
+        return outputs
 
     def _attribute(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
