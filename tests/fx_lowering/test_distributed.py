@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.fx_lowering.harness import check, compiled, programs_of
+from tests.fx_lowering.harness import compiled, programs_of
 
 RANKS = 2
 WIDTH = 520  # a layer fills a bucket of gradients, so that DDP cuts the graph there
@@ -61,7 +61,10 @@ def run_rank(rendezvous, rank):
     batches = torch.randn(3, RANKS, 5, WIDTH)
     want = trained(copy.deepcopy(model), batches)  # one process, with every rank's data
 
-    check(gather_then_change, batches[0, rank])
+    # Eager is no reference here: its gather races with the change.
+    x, everyones = batches[0, rank].clone(), batches[0]
+    expected = everyones.flatten(0, 1) * 2, everyones.exp().sum(0) + x + 1, x + 1
+    torch.testing.assert_close((*compiled(gather_then_change)(x), x), expected)
 
     with programs_of() as programs:
         replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
