@@ -104,6 +104,16 @@ def shifted_windows(x):
     return x.roll((-3, -3), (1, 2)).view(-1, 8, 7, 8, 7, 128).transpose(2, 3).reshape(-1, 49, 128)
 
 
+def unpacked(weights, scales):
+    halves = torch.stack((weights & 15, weights >> 4), -1).flatten(1)
+    return (halves.to(scales.dtype) - 8).unflatten(1, (-1, 128)) * scales
+
+
+def rope(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
 _ROWS, _IMAGES, _LOGITS = (32768, 4096), (64, 320, 64, 64), (4096, 32000)
 PROGRAMS = {
     "spelt_softmax": Program(spelt_softmax, [_ROWS]),
@@ -168,6 +178,14 @@ PROGRAMS = {
     "outer_difference": Program(lambda x, y: (x - y).abs(), [(16384, 1), (8192,)]),
     "channel_scale_train": Program(lambda x, s: x * s.sigmoid(), [_IMAGES, (64, 320, 1, 1)], True),
     "interleaved_rope_train": Program(interleaved_rope, [(16, 32, 2048, 128), (2048, 64), (2048, 64)], True),
+    "interleaved_gate_train": Program(lambda x: F.silu(x[:, ::2]) * x[:, 1::2], [(32768, 5760)], True),
+    "rope_80": Program(rope, [(16, 2048, 32, 80), *[(2048, 1, 80)] * 2]),
+    "unpack_int4": Program(unpacked, [Input((14336, 4096), torch.uint8), (14336, 64, 1)], False, 256),
+    "widen": Program(torch.mul, [_ROWS, fp32(4096)]),
+    "stack_3": Program(lambda x, y: torch.stack((x, y, x * y), -1), [fp32(20_000_000)] * 2),
+    "stack_4": Program(lambda x, y: torch.stack((x, y, x * y, x + y), -1), [(32_000_000,)] * 2),
+    "stack_9": Program(lambda x, y: torch.stack([x * k + y for k in range(9)], -1), [fp32(8_000_000)] * 2),
+    "sum_of_seven": Program(lambda x: x.sum(1), [(16_000_000, 7)]),
     "to_nhwc": Program(lambda x: x.contiguous(memory_format=torch.channels_last), [(128, 256, 56, 56)]),
     "rgb_to_nhwc": Program(lambda x: x.permute(0, 2, 3, 1).contiguous(), [(512, 3, 224, 224)]),
     "merge_heads": Program(lambda x: x.transpose(1, 2).contiguous(), [(32, 2048, 32, 64)]),

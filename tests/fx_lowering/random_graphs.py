@@ -40,6 +40,8 @@ _EXACT = """
     {x}.index_select({d}, ids % {x}.shape[{d}]) ; {x}[ids % {x}.shape[0] - 1]
     torch.zeros_like({x}).index_add({d}, torch.arange({x}.shape[{d}], device=ids.device) // 2, {x})
     {x} + torch.arange({x}.shape[-1], device=ids.device) % 3
+    torch.stack([{x}, {y}], -1).flatten(-2) ; torch.stack([{x}, {y}, {z}], -1) ; torch.stack([{x}, -{y}] * 5, -1)
+    {x}[..., ::2] - {x}[..., 1::2] ; torch.cat([-{x}, {y}], -1)
 """
 _REDUCTIONS = """
     {x}.sum({s}) ; {x}.sum({s}, keepdim=True) ; {x}.sum() ; {x}.cumsum({d}) ; ({x} * {y}).sum({s})

@@ -306,8 +306,13 @@ def _cast(op: Op, plain: Fact, source: Fact) -> Fact:
 
 def _bitcast(op: Op, plain: Fact, source: Fact) -> Fact:
     before, after = op.operands[0], op.result
-    same_stride = before.element.is_ptr() and after.element.is_ptr() and before.dtype.itemsize == after.dtype.itemsize
-    return source if same_stride else plain
+    if not (before.element.is_ptr() and after.element.is_ptr()):
+        return plain
+    ratio = after.dtype.itemsize // before.dtype.itemsize
+    if not 0 < ratio <= source.divisor or any(r.step % ratio for r in source.runs):
+        return plain
+    runs = tuple(Runs(r.length, r.step // ratio, max(1, r.divisor // ratio)) for r in source.runs)
+    return Fact(runs, source.divisor // ratio, source.nonnegative)
 
 
 _ORDERINGS = ("lt", "le", "gt", "ge")

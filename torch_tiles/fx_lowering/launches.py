@@ -18,6 +18,7 @@ from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.planning.budget import budget_of
 from torch_tiles.fx_lowering.planning.footprint import Footprint
 from torch_tiles.fx_lowering.planning.neighbours import neighbours
 from torch_tiles.fx_lowering.planning.plan import Plan
@@ -94,12 +95,13 @@ def _divisor(number: int) -> int:
 
 class NestKernels:
     def __init__(self, nest: Nest, settings: Settings) -> None:
-        self.nest, self.symbols = with_online_softmax(with_pieces_unrolled(nest)), _symbols_of(nest)
+        self.nest, self.symbols = nest, _symbols_of(nest)
+        self._prepared = cache(lambda is_gpu: with_online_softmax(with_pieces_unrolled(nest, is_gpu)))
         # Made-up data could fail a check, or send a scatter astray.
         self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
         self._written: dict[tuple[Nest, Plan], tuple[Stage, KernelSource]] = {}
         self._tuned: dict[tuple[Nest, Plan, Target], Plan] = {}
-        self._halves: list[Nest] = []
+        self._halves = cache(halves)
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
         if self.nest.bundle is not None:
@@ -108,9 +110,10 @@ class NestKernels:
             plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
             source, programs = write_bundle(self.nest, plan)
             return [Launch(source, plan, sizes, programs)]
-        nests, footprint = [self.nest], Footprint.of(self.nest, sizes)
+        whole = self._prepared(budget_of(target).is_gpu)
+        nests, footprint = [whole], Footprint.of(whole, sizes)
         if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
-            nests = self._halves = self._halves or halves(self.nest, footprint.column_axes)
+            nests = self._halves(whole, footprint.column_axes)
         return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
 
     def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from torch_tiles.ir.nodes import Function, Op, Value
 from torch_tiles.ir.ops import OPS, Effect
 
+_MAY_ALIAS = -1
+
 
 def value_flows(op: Op) -> Iterator[tuple[Value, Value]]:
     """Pairs (source, target) of an op with regions, where the target may take the source's value."""
@@ -46,6 +48,13 @@ def pointer_origins(function: Function) -> dict[Value, frozenset[int]]:
             origins[value] = found | origins.get(value, found)
             pending += [(target, origins[value]) for target in receivers[value]]
     return origins
+
+
+def alias_groups(function: Function) -> dict[Value, frozenset[int]]:
+    """Pointers that have no group in common touch no memory in common."""
+    groups = [i if parameter.distinct else _MAY_ALIAS for i, parameter in enumerate(function.parameters)]
+    origins = pointer_origins(function).items()
+    return {pointer: frozenset([groups[i] for i in found] or [_MAY_ALIAS]) for pointer, found in origins}
 
 
 def accessed_parameters(function: Function, effect: Effect) -> frozenset[int]:

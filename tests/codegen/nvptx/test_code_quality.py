@@ -139,3 +139,20 @@ def double_in_place(x, BLOCK: tl.constexpr):
 def test_an_update_in_place_needs_a_barrier_only_with_replicas(arch, block, barriers):
     kernel = double_in_place.compile(*empty(torch.float32), block, target=arch)
     assert (count(kernel, "bar.sync"), count(kernel, "ld.global.nc")) == (barriers, 0)
+
+
+@tt.jit
+def every_nth(x, out, STEP: tl.constexpr):
+    i = tl.program_id(0) * 2048 + tl.arange(0, 2048)
+    tl.store(out + i, tl.load(x + i * STEP))
+
+
+@pytest.mark.parametrize(("step", "stored"), [(2, 4), (7, 2), (64, 16)])
+def test_lanes_stay_close_where_a_strided_load_shares_cache_lines(arch, step, stored):
+    kernel = every_nth.compile(*empty(torch.bfloat16, torch.bfloat16), step, target=arch)
+    assert accesses(kernel) == {("ld", 2): 16, ("st", stored): 32 // stored}
+
+
+def test_each_store_of_a_wider_type_fills_its_sectors(arch):
+    kernel = every_nth.compile(*empty(torch.bfloat16, torch.float32), 1, target=arch)
+    assert accesses(kernel) == {("ld", 8): 4, ("st", 16): 4}

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 
 from torch_tiles.codegen.cpu.points import only_relabels
 from torch_tiles.ir import OPS, Effect, Function, Op, Value
-from torch_tiles.ir.provenance import pointer_origins
+from torch_tiles.ir.provenance import alias_groups
 
 # Roughly in vector instructions. A tile that costs WORTH_KEEPING is cheaper to write and read than to compute again.
 _COSTS = {"load": 2, "gather": 8, "div": 5, "rem": 8, "math": 20, "extern": 20, "constant": 0, "arange": 0}
 WORTH_KEEPING = 5
-_UNKNOWN_MEMORY = "memory that several parameters may share"
 
 
 @dataclass(slots=True)
@@ -29,7 +28,7 @@ class Recipe:
 
 class Recipes:
     def __init__(self, function: Function) -> None:
-        self._parameters, self._origins = function.parameters, pointer_origins(function)
+        self._groups = alias_groups(function)
         ops = list(function.body.walk())
         self.position = {op: position for position, op in enumerate(ops)}
         self.users: dict[Value, list[Op]] = defaultdict(list)
@@ -53,8 +52,7 @@ class Recipes:
 
     def regions(self, access: Op) -> set[Hashable]:
         """The parts of global memory that an access may touch. Different parts never overlap."""
-        origins = self._origins[access.operands[0]]
-        return {i if self._parameters[i].distinct else _UNKNOWN_MEMORY for i in origins} or {_UNKNOWN_MEMORY}
+        return set(self._groups[access.operands[0]])
 
     def trace(self, roots: Iterable[Value], *existing: Container[Value]) -> Recipe:
         """Follow operands back from the roots as far as values that exist."""

@@ -24,7 +24,7 @@ from torch_tiles.codegen.nvptx.homes import CONTROL_FLOW, DOTS, Homes
 from torch_tiles.codegen.nvptx.layout import Layout, Team
 from torch_tiles.codegen.nvptx.staging import stage_dots
 from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, effect_of
-from torch_tiles.ir.provenance import pointer_origins
+from torch_tiles.ir.provenance import alias_groups
 
 _SHARED_OPCODES = (
     *("allocate", "release", "read_shared", "write_shared"),
@@ -39,7 +39,7 @@ class LaidOut:
     body: Block = field(default_factory=Block)
     layouts: dict[Value, Layout] = field(default_factory=dict)
     facts: Facts = field(default_factory=dict)
-    origins: dict[Value, frozenset[int]] = field(default_factory=dict)
+    groups: dict[Value, frozenset[int]] = field(default_factory=dict)  # see `alias_groups`
     dots: dict[Op, DotPlan] = field(default_factory=dict)
 
     @property
@@ -197,7 +197,7 @@ class _Placer:
 
 class _Copier:
     def __init__(self, function: Function, facts: Facts, homes: Homes, placer: _Placer) -> None:
-        self.facts, self.origins, self.homes, self.placer = facts, pointer_origins(function), homes, placer
+        self.facts, self.groups, self.homes, self.placer = facts, alias_groups(function), homes, placer
         self.versions: dict[Value, dict[Layout, Value]] = defaultdict(dict)
         self.defined_in: dict[Value, Block] = {}
         self.result = LaidOut()
@@ -206,8 +206,8 @@ class _Copier:
     def _version(self, value: Value, layout: Layout, producer: Op | None) -> Value:
         copy = self.versions[value][layout] = Value(value.type, producer)
         self.result.layouts[copy], self.result.facts[copy] = layout, self.facts[value]
-        if value in self.origins:
-            self.result.origins[copy] = self.origins[value]
+        if value in self.groups:
+            self.result.groups[copy] = self.groups[value]
         return copy
 
     def _copy_block(self, block: Block) -> Block:

@@ -19,7 +19,7 @@ from torch_tiles.ir import Op, Shape
 from torch_tiles.ir.types import bfloat16, float16, float32
 
 VECTOR_BYTES = 16
-_CACHE_LINE_BYTES = 128
+CACHE_LINE_BYTES = 128
 _FIRST_VECTOR_ATOMIC_ARCH = 90
 
 # Costs, in instructions of one thread.
@@ -71,8 +71,8 @@ def _with_neighbours_along(layout: Layout, axis: int) -> Layout:
 def _candidates(team: Team, shape: Shape, dim: int, run: int, itemsize: int) -> Iterator[Layout]:
     others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
     # Short rows of an odd length lie side by side, so lanes on different rows still share cache lines.
-    is_short = run == 1 and shape[dim] % 2 and shape[dim] * itemsize <= 2 * _CACHE_LINE_BYTES
-    stretch_bytes = _CACHE_LINE_BYTES // 4 if is_short else _CACHE_LINE_BYTES
+    is_short = run == 1 and shape[dim] % 2 and shape[dim] * itemsize <= 2 * CACHE_LINE_BYTES
+    stretch_bytes = CACHE_LINE_BYTES // 4 if is_short else CACHE_LINE_BYTES
     fewest_lane_digits = min(LANE_DIGITS, (stretch_bytes // (run * itemsize) - 1).bit_length())
     lane_choices = [team.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
     choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(team, team.warps), _subsets(team, team.blocks)]

@@ -12,6 +12,7 @@ from torch_tiles.codegen.nvptx.assign import LaidOut, assign_layouts
 from torch_tiles.codegen.nvptx.emit import emit_kernel
 from torch_tiles.codegen.nvptx.layout import Team
 from torch_tiles.codegen.nvptx.pairing import pair_reductions
+from torch_tiles.codegen.nvptx.words import with_words
 from torch_tiles.errors import CompilationError, ResourceError
 from torch_tiles.ir import Function
 
@@ -37,7 +38,7 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
     name = llvm.symbol_name(function.name)
     name = f"kernel_{name}" if name in _RESERVED_NAMES else name
 
-    code = assign_layouts(function, team, target.number)
+    code = assign_layouts(with_words(function), team, target.number)
     pair_reductions(code, code.body)
     _check_tiles(code)
     _check_accumulators(code, team, function.options.maxnreg)

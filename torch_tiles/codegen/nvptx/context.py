@@ -15,16 +15,12 @@ from torch_tiles.codegen.nvptx.registers import Registers
 from torch_tiles.codegen.nvptx.shared import SharedMemory
 from torch_tiles.codegen.nvptx.thread import Thread
 from torch_tiles.codegen.nvptx.trust import hinted_values
-from torch_tiles.ir import Block, Effect, Function, Op, Value
-from torch_tiles.ir.provenance import accessed_parameters
-
-_MAY_ALIAS = -1
+from torch_tiles.ir import Block, Effect, Op, Value, effect_of
 
 
 class Context:
     def __init__(
         self,
-        function: Function,
         code: LaidOut,
         team: Team,
         arch: int,
@@ -32,7 +28,7 @@ class Context:
         emit_op: Callable[[Context, Op], None],
     ) -> None:
         self.team, self.arch, self._emit_op = team, arch, emit_op
-        self.layouts, self.facts, self.dots, self._origins = code.layouts, code.facts, code.dots, code.origins
+        self.layouts, self.facts, self.dots, self._groups = code.layouts, code.facts, code.dots, code.groups
         self.body = code.body
         self.uses, self.hinted = code.body.use_counts(), hinted_values(code.body)
         self.uses_wgmma = code.uses_wgmma
@@ -43,12 +39,11 @@ class Context:
         self.registers = Registers(self.thread, code, self.lines)
         self.barriers = Barriers(self.builder)
         self.shared = SharedMemory(self.thread, self.registers, self.barriers)
-        self._groups = [i if parameter.distinct else _MAY_ALIAS for i, parameter in enumerate(function.parameters)]
-        self.written_groups = frozenset(self._groups[i] for i in accessed_parameters(function, Effect.WRITE))
+        writes = (op for op in code.body.walk() if not op.regions and effect_of(op) & Effect.WRITE)
+        self.written_groups = frozenset().union(*(code.groups[op.operands[0]] for op in writes))
 
     def alias_groups(self, pointer: Value) -> frozenset[int]:
-        """Pointers that have no group in common touch no memory in common."""
-        return frozenset(self._groups[index] for index in self._origins[pointer])
+        return self._groups[pointer]
 
     def type_of(self, value: Value) -> ll.Type:
         return self.arithmetic.type_of(value.element)

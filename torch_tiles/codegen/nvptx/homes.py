@@ -14,8 +14,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from torch_tiles.codegen.facts import Facts
-from torch_tiles.codegen.nvptx.blocked import Usage, blocked_layout, widest_access
+from torch_tiles.codegen.facts import UNBOUNDED, Facts
+from torch_tiles.codegen.nvptx.blocked import CACHE_LINE_BYTES, VECTOR_BYTES, Usage, blocked_layout, widest_access
 from torch_tiles.codegen.nvptx.fragments import DotPlan, group_layout, plan_dot
 from torch_tiles.codegen.nvptx.layout import LANE_DIGITS, Layout, Team
 from torch_tiles.ir import OPS, Block, Function, Op, Shape, Value
@@ -27,6 +27,7 @@ DOTS = ("dot", "group_dot")
 _VIEWS = ("expand_dims", "permute", "reshape")
 _TRIPS = 8  # a guess at how often a loop runs
 _SECTOR_BYTES = 32
+_STRIDED_LOAD_BYTES = 8  # between neighbouring lanes
 
 
 class Homes:
@@ -39,9 +40,12 @@ class Homes:
         self._spread = _feeding(ops, (op.operands[0] for op in ops if op.opcode == "broadcast"))
         self._usage = _usage_by_shape(function.body)
         self._streams: dict[tuple[Shape, int], list[Op]] = defaultdict(list)
-        for op in ops:
-            if op.opcode in ACCESSES and (dim := self._stream_dim(op)) is not None:
+        self._strided: dict[Shape, list[Op]] = defaultdict(list)
+        for op in (op for op in ops if op.opcode in ACCESSES):
+            if (dim := self._stream_dim(op)) is not None:
                 self._streams[op.operands[0].shape, dim].append(op)
+            elif self._spread.isdisjoint(op.results):
+                self._strided[op.operands[0].shape].append(op)
         dots = [op for op in ops if op.opcode in DOTS]
         factors = _feeding(ops, (op.operands[0] for op in dots))
         chained = any(op.result in factors for op in dots)
@@ -104,11 +108,24 @@ class Homes:
     def _blocked_along(self, shape: Shape, dim: int) -> Layout:
         if (shape, dim) not in self._blocked:
             accesses = self._streams.get((shape, dim), [])
-            sizes = [op.operands[0].dtype.itemsize for op in accesses] or [4]
-            # The narrowest type wants a whole vector, but the widest must not stride past a sector.
-            run = min(max((self._width(op, dim) for op in accesses), default=1), _SECTOR_BYTES // max(sizes))
-            self._blocked[shape, dim] = blocked_layout(self.team, shape, dim, run, min(sizes), self._usage[shape])
+            narrowest = min((op.operands[0].dtype.itemsize for op in accesses), default=4)
+            # The narrowest type wants a whole vector, as far as the other accesses allow.
+            wanted = max((self._width(op, dim) for op in accesses), default=1)
+            run = min([wanted, *(self._longest_run(op, dim) for op in (*accesses, *self._strided[shape]))])
+            self._blocked[shape, dim] = blocked_layout(self.team, shape, dim, run, narrowest, self._usage[shape])
         return self._blocked[shape, dim]
+
+    def _longest_run(self, op: Op, dim: int) -> int:
+        """A longer one would spread each of the access's instructions over sectors that it uses little of."""
+        pointer = op.operands[0]
+        itemsize, step = pointer.dtype.itemsize, abs(self.facts[pointer].runs[dim].step)
+        if self._stream_dim(op) == dim:
+            # L2 takes half a sector as slowly as a whole one, which matters where stores are much of the work.
+            fills_sectors = op.opcode == "store" and itemsize <= 4 and not self._usage[pointer.shape].folds
+            return (VECTOR_BYTES if fills_sectors else _SECTOR_BYTES) // itemsize
+        if step < 2 or step * itemsize >= CACHE_LINE_BYTES:
+            return UNBOUNDED
+        return 2 if op.opcode == "load" and 2 * step * itemsize <= _STRIDED_LOAD_BYTES else 1
 
     def _merged(self, values: Iterable[Value]) -> tuple[Layout, ...]:
         found = dict.fromkeys(layout for value in values for layout in self[value])

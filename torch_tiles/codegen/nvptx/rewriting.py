@@ -1,4 +1,4 @@
-"""What the passes that prepare dots share: copying ops, and making new scalar ones."""
+"""What the passes before the choice of layouts share: copying ops, and making new scalar ones."""
 
 from __future__ import annotations
 

@@ -17,9 +17,11 @@ from torch_tiles.fx_lowering.lowering.overwriting import replaced_region
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, loaded, operand, rounded, scalar, with_entry
 from torch_tiles.fx_lowering.lowering.views import from_start, slice_bound
+from torch_tiles.fx_lowering.planning.budget import SECTOR_BYTES
 
 _SMALL_PART = 8
 _MOST_MASKED_PIECES = 8  # every element pays for every piece; past this, each piece is copied on its own
+_MOST_THIN_PIECES = 32
 
 
 def within(index: Index, size: Size) -> Expr:
@@ -39,7 +41,10 @@ def _cat(cx: Context, tensors: Sequence[Lazy], dim: int) -> Expr | Lazy:
     tensors, dim = [x for x in tensors if 0 not in x.shape], dim % len(cx.shape)
     starts = itertools.accumulate((x.shape[dim] for x in tensors), initial=0)
     pieces = list(zip(tensors, starts, strict=False))
-    if len(tensors) > _MOST_MASKED_PIECES:
+    # Copies of thin pieces would each write a part of every sector. They need no masks: neighbours read them all.
+    step = cx.program.hinted()(as_size(cx.result.stride(dim))) * cx.dtype.itemsize
+    is_thin = step < SECTOR_BYTES and all(x.shape[dim] == 1 for x in tensors)
+    if len(tensors) > (_MOST_THIN_PIECES if is_thin else _MOST_MASKED_PIECES):
         result = cx.empty(cx.result)
         whole = cx.stored(result)
         for x, start in pieces:
@@ -49,7 +54,7 @@ def _cat(cx: Context, tensors: Sequence[Lazy], dim: int) -> Expr | Lazy:
     index, joined = coordinates(cx.shape), None
     for x, start in reversed(pieces):
         local = index[dim] - start
-        value = guarded(x.at(with_entry(index, dim, local)), within(local, x.shape[dim]))
+        value = guarded(x.at(with_entry(index, dim, local)), TRUE if is_thin else within(local, x.shape[dim]))
         value = value if x.dtype == cx.dtype else rounded(value, cx.dtype)
         joined = value if joined is None else where(~nonnegative(local - x.shape[dim]), value, joined)
     assert joined is not None

@@ -17,6 +17,7 @@ from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, V
 _CALL_COST = 8
 _LARGEST_EXPRESSION = 160  # keeps each rewrite of an expression, and so lowering as a whole, linear
 _LARGEST_SHARED_EXPRESSION = 64
+_CAT_COST = 128  # every element of a `cat` computes every piece; below this, writing the pieces out first is slower
 _MOST_READS = 16
 _LARGEST_INDEX = 48  # terms; each reshape of a transposed value can double them
 
@@ -28,7 +29,8 @@ class Demand:
     memory: bool = False  # PyTorch or the caller reads it
     escapes: bool = False  # it is, or shares memory with, an output
     uses: int = 0
-    widest: int = 0  # the most elements that any user computes
+    widest: int = 0  # the most elements that any user computes, `cat` aside
+    longest_cat: int = 0
 
 
 def find_demands(graph: fx.Graph, hinted: SizeValues) -> dict[fx.Node, Demand]:
@@ -44,12 +46,17 @@ def find_demands(graph: fx.Graph, hinted: SizeValues) -> dict[fx.Node, Demand]:
                 demand.escapes |= own.escapes
                 demand.uses += own.uses
                 demand.widest = max(demand.widest, own.widest)
+                demand.longest_cat = max(demand.longest_cat, own.longest_cat)
                 continue
             demand.uses += 1
             demand.memory |= node.target not in LOWERINGS and node.target is not aten.copy_.default
             demand.escapes |= node.op == "output"
             if node.target in LOWERINGS and isinstance(meta, torch.Tensor):
-                demand.widest = max(demand.widest, hinted(product(as_shape(meta.shape))))
+                numel = hinted(product(as_shape(meta.shape)))
+                if node.target is aten.cat.default:
+                    demand.longest_cat = max(demand.longest_cat, numel)
+                else:
+                    demand.widest = max(demand.widest, numel)
     return demands
 
 
@@ -66,7 +73,12 @@ def worth_storing(exprs: list[Expr], shape: Shape, dtype: torch.dtype, demand: D
     if any(expr.index and sum(1 for _ in expr.index.atoms()) > _LARGEST_INDEX for expr in exprs):
         return True
     numel, work = hinted(product(shape)), cost(exprs)
-    if demand.widest >= 4 * numel and shape and (len(loads) > 1 or work > _CALL_COST):
+    is_dear_piece = work * demand.longest_cat > _CAT_COST * numel
+    if (
+        max(demand.widest, demand.longest_cat * is_dear_piece) >= 4 * numel
+        and shape
+        and (len(loads) > 1 or work > _CALL_COST)
+    ):
         return True
     if demand.uses < 2:
         return False

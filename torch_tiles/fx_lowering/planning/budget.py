@@ -8,6 +8,7 @@ from torch_tiles.runtime import Target
 
 WARP = 32
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32  # the least that a GPU's caches move
 
 
 @dataclass(frozen=True)
