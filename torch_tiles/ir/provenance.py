@@ -57,8 +57,16 @@ def alias_groups(function: Function) -> dict[Value, frozenset[int]]:
     return {pointer: frozenset([groups[i] for i in found] or [_MAY_ALIAS]) for pointer, found in origins}
 
 
+def written_groups(function: Function) -> frozenset[int]:
+    groups = alias_groups(function)
+    return frozenset().union(*(groups[pointer] for pointer in _accessed(function, Effect.WRITE)))
+
+
 def accessed_parameters(function: Function, effect: Effect) -> frozenset[int]:
     """Positions of the parameters that the kernel may read (Effect.READ) or write (Effect.WRITE)."""
     origins = pointer_origins(function)
-    accesses = [op for op in function.body.walk() if OPS[op.opcode].effect & effect]
-    return frozenset().union(*(origins[op.operands[0]] for op in accesses))
+    return frozenset().union(*(origins[pointer] for pointer in _accessed(function, effect)))
+
+
+def _accessed(function: Function, effect: Effect) -> list[Value]:
+    return [op.operands[0] for op in function.body.walk() if OPS[op.opcode].effect & effect]

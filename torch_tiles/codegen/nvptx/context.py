@@ -15,12 +15,14 @@ from torch_tiles.codegen.nvptx.registers import Registers
 from torch_tiles.codegen.nvptx.shared import SharedMemory
 from torch_tiles.codegen.nvptx.thread import Thread
 from torch_tiles.codegen.nvptx.trust import hinted_values
-from torch_tiles.ir import Block, Effect, Op, Value, effect_of
+from torch_tiles.ir import Block, Function, Op, Value
+from torch_tiles.ir.provenance import written_groups
 
 
 class Context:
     def __init__(
         self,
+        function: Function,
         code: LaidOut,
         team: Team,
         arch: int,
@@ -39,8 +41,7 @@ class Context:
         self.registers = Registers(self.thread, code, self.lines)
         self.barriers = Barriers(self.builder)
         self.shared = SharedMemory(self.thread, self.registers, self.barriers)
-        writes = (op for op in code.body.walk() if not op.regions and effect_of(op) & Effect.WRITE)
-        self.written_groups = frozenset().union(*(code.groups[op.operands[0]] for op in writes))
+        self.written_groups = written_groups(function)
 
     def alias_groups(self, pointer: Value) -> frozenset[int]:
         return self._groups[pointer]

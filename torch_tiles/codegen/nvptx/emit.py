@@ -75,7 +75,7 @@ def emit_kernel(function: Function, code: LaidOut, name: str, team: Team, arch: 
     """The context, whose builder holds the finished module."""
     kernel = _declare(function, name, team)
     entry, start = kernel.append_basic_block("entry"), kernel.append_basic_block("start")
-    context = Context(code, team, arch, entry, _emit_op)
+    context = Context(function, code, team, arch, entry, _emit_op)
     builder = context.builder
     builder.position_at_end(start)
     for value, argument in zip(code.body.arguments, kernel.args, strict=True):

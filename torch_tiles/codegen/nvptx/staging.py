@@ -28,7 +28,7 @@ from torch_tiles.codegen.nvptx.rewriting import Writer, blocks_of, copy_block, w
 from torch_tiles.codegen.nvptx.waits import place_waits
 from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, effect_of, make_op
 from torch_tiles.ir.passes.dead_code import remove_dead_code
-from torch_tiles.ir.provenance import accessed_parameters, pointer_origins
+from torch_tiles.ir.provenance import alias_groups, written_groups
 from torch_tiles.ir.types import int1, int32
 
 _NARROWEST_COPY_BYTES = 4
@@ -115,7 +115,7 @@ def _follows(dots: Container[Op], block: Block, value: Value) -> bool:
 class _Stager:
     def __init__(self, function: Function, facts: Facts, team: Team, arch: int) -> None:
         self.function, self.facts, self.team, self.arch = function, facts, team, arch
-        self.origins, self.written = pointer_origins(function), accessed_parameters(function, Effect.WRITE)
+        self.groups, self.written = alias_groups(function), written_groups(function)
         self.readers: dict[Value, list[_Reader]] = defaultdict(list)
         self.factors: dict[Op, dict[int, tuple[Factor, Value]]] = {}  # by operand, with the slot
         self.contiguous: dict[Value, int] = {}  # for loads, the dimension
@@ -196,9 +196,7 @@ class _Stager:
         self._serve(load.result, copy.buffer, slot)
 
     def _may_be_written(self, load: Op) -> bool:
-        parameters, origins = self.function.parameters, self.origins[load.operands[0]]
-        shared = [any(not parameters[index].distinct for index in group) for group in (origins, self.written)]
-        return all(shared) or bool(origins & self.written)
+        return not self.groups[load.operands[0]].isdisjoint(self.written)
 
     def _pipeline(self, loop: Op) -> Pipeline | None:
         (body,), stages = loop.regions, loop.attributes.get("num_stages")

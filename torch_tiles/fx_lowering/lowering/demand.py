@@ -73,12 +73,8 @@ def worth_storing(exprs: list[Expr], shape: Shape, dtype: torch.dtype, demand: D
     if any(expr.index and sum(1 for _ in expr.index.atoms()) > _LARGEST_INDEX for expr in exprs):
         return True
     numel, work = hinted(product(shape)), cost(exprs)
-    is_dear_piece = work * demand.longest_cat > _CAT_COST * numel
-    if (
-        max(demand.widest, demand.longest_cat * is_dear_piece) >= 4 * numel
-        and shape
-        and (len(loads) > 1 or work > _CALL_COST)
-    ):
+    widest = max(demand.widest, demand.longest_cat if work * demand.longest_cat > _CAT_COST * numel else 0)
+    if widest >= 4 * numel and shape and (len(loads) > 1 or work > _CALL_COST):
         return True
     if demand.uses < 2:
         return False
