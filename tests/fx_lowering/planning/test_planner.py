@@ -114,6 +114,20 @@ def test_only_light_work_is_transposed_in_large_tiles(ptx_device, small_chip, fu
     assert kernel.source_for("sm_90").count(f"tl.arange(0, {side})") == 2
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("shape", "dims"), [((3, 5001), 1), ((701, 37), 0), ((3, 67, 2100), 1), ((9, 5, 301), (0, 2))])
+def test_a_cpu_folds_each_turn_of_a_plain_reduction(small_chip, shape, dims, dynamic):
+    def function(x):
+        return x.sum(dims), (-x.abs() - 1).amax(dims), (x.abs() + 1).long().amin(dims), (x * 0 + 1).sum(dims)
+
+    x = torch.randint(-9, 9, shape).float()
+    x.view(-1)[-2] = 1e3
+    check(function, x, dynamic=dynamic)
+    check(lambda x: x.amax(dims), x.where(x < 1e3, torch.nan), dynamic=dynamic)
+    source = tt.explain(function, x).kernels[0].source
+    assert "for start" in source and "lane_" not in source
+
+
 def test_nothing_is_prefetched_past_a_padded_buffer(ptx_device, small_chip):
     (kernel,) = check_lowered(
         lambda x: F.pad(x, (0, 0, 0, 30)).softmax(-1), torch.randn(40, 256, device=ptx_device)

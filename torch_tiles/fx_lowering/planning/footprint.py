@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torch_tiles.fx_lowering.loops.expr import Access, Expr
-from torch_tiles.fx_lowering.loops.folds import FOLDS
+from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS
 from torch_tiles.fx_lowering.loops.index import Axis, Gathered, Index, Quotient
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size
@@ -49,6 +49,7 @@ class Footprint:
     fixed_order: Axes = ()  # of the folded axes, if it matters
     is_light: bool = False  # so little is held for each element that a larger tile fits on the chip
     guarded: frozenset[Access] = frozenset()
+    is_plain: bool = False  # every fold is a reduction whose state is its result
 
     @staticmethod
     def of(nest: Nest, sizes: SizeValues) -> Footprint:
@@ -63,7 +64,8 @@ class Footprint:
         stores = [Access(store.buffer, store.index) for store in nest.stores]
         scans, reduces = (any(fold.op == op for fold in nest.folds) for op in ("scan", "reduce"))
         fixed_order = ordered[0] if ordered else ()
-        facts = (revisits, scans, reduces, sizes, fixed_order, _is_light(nest), nest.guarded)
+        is_plain = not scans and all(fold.detail.kind in PLAIN_OPS for fold in nest.folds)
+        facts = (revisits, scans, reduces, sizes, fixed_order, _is_light(nest), nest.guarded, is_plain)
         return Footprint(nest.axes, nest.loads, stores, folded, *facts)
 
     def count(self, axes: Iterable[Axis]) -> int:

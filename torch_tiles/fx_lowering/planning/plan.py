@@ -56,6 +56,7 @@ class Plan:
     num_ctas: int = 1
     wide: bool = False  # indices need 64 bits
     ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
+    folds_each_turn: bool = False  # the loop's reductions, all plain, keep a running result and not one for each lane
 
     @property
     def looped(self) -> Dim | None:

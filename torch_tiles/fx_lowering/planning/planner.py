@@ -15,6 +15,7 @@ from torch_tiles.runtime import Target, cdiv, next_power_of_2
 _TRANSPOSE_SIDE = 64
 _SCATTERED_WORDS = 3  # an element of a row that lies in pieces also needs registers for its address and mask
 _LOOP_WARPS = 8
+_ROWS_FOLDED_AT_ONCE = 8  # for each read and write of the running results
 _LONG_LOOP_TURNS = 16
 _FEWEST_RELAYED_BLOCKS = 8  # a loop over fewer is done before a relay's slots are cleared
 _MOST_SLOTS_READ = 1024  # by one block
@@ -29,7 +30,7 @@ def choose_plan(footprint: Footprint, target: Target) -> Plan:
     else:
         plan = planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns(footprint.order)
         plan = planner.relayed(plan) or plan
-    return replace(plan, ahead=planner.prefetch_distance(plan))
+    return replace(plan, ahead=planner.prefetch_distance(plan), folds_each_turn=planner.folds_each_turn)
 
 
 def row_fits(footprint: Footprint, target: Target) -> bool:
@@ -81,6 +82,11 @@ def _plan(*dims: Dim, warps: int, num_ctas: int = 1) -> Plan:
 
 
 class _Planner(Tiler):
+    @property
+    def folds_each_turn(self) -> bool:
+        """A CPU keeps a loop's lanes in memory, and those of a tile's reduction in registers."""
+        return not self.budget.is_gpu and self.footprint.is_plain and len(self.footprint.folded) == 1
+
     def prefetch_distance(self, plan: Plan) -> int:
         """Memory would idle while a block reduces its rows. Other kernels keep it busy without help."""
         if not self.budget.prefetch_bytes or not self.footprint.folded or len(plan.dims) < 2:
@@ -198,6 +204,8 @@ class _Planner(Tiler):
             tile *= 2 if self.total >= _LONG_LOOP_TURNS * budget.programs * 2 * tile else 1
         columns = self.spread("column", inner, widest)
         block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
+        if self.folds_each_turn:
+            block = max(block, _ROWS_FOLDED_AT_ONCE)
         rows = self.looped("row", outer, block, (columns,), budget.programs)
         return _plan(
             rows, columns, warps=self.warps(rows, columns, per_thread=self.per_thread // self.narrowness(inner))

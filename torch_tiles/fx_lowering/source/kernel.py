@@ -127,15 +127,19 @@ class _Writer:
     def _pass(self, folds: list[Expr], stores: list[Store]) -> None:
         dim = self.looped
         assert dim is not None
-        keys = dict.fromkeys((fold.detail.kind, fold.operands) for fold in folds)
+        running, in_lanes = (folds, []) if self.geometry.plan.folds_each_turn else ([], folds)
+        keys = dict.fromkeys((fold.detail.kind, fold.operands) for fold in in_lanes)
         states = {key: self._initial_state(*key, dim) for key in keys}
         with self.geometry.loop():
             self._load_early([*(o for fold in folds for o in fold.operands), *(s.value for s in stores)])
             self._prefetch()
             for (kind, operands), state in states.items():
                 self._step(FOLDS[kind], state, operands, dim)
+            for fold in running:
+                carry = self.body.remember(fold, self._carry(fold, dim))
+                self._advance(carry, fold, self._folded_operand(fold, masked=True), dim)
             self._stores(stores)
-        for fold in folds:
+        for fold in in_lanes:
             merged = FOLDS[fold.detail.kind].merge(states[fold.detail.kind, fold.operands], dim.axes)
             self.body.remember(fold, self.value(merged[fold.detail.component]))
 
@@ -293,11 +297,19 @@ class _Writer:
             return Code(f"{combine}({self._relayed(expr, operand, dim)}, {code})")
         if dim is not self.looped:
             return code
-        kept = expr.axes - set(dim.axes)
-        carry = self.body.assign("carry", filled(identity(kind, expr.dtype), geometry.shape(kept)))
+        carry = self._carry(expr, dim)
         result = self.body.assign("running", f"{combine}({carry}, {code})", varies=True)
-        self.body.add(f"{carry} = {combine}({carry}, {self._reduced(kind, operand, dim, kept)})", varies=True)
+        self._advance(carry, expr, operand, dim)
         return result
+
+    def _carry(self, fold: Expr, dim: Dim) -> Code:
+        """A variable for what the loop's earlier turns come to."""
+        shape = self.geometry.shape(fold.axes - set(dim.axes))
+        return self.body.assign("carry", filled(identity(fold.detail.kind, fold.dtype), shape))
+
+    def _advance(self, carry: Code, fold: Expr, operand: Code, dim: Dim) -> None:
+        turn = self._reduced(fold.detail.kind, operand, dim, fold.axes - set(dim.axes))
+        self.body.add(f"{carry} = {_COMBINERS[fold.detail.kind]}({carry}, {turn})", varies=True)
 
     def _relayed(self, scan: Expr, operand: Code, dim: Dim) -> Code:
         """What the programs with the row's earlier blocks come to."""
