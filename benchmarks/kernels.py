@@ -15,6 +15,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import report
-from benchmarks.timing import DEVICE, count_launches, device_name, microseconds, use_side_stream
+from benchmarks.timing import DEVICE, count_launches, device_name, microseconds, side_by_side, use_side_stream
 from benchmarks.workloads import WORKLOADS, Inputs
 from torch_tiles.fx_lowering.backend import compile_graph
 
@@ -78,14 +79,13 @@ def measure_bandwidth() -> tuple[str, float]:
     return device_name(), 2 * source.nbytes / microseconds(lambda: torch.neg(source, out=target))
 
 
-def measure_backend(fn: Any, inputs: tuple[Tensor, ...], seeds: list[Tensor], exact: list[Tensor]) -> dict[str, Any]:
+def first_call(call: Callable[[], list[Tensor]], exact: list[Tensor]) -> dict[str, Any]:
     start = time.perf_counter()
-    results = step(fn, inputs, seeds)
+    results = call()
     return {
         "first_call_s": time.perf_counter() - start,
         "errors": errors_of(results, exact),
-        "us": microseconds(lambda: step(fn, inputs, seeds)),
-        "launches": count_launches(lambda: step(fn, inputs, seeds)),
+        "launches": count_launches(call),
     }
 
 
@@ -99,12 +99,15 @@ def measure_workload(name: str, backends: list[str], bytes_per_us: float) -> dic
     moved, peer_errors = floor_bytes(inputs, eager, seeds), [errors_of(eager, exact)]
     del eager
     row: dict[str, Any] = {"bytes": moved, "floor_us": moved / bytes_per_us, "backends": {}, "failures": []}
-    for backend in backends:
-        torch.compiler.reset()
+    torch.compiler.reset()
+    calls = {backend: partial(step, BACKENDS[backend](fn), inputs, seeds) for backend in backends}
+    for backend, call in calls.items():
         try:
-            row["backends"][backend] = measure_backend(BACKENDS[backend](fn), inputs, seeds, exact)
+            row["backends"][backend] = first_call(call, exact)
         except Exception:
             row["failures"].append(f"{backend}: {traceback.format_exc(limit=-6)}")
+    for backend, us in side_by_side({backend: calls[backend] for backend in row["backends"]}).items():
+        row["backends"][backend]["us"] = us
     if "inductor" in row["backends"]:
         peer_errors.append(row["backends"]["inductor"]["errors"])
     if "tiles" in row["backends"]:

@@ -9,7 +9,7 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CALLS_IN_GRAPH = 4
-_CPU_MICROSECONDS = 1e6  # other work on the machine can slow every call for tens of milliseconds
+_CPU_ROUNDS, _CPU_TURN_SECONDS = 20, 0.1  # other work on the machine can halve its speed for seconds at a time
 _SETTLING_SECONDS = 0.05  # capture hands cached memory back to the driver, and kernels run slower just after that
 
 
@@ -23,15 +23,25 @@ def use_side_stream() -> None:
         torch.cuda.set_stream(torch.cuda.Stream())
 
 
+def side_by_side(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Microseconds for each. On a CPU, the median wall time over short turns, so that all meet the same load."""
+    if DEVICE == "cuda":
+        return {name: microseconds(call) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_CPU_ROUNDS):
+        for name, call in calls.items():
+            end = time.perf_counter() + _CPU_TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                call()
+                samples[name].append((time.perf_counter() - start) * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
 def microseconds(call: Callable[[], Any]) -> float:
     """The median replay of a captured CUDA graph, which leaves out host overhead; wall time on a CPU."""
-    samples = []
     if DEVICE == "cpu":
-        while len(samples) < 9 or sum(samples) < _CPU_MICROSECONDS:
-            start = time.perf_counter()
-            call()
-            samples.append((time.perf_counter() - start) * 1e6)
-        return statistics.median(samples)
+        return side_by_side({"": call})[""]
+    samples = []
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):

@@ -10,6 +10,7 @@ import statistics
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.kernels import errors_of, excess_errors, floor_bytes, measure_bandwidth, step, widened
-from benchmarks.timing import microseconds, use_side_stream
+from benchmarks.timing import side_by_side, use_side_stream
 from torch_tiles.torch_internals.compilation import backward_compiled_eagerly
 
 Row = dict[str, Any]
@@ -72,7 +73,7 @@ def compare(function: Any, inputs: tuple[Tensor, ...], backends: list[str], boun
         peers = [errors_of(eager, exact), *(errors[backend] for backend in backends if backend != "tiles")]
         return {
             "bytes": floor_bytes(inputs, eager, seeds),
-            "us": {name: microseconds(lambda run=run: step(run, inputs, seeds)) for name, run in compiled.items()},
+            "us": side_by_side({name: partial(step, run, inputs, seeds) for name, run in compiled.items()}),
             "failures": excess_errors(errors["tiles"], peers) if "tiles" in errors else [],
         }
 
