@@ -85,7 +85,11 @@ class _Planner(Tiler):
     @property
     def folds_each_turn(self) -> bool:
         """A CPU keeps a loop's lanes in memory, and those of a tile's reduction in registers."""
-        return not self.budget.is_gpu and self.footprint.is_plain and len(self.footprint.folded) == 1
+        footprint = self.footprint
+        if self.budget.is_gpu or not footprint.is_plain or len(footprint.folded) != 1:
+            return False
+        # Down columns each row of each input is a stream of its own, and the hardware prefetcher follows only a few.
+        return footprint.order[-1] in footprint.row_axes or self.words == 1
 
     def prefetch_distance(self, plan: Plan) -> int:
         """Memory would idle while a block reduces its rows. Other kernels keep it busy without help."""
@@ -248,7 +252,7 @@ class _Planner(Tiler):
         batch = Dim("batch", footprint.others(row.axes + footprint.column_axes), 1)
         programs = max(1, programs // blocks)
         height = floor_power_of_2(
-            self.tile(5 * budget.tile // self.words if budget.is_gpu else budget.tile) // row.block
+            self.tile(5 * budget.tile // self.words if budget.is_gpu else 4 * budget.tile) // row.block
         )
         rows = self.looped("row", footprint.column_axes, height, (batch, row), programs)
         alignment = None if batch.axes else self.alignment(row.axes)
