@@ -124,8 +124,8 @@ def test_a_cpu_folds_each_turn_of_a_plain_reduction(small_chip, shape, dims, dyn
     x.view(-1)[-2] = 1e3
     check(function, x, dynamic=dynamic)
     check(lambda x: x.amax(dims), x.where(x < 1e3, torch.nan), dynamic=dynamic)
-    source = tt.explain(function, x).kernels[0].source
-    assert "for start" in source and "lane_" not in source
+    first = tt.explain(function, x).kernels[0].source.split("@tt.jit")[1]  # a finishing kernel has several inputs
+    assert "for start" in first and "carry" in first and "lane_" not in first
 
 
 def test_nothing_is_prefetched_past_a_padded_buffer(ptx_device, small_chip):
