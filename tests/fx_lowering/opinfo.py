@@ -137,7 +137,15 @@ def _observe(samples, function, widened=False):
     ]
 
 
-def _samples(op, variant, device, limit, dynamic):
+def _permuted(value):
+    """The same elements, with the order of the dimensions in memory rotated: channels last, or transposed."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.dim() < 2:
+        return value
+    inner = 1 if value.dim() > 2 else 0
+    return value.detach().movedim(inner, -1).contiguous().movedim(-1, inner).requires_grad_(value.requires_grad)
+
+
+def _samples(op, variant, device, limit, dynamic, permuted):
     dtype, gradients = VARIANTS[variant], variant == "gradients"
     supported = op.supported_backward_dtypes(device) if gradients else op.supported_dtypes(device)
     if dtype not in supported or (gradients and not op.supports_autograd):
@@ -147,6 +155,8 @@ def _samples(op, variant, device, limit, dynamic):
     for each in random.Random(f"{op.full_name} {variant}").sample(found, min(len(found), limit or len(found))):
         with contextlib.suppress(Exception):
             sample = Sample(op, each, dynamic)
+            if permuted:
+                sample.tensors = list(map(_permuted, sample.tensors))
             sample.expected = sample.observe(sample)
             yield sample
 
@@ -222,11 +232,11 @@ def _alone(sample, outcome, run):
     outcome.excused += 1
 
 
-def run_op(name, variant, device="cpu", limit=None, run=True, dynamic=False):
+def run_op(name, variant, device="cpu", limit=None, run=True, dynamic=False, permuted=False):
     """Without `run`, the graphs are only lowered, to learn which ATen calls remain."""
     outcome = Outcome()
     with warnings.catch_warnings(action="ignore"):
-        samples = list(_samples(OPS[name], variant, device, limit, dynamic))
+        samples = list(_samples(OPS[name], variant, device, limit, dynamic, permuted))
         for start in range(0, len(samples), _SAMPLES_IN_A_GRAPH):
             doubtful = batch = samples[start : start + _SAMPLES_IN_A_GRAPH]
             try:
@@ -244,7 +254,7 @@ def _run_as_asked(options, variant, name):
     torch.set_num_threads(min(torch.get_num_threads(), 2))  # other workers want the cores
     device = "cuda" if options.target == "cuda" else "cpu"
     with tt.emulate() if options.target == "emulator" else contextlib.nullcontext():
-        return run_op(name, variant, device, options.samples, not options.count_only, options.dynamic)
+        return run_op(name, variant, device, options.samples, not options.count_only, options.dynamic, options.permuted)
 
 
 def main():
@@ -254,6 +264,7 @@ def main():
     parser.add_argument("--samples", type=int, help="the most samples of each op; all if not given")
     parser.add_argument("--target", choices=["cpu", "emulator", "cuda"], default="cpu")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
+    parser.add_argument("--permuted", action="store_true", help="make the inputs channels-last or transposed")
     parser.add_argument("--count-only", action="store_true", help="lower the graphs, but compile and check nothing")
     parser.add_argument("--verbose", action="store_true", help="list each op with the ATen calls that remain")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes; one for each core")

@@ -30,6 +30,12 @@ def test_no_wrong_result_and_no_crash(opinfo, variant):
     assert len(ran) > 15 and sum(not each.aten_calls for each in ran) > len(ran) / 2
 
 
+@pytest.mark.parametrize("name", ["view_copy", "cumsum", "nn.functional.group_norm"])
+def test_permuted_inputs(opinfo, name):
+    outcome = opinfo.run_op(name, "float32", limit=8, permuted=True)
+    assert outcome.passed and outcome.wrong + outcome.crashed == []
+
+
 @pytest.mark.parametrize("variant", ["float32", "bfloat16", "gradients"])
 def test_a_wrong_lowering_is_caught(opinfo, variant, monkeypatch):
     sine = LOWERINGS[aten.sin.default]

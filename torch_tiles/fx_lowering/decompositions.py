@@ -64,6 +64,10 @@ def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
     return torch.where(mask, source.reshape(-1)[taken * mask], x).contiguous()
 
 
+def _view_copy(x: torch.Tensor, shape: list[int]) -> Any:
+    return x.clone(memory_format=torch.contiguous_format).view(shape)
+
+
 def _is_in(elements: torch.Tensor, choices: torch.Tensor, assume_unique: bool = False, invert: bool = False) -> Any:
     if not isinstance(choices.numel(), int) or choices.numel() > _MOST_COMPARISONS:
         return NotImplemented
@@ -94,6 +98,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _group_norm,
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,
+    aten.view_copy.default: _view_copy,
     aten.isin.Tensor_Tensor: _is_in,
     aten._unique.default: fakes.unique_of_unknown_length,
 }

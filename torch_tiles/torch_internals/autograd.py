@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from torch_tiles.torch_internals import caching, fakes
+from torch_tiles.torch_internals import caching, fakes, in_place
 from torch_tiles.torch_internals.compilation import memory_identity
 
 Kind = Literal["inference", "forward", "backward"]
@@ -82,7 +82,11 @@ def aot_compile(
         return result
 
     def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with fakes.corrected(), caching.using_cache(cache, load) if cache else nullcontext():
+        with (
+            fakes.corrected(),
+            in_place.keeping_strides(),
+            caching.using_cache(cache, load) if cache else nullcontext(),
+        ):
             function = aot_module_simplified(
                 module,
                 inputs,

@@ -1,0 +1,72 @@
+"""Keeps a tensor's strides when it is changed in place.
+
+Functionalization turns `y.tril_()` into `y = y.tril()`, which is contiguous even if `y` was not. Dynamo has by then
+traced the rest of the program with the old strides, so a later `view` would fail, and `as_strided` or a kernel that is
+given `y.stride()` would read the wrong elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, PythonFunctionalizeAPI
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+_PYTORCHS: Any = FunctionalTensorMode.__torch_dispatch__
+
+
+def keeping_strides() -> AbstractContextManager[Any]:
+    return mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+
+
+def _dispatch(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    given = dict(enumerate(args)) | (kwargs or {})
+    places = [place for place in _written(op) if _is_strided(given.get(place))]
+    if not places or all(map(is_contiguous_or_false, filter(_is_strided, given.values()))):
+        return _PYTORCHS(mode, op, types, args, kwargs)
+    # A view with gaps is taken afresh from its base, which keeps its strides.
+    changed = {place: given[place] for place in places if is_non_overlapping_and_dense_or_false(given[place])}
+    api: Any = PythonFunctionalizeAPI(mode)
+    before = {place: api.unwrap_tensors(tensor) for place, tensor in changed.items()}
+    # Stand-ins take the change first, since passing it on to a view's base may already need the strides.
+    given |= {place: FunctionalTensor(torch._to_functional_tensor(old), mode) for place, old in before.items()}
+    args, kwargs = tuple(given[i] for i in range(len(args))), {key: given[key] for key in kwargs or {}}
+    result = _PYTORCHS(mode, op, types, args, kwargs)
+    for place, tensor in changed.items():
+        if (after := api.unwrap_tensors(given[place])) is not before[place]:
+            api.replace(tensor, _laid_out_like(after, before[place]))
+            api.commit_update(tensor)
+            api.sync(tensor)
+    originals = {id(given[place]): tensor for place, tensor in changed.items()}
+    if isinstance(result, tuple):
+        return tuple(originals.get(id(each), each) for each in result)
+    return originals.get(id(result), result)
+
+
+@cache
+def _written(op: Any) -> list[int | str]:
+    """The positions or keywords of the arguments whose elements the op changes."""
+    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [a.name if a.kwarg_only else i for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def _is_strided(value: Any) -> bool:
+    return isinstance(value, FunctionalTensor) and value.layout == torch.strided
+
+
+def _laid_out_like(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    if not statically_known_true(sym_eq(new.shape, old.shape)):  # an `out=` that was resized
+        return new
+    steps = zip(old.shape, old.stride(), new.stride(), strict=True)
+    if all(statically_known_true(size == 1) or statically_known_true(was == now) for size, was, now in steps):
+        return new
+    return aten.copy.default(torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device=old.device), new)
