@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.conftest import GPU
 from tests.fx_lowering.harness import check, compiled
+from tests.fx_lowering.models import MODELS, on_device
 from torch_tiles.fx_lowering import backend, module
 
 
@@ -31,6 +33,18 @@ def test_a_second_compilation_lowers_nothing(grad, dynamic, lowerings, device):
         args = (torch.randn(shape, device=device, requires_grad=grad) for shape in ((5, 4), (4, 3)))
         check(block, *args, dynamic=dynamic)
         assert len(lowerings) == 1 + grad
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("target", ["cpu", GPU])
+def test_a_model_is_lowered_once(name, lowerings, device):
+    model, batch = on_device(name, device)
+    losses = []
+    for _ in range(2):
+        torch.compiler.reset()
+        losses.append(compiled(model)(**batch).loss)
+        assert len(lowerings) == 2
+    torch.testing.assert_close(*losses)
 
 
 def attend(x):

@@ -121,6 +121,8 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 def using_cache(cache: GraphCache, load: Callable[[bytes], Any]) -> Iterator[None]:
     def key_of(graph: Any, inputs: Sequence[Any], aot_config: Any, *unused: Any, **also_unused: Any) -> Any:
         for module in graph.modules():
+            for node in module.graph.nodes:  # PyTorch refuses a method of a node without one, and our passes add such
+                node.meta.setdefault("example_value", None)
             autograd_cache.check_cacheable(module)
         code = [(name, module.code) for name, module in graph.named_modules()]
         facts = (cache.key, code, list(map(_described, inputs)), aot_config.static_input_indices, _tracing_state())
