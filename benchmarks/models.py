@@ -25,13 +25,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 DEFAULT_MODELS = ["gpt2_train", "llama_train", "resnet50_train", "vit_infer", "bert_latency", "llama_latency"]
-_UNFUSED = ("fp32", "eager", "aot_eager")
+_UNCOMPILED = ("fp32", "eager")
+_UNFUSED = (*_UNCOMPILED, "aot_eager")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_TILES_CACHE_DIR", "CUDA_CACHE_PATH")
 _COLUMNS = {
     "step_ms": ("Step, ms", ".2f"),
     "first_call_s": ("First call, s", ".1f"),
     "own_compile_s": ("Own compile, s", ".1f"),
     "warm_call_s": ("Warm first call, s", ".1f"),
+    "warm_share": ("Warm / aot_eager", ".2f"),
     "peak_gib": ("Peak, GiB", ".2f"),
     "reserved_gib": ("Reserved, GiB", ".2f"),
     "growth_mib": ("Growth, MiB", ".0f"),
@@ -127,12 +129,14 @@ class Runner:
 
 
 def add_derived(results: Results) -> None:
-    """Own compile times, and relative L2 distances from the fp32 run, or else from eager."""
+    """First calls against aot_eager's, and relative L2 distances from the fp32 run, or else from eager."""
     samples = {key: row.pop("samples", {}) for key, row in results.items()}
     for (model, backend), row in results.items():
         tracing = results.get((model, "aot_eager"), {}).get("first_call_s")
         if tracing and "first_call_s" in row and backend not in _UNFUSED:
             row["own_compile_s"] = row["first_call_s"] - tracing
+        if tracing and "warm_call_s" in row:
+            row["warm_share"] = row["warm_call_s"] / tracing
         ours, reference = samples[model, backend], samples.get((model, "fp32")) or samples.get((model, "eager"), {})
         for key in ours.keys() & reference.keys() if ours is not reference else ():
             row[key] = float(np.linalg.norm(ours[key] - reference[key]) / np.linalg.norm(reference[key]))
@@ -188,7 +192,8 @@ def main() -> None:
     pairs = [(model, backend) for model in options.models for backend in options.backends]
     results: Results = defaultdict(dict, {pair: {} for pair in pairs})
     with tempfile.TemporaryDirectory() as folder:
-        longest_first = sorted(pairs, key=lambda pair: (not pair[1].startswith("inductor"), pair[1] in _UNFUSED))
+        # aot_eager stays beside tiles, since their first calls are compared and so need the same load on the machine.
+        longest_first = sorted(pairs, key=lambda pair: (not pair[1].startswith("inductor"), pair[1] in _UNCOMPILED))
         kinds = [(*pair, "cold") for pair in longest_first]
         kinds += [(model, "tiles", "profiled") for model in options.models if options.profile_compile]
         Runner([Task(*each, Path(tempfile.mkdtemp(dir=folder))) for each in kinds], options, results).run()

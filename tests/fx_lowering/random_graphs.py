@@ -65,6 +65,7 @@ _MUTATIONS = """
     {x}.select({d}, 1).zero_() ; {x}[..., ::2].sub_(1) ; {x}.copy_({x}.flip({d}))
     {x}.index_fill_({d}, ids % {x}.shape[{d}], 2) ; {x}[-1].index_fill_(0, ids[:2] % {x}.shape[1], -1)
     {x}.index_add_({d}, ids % {x}.shape[{d}], {x}.index_select({d}, (ids + 1) % {x}.shape[{d}]))
+    {x}.masked_fill_({y} > 0, 1) ; {x}.tril_() ; {x}.cumsum_({d})
 """
 _KINDS = {_VIEWS: 4, _EXACT: 6, _REDUCTIONS: 3, _SMOOTH: 4, _JUMPING: 3, _MUTATIONS: 2}
 
