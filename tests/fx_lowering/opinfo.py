@@ -296,6 +296,7 @@ def main():
         share = f"{totals['lowered']} of {totals['ops']} ops ({totals['lowered'] / max(totals['ops'], 1):.1%})"
         print(f"{variant}: {'' if options.count_only else checked}{share} make no ATen call", flush=True)
         failures += totals["wrong"] + totals["crashed"]
+    workers.close()
     return int(failures > 0)
 
 

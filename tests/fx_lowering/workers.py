@@ -25,6 +25,10 @@ class Workers:
         finally:
             threads.shutdown(cancel_futures=True)
 
+    def close(self):
+        while not self.idle.empty():
+            self.idle.get().shutdown()
+
     def _attempt(self, function, item):
         process = self.idle.get()
         try:
