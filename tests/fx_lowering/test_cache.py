@@ -5,12 +5,15 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.conftest import GPU
 from tests.fx_lowering.harness import check, compiled
 from tests.fx_lowering.models import MODELS, on_device
 from torch_tiles.fx_lowering import backend, module
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.runtime import Target
 
 
 @pytest.fixture
@@ -72,6 +75,19 @@ def test_a_change_is_a_miss(change, lowerings, monkeypatch):
     assert len(lowerings) == 2
 
 
+def test_each_gpu_has_its_own_entry_for_code_that_names_none(monkeypatch):
+    monkeypatch.setattr(Target, "for_device", lambda device: Target.parse("sm_90"))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 9)
+
+    def key_on(gpu):
+        graph = torch.fx.symbolic_trace(lambda x: x.to("cuda"))
+        (moved,) = graph.graph.find_nodes(op="call_method", target="to")
+        moved.meta["example_value"] = FakeTensor(FakeTensorMode(), torch.empty(4, device="meta"), torch.device(gpu))
+        return backend._cache_for(graph, Settings()).key
+
+    assert key_on("cuda:0") == key_on("cuda:0") != key_on("cuda:1")
+
+
 def test_overlapping_inputs_never_get_the_graph_of_separate_ones(lowerings):
     def function(a, b):
         return a.add_(1) + b
@@ -80,6 +96,23 @@ def test_overlapping_inputs_never_get_the_graph_of_separate_ones(lowerings):
     torch.compiler.reset()
     x = torch.zeros(4)
     assert compiled(function)(x[:], x[:]).tolist() == [2] * 4
+
+
+def either_guard(x):
+    """Unflattening guards that a size is 2 or even."""
+    return x.reshape(x.shape[::-1]) + 1, x.unflatten(1, (2, -1)) + 1
+
+
+def guard_on_a_size_that_is_fixed_later(x):
+    return x.reshape(x.shape[::-1]) + 1, F.group_norm(x, 1)
+
+
+@pytest.mark.parametrize("function", [either_guard, guard_on_a_size_that_is_fixed_later])
+def test_sizes_that_break_a_guard_are_a_miss(function, lowerings):
+    for rows, lowered in ((24, 1), (42, 1), (28, 2)):  # tracing relies on rows * 6 being a multiple of 9
+        torch.compiler.reset()
+        check(function, torch.randn(rows, 6, 9), dynamic=True)
+        assert len(lowerings) == lowered
 
 
 def test_a_damaged_entry_is_a_miss(lowerings, tmp_path):

@@ -40,7 +40,8 @@ def _cache_for(graph: fx.GraphModule, settings: Settings) -> GraphCache:
     values = (node.meta.get("example_value") for node in graph.graph.nodes)
     gpus = sorted({value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}, key=str)
     targets = [Target.for_device(device) for device in (torch.device("cpu"), *gpus)]
-    key = repr((COMPILER_DIGEST, settings, targets, gpus and torch.backends.cudnn.version()))
+    # The code may say only "cuda", which is another GPU in each process of a job.
+    key = repr((COMPILER_DIGEST, settings, targets, gpus, gpus and torch.backends.cudnn.version()))
     return GraphCache(cache_dir() / "graphs", key, CompiledGraph.dumps, CompiledGraph.loads)
 
 

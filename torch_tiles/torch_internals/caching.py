@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dynamo.source import LocalSource
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor.output_code import OutputCode
@@ -109,6 +110,22 @@ def _described(value: Any) -> Any:
     return value.dtype, value.device, layout, value.requires_grad, value.is_leaf, value.is_inference()
 
 
+def _guards(info: Any) -> str | None:
+    """What an entry's sizes must satisfy.
+
+    PyTorch's own version leaves out brackets, so that one `or` voids the guards before it. It also drops each guard
+    that names a size which was later fixed.
+    """
+    if (shapes := autograd_cache.AOTAutogradCache._get_shape_env()) is None:
+        return None
+    sizes = info.forward_symints
+    symbols = {size.node.expr for size in sizes}
+    guards = [guard for guard in shapes.guards if shapes.replace(guard.expr).free_symbols <= symbols]
+    sources = [LocalSource(f"t{place}") for place in range(len(sizes))]
+    conditions = shapes.produce_guards(sizes, sources, guards=guards, ignore_static=True)
+    return " and ".join(f"({condition})" for condition in conditions) or None
+
+
 def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with outside_tracing():
@@ -135,6 +152,7 @@ def using_cache(cache: GraphCache, load: Callable[[bytes], Any]) -> Iterator[Non
             # An entry is saved whole, so its backward graph cannot wait for the first backward pass.
             config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
             mock.patch.object(autograd_cache, "autograd_cache_key", key_of),
+            mock.patch.object(entries, "generate_guards_expression", _guards),
             mock.patch.object(entries, "_get_tmp_dir", lambda: str(cache.folder)),
             # An entry holds the traced backward graph, whose constants may have to be copied from or to a GPU.
             mock.patch.multiple(entries, save=_untraced(entries.save), _lookup=_untraced(entries._lookup)),
