@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.conftest import GPU
@@ -78,6 +78,7 @@ def test_a_change_is_a_miss(change, lowerings, monkeypatch):
 def test_each_gpu_has_its_own_entry_for_code_that_names_none(monkeypatch):
     monkeypatch.setattr(Target, "for_device", lambda device: Target.parse("sm_90"))
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 9)
+    monkeypatch.setattr(fake_tensor, "init_gpu_context", lambda device: None)  # there may be no second GPU
 
     def key_on(gpu):
         graph = torch.fx.symbolic_trace(lambda x: x.to("cuda"))
