@@ -2,15 +2,19 @@
 
 import pickle
 import platform
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from llvmlite import binding
 from torch.testing import assert_close
 
 from torch_tiles.codegen.cpu.host import Host, this_host
 from torch_tiles.codegen.cpu.kernel import compile_for
 from torch_tiles.ir import types
+
+SKYLAKE = Host("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f,+avx512bw")
 
 
 @pytest.mark.parametrize("grid", [(1, 1, 1), (5, 3, 7), (0, 4, 1), (1000, 1, 1)])
@@ -66,7 +70,7 @@ def masked_mixture(kernel, x, out):
 @pytest.mark.parametrize(
     ("host", "register"),
     [
-        (Host("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f,+avx512bw"), "<32 x float>"),
+        (SKYLAKE, "<32 x float>"),
         (Host("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), "<8 x float>"),
     ],
 )
@@ -75,6 +79,15 @@ def test_other_processors_get_their_own_vectors(kernel, host, register):
     compiled = compile_for(k.function, host)
     assert f"call {register} @llvm.fmuladd" in compiled.llvm_ir
     assert compiled.object_code.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.int64], ids=str)
+def test_a_load_does_not_wait_for_the_condition_that_picks_it(kernel, dtype):
+    k = kernel(*(torch.empty(256, dtype=dtype) for _ in range(3)))
+    k.write(2, k.select(k.lt(k.read(0), 3), k.read(1), 0))
+    with binding.parse_assembly(compile_for(k.function, SKYLAKE).llvm_ir) as module:
+        masked = re.findall(r".*\{%k.*", SKYLAKE.target_machine().emit_assembly(module))
+    assert masked and [line for line in masked if "(%r" in line and "(%rip" not in line] == []
 
 
 def test_a_processor_without_extensions(kernel):

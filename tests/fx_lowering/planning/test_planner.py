@@ -128,6 +128,17 @@ def test_a_cpu_folds_each_turn_of_a_plain_reduction(small_chip, shape, dims, dyn
     assert "for start" in first and "carry" in first and "lane_" not in first
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_runs_of_a_cpus_parts_cover_each_row_once(small_chip, dynamic):
+    def function(x):
+        return x.sum(0), x.argmax(0), x.double().var(0)
+
+    for rows in (1024, 1025, 1279, 1601):  # even shares, a lone last row, and few and many blocks to spare
+        x = torch.randint(1, 1000, (rows, 24))
+        check(function, x, dynamic=dynamic)
+    assert "range(first, " in tt.explain(function, x).kernels[0].source
+
+
 def test_nothing_is_prefetched_past_a_padded_buffer(ptx_device, small_chip):
     (kernel,) = check_lowered(
         lambda x: F.pad(x, (0, 0, 0, 30)).softmax(-1), torch.randn(40, 256, device=ptx_device)

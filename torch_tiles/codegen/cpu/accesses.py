@@ -70,7 +70,8 @@ class Accesses:
             return self._from_memory(self.loops.read(staged), dtype)
 
         def all_lanes() -> ll.Value:
-            return self.read(tiles.at(pointer, point.first), dtype, stride.step, point.lanes)
+            numbers = self.read(tiles.at(pointer, point.first), dtype, stride.step, point.lanes)
+            return self._fenced(numbers, dtype) if stride.step == 1 else numbers
 
         return self._by_mask(stride, mask, point, all_lanes, masked_off, some_lanes)
 
@@ -119,6 +120,13 @@ class Accesses:
                 guards.append(self.all_true(self.tiles.at(mask, point)))
         regular = functools.reduce(self.builder.and_, dict.fromkeys(guards)) if guards else None
         return self.loops.choose(regular, lambda: self.loops.choose(first_on, on, off), mixed, likely=True)
+
+    def _fenced(self, loaded: ll.Value, dtype: DType) -> ll.Value:
+        """Or LLVM would make `where(c, x, 0)` a masked load, which cannot start until `c` is known."""
+        if dtype.itemsize < 4:  # these are widened first
+            return loaded
+        floats = self.builder.bitcast(loaded, llvm.shaped_like(loaded, llvm.F32 if dtype.itemsize == 4 else llvm.F64))
+        return self.builder.bitcast(llvm.intrinsic(self.builder, "arithmetic.fence", floats), loaded.type)
 
     def _lanes_on(self, mask: Value | None, point: Point) -> ll.Value:
         return self.tiles.lanes_at(mask, point) if mask else llvm.constant(llvm.vector_of(I1, point.lanes), 1)

@@ -35,6 +35,7 @@ class Dim:
     parts: int = 1  # programs that share a looped dimension, block by block in turn
     alignment: Alignment | None = None
     least: int = 0  # a symbolic size is at least this, so that most of the tile needs no mask
+    in_runs: bool = False  # each part takes neighbouring blocks instead, which a CPU's prefetcher can follow
     relay: int = 0  # for a scan spread over programs, the blocks in a group (see `kernels/relay.py`)
 
     @property

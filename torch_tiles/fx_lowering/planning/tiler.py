@@ -61,7 +61,8 @@ class Tiler:
             parts = min(wanted, work // self.budget.least_work, size // (2 * block))
         if _is_symbolic(axes) and parts != wanted:
             parts = floor_power_of_2(parts)
-        return Dim(name, axes, min(block, next_power_of_2(size)), Walk.LOOP, max(1, parts))
+        block = min(block, next_power_of_2(size))
+        return Dim(name, axes, block, Walk.LOOP, max(1, parts), in_runs=not self.budget.is_gpu)
 
     def tile(self, elements: int) -> int:
         """`elements`, or fewer where the whole nest would not give each core two programs."""

@@ -83,13 +83,28 @@ class Geometry:
     def loop(self) -> Iterator[None]:
         dim = self.looped
         assert dim is not None
-        first = _times(self._blocks[dim], dim.block) if dim.parts > 1 else Code("0")
+        first, end, step = Code("0"), self.size(dim.size + dim.slack), dim.block
+        if dim.parts > 1 and dim.in_runs:
+            first, end = self._own_run(dim)
+        elif dim.parts > 1:
+            first, step = _times(self._blocks[dim], dim.block), dim.block * dim.parts
         counter = Code(self.body.fresh("start"))
-        with self.body.loop(
-            f"for {counter} in range({first}, {self.size(dim.size + dim.slack)}, {dim.block * dim.parts}):"
-        ):
+        with self.body.loop(f"for {counter} in range({first}, {end}, {step}):"):
             self._define_coordinate(dim, self._widened(counter))
             yield
+
+    def _own_run(self, dim: Dim) -> tuple[Code, Code]:
+        """Where this part's blocks start and end. Those left over by an even share go to the first parts."""
+        part, blocks = self._blocks[dim], self._block_count(dim)
+        share = self.body.assign("share", f"{blocks} // {dim.parts}")
+        spare = self.body.assign("spare", f"{blocks} % {dim.parts}")
+        first = self.body.assign("first", f"({part} * {share} + tl.minimum({part}, {spare})) * {dim.block}")
+        return first, Code(f"{first} + ({share} + ({part} < {spare})) * {dim.block}", SUM)
+
+    def _block_count(self, dim: Dim) -> Code:
+        if type(dim.size) is int:
+            return Code(str(-(-(dim.size + dim.slack) // dim.block)))
+        return self.body.assign(f"{dim.name}_blocks", f"tl.cdiv({self.size(dim.size + dim.slack)}, {dim.block})")
 
     def _widened(self, code: Code) -> Code:
         return Code(f"{code.within(ATOM)}.to(tl.int64)") if self.plan.wide else code
@@ -103,12 +118,7 @@ class Geometry:
         if len(shared) > 1:
             rest = self.body.assign("program", rest)
         for dim in reversed(shared[1:]):
-            if dim.walk is Walk.LOOP or type(dim.size) is int:
-                count = Code(str(dim.parts if dim.walk is Walk.LOOP else -(-(dim.size + dim.slack) // dim.block)))
-            else:
-                count = self.body.assign(
-                    f"{dim.name}_blocks", f"tl.cdiv({self.size(dim.size + dim.slack)}, {dim.block})"
-                )
+            count = Code(str(dim.parts)) if dim.walk is Walk.LOOP else self._block_count(dim)
             blocks[dim], rest = infix(rest, "%", count, PRODUCT), infix(rest, "//", count, PRODUCT)
         blocks.update(dict.fromkeys(shared[:1], rest))
         if self.looped in blocks:
