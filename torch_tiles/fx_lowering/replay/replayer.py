@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.replay.recording import Recording
 from torch_tiles.fx_lowering.replay.traffic import Traffic
+from torch_tiles.runtime.addresses import address_reader
 from torch_tiles.torch_internals import capturing
 
 MOST_RECORDINGS = 128  # of one program: one for each size, and for each layer that it serves
@@ -52,6 +54,8 @@ class Replayer:
     def __init__(self, traffic: Traffic, run: Callable[[list[Any]], Any], peak_bytes: int) -> None:
         self.traffic, self.run, self.peak_bytes = traffic, run, peak_bytes
         self.recordings: dict[Hashable, Recording] = {}
+        self._addresses, in_place = address_reader(), set(traffic.in_place)
+        self._is_in_place = [place in in_place for place in range(len(traffic.program.inputs))]
         self._failed = False
         self._sightings: set[Hashable] = set()
         with _lock:
@@ -62,7 +66,7 @@ class Replayer:
         if device.gpu.is_capturing():
             return self.run(inputs)
         key = (
-            *[inputs[place].data_ptr() for place in traffic.in_place],
+            self._addresses(*compress(inputs, self._is_in_place)),
             *[repr(inputs[place]) for place in traffic.numbers],
             *[(inputs[place].shape, inputs[place].stride()) for place in traffic.shaped],
         )
