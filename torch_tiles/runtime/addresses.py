@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-import torch
-
-from torch_tiles.runtime.builtin import POSITIONAL_ARGUMENTS, compile_builtin, symbol_address
-from torch_tiles.torch_internals.launching import TENSOR_HANDLE_OFFSET, tensor_library
+from torch_tiles.runtime.builtin import CLASS_OFFSET, POSITIONAL_ARGUMENTS, compile_builtin
+from torch_tiles.runtime.fingerprint import tensor_symbol
+from torch_tiles.torch_internals.launching import TENSOR_HANDLE_OFFSET
 
 _SOURCE = f"""
 define ptr @method(ptr %self, ptr %arguments, i64 %count) {{
@@ -33,7 +32,7 @@ take:
   store i64 0, ptr %word
   %object.slot = getelementptr ptr, ptr %arguments, i64 %i
   %object = load ptr, ptr %object.slot
-  %class.slot = getelementptr i8, ptr %object, i64 {object.__basicsize__ - 8}
+  %class.slot = getelementptr i8, ptr %object, i64 {CLASS_OFFSET}
   %class = load ptr, ptr %class.slot
   %answer = call i32 @PyType_IsSubtype(ptr %class, ptr @Tensor)
   %is.tensor = icmp ne i32 %answer, 0
@@ -53,8 +52,4 @@ done:
 @functools.cache
 def address_reader() -> Callable[..., bytes]:
     """A function that gives eight bytes for each argument: its `data_ptr()`, or zero if it has none."""
-
-    def address_of(name: str) -> int:
-        return id(torch.Tensor) if name == "Tensor" else symbol_address(tensor_library(), name)
-
-    return compile_builtin(_SOURCE, POSITIONAL_ARGUMENTS, address_of)
+    return compile_builtin(_SOURCE, POSITIONAL_ARGUMENTS, tensor_symbol)

@@ -13,6 +13,7 @@ from torch_tiles.codegen.llvm import initialize
 
 # CPython's calling conventions: (self, argument), and (self, array of arguments, count).
 ONE_ARGUMENT, POSITIONAL_ARGUMENTS = 0x08, 0x80
+CLASS_OFFSET = object.__basicsize__ - 8  # every object's header ends with a pointer to its class
 
 
 class _MethodDefinition(ctypes.Structure):

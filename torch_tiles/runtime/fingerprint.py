@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from torch_tiles.runtime.arguments import ALIGNMENT
-from torch_tiles.runtime.builtin import POSITIONAL_ARGUMENTS, compile_builtin, symbol_address
+from torch_tiles.runtime.builtin import CLASS_OFFSET, POSITIONAL_ARGUMENTS, compile_builtin, symbol_address
 from torch_tiles.torch_internals.launching import TENSOR_HANDLE_OFFSET, tensor_library
 
 _SOURCE = f"""
@@ -25,7 +25,7 @@ _SOURCE = f"""
 define internal i1 @read(ptr %object, ptr %out) {{
 entry:
   %offset.slot = alloca i64
-  %class.slot = getelementptr i8, ptr %object, i64 {object.__basicsize__ - 8}
+  %class.slot = getelementptr i8, ptr %object, i64 {CLASS_OFFSET}
   %class = load ptr, ptr %class.slot
   %is.tensor = icmp eq ptr %class, @Tensor
   %is.parameter = icmp eq ptr %class, @Parameter
@@ -174,12 +174,12 @@ refuse:
 _OBJECTS = {"Tensor": torch.Tensor, "Parameter": torch.nn.Parameter, "None": None}
 
 
+def tensor_symbol(name: str) -> int:
+    """The address of a name in a built-in function that reads tensors."""
+    return id(_OBJECTS[name]) if name in _OBJECTS else symbol_address(tensor_library(), name)
+
+
 @functools.cache
 def fingerprinter() -> Callable[..., tuple[Any, ...] | None]:
     """The function `fingerprint`, which must be given at least one tensor."""
-    library = tensor_library()
-
-    def address_of(name: str) -> int:
-        return id(_OBJECTS[name]) if name in _OBJECTS else symbol_address(library, name)
-
-    return compile_builtin(_SOURCE, POSITIONAL_ARGUMENTS, address_of)
+    return compile_builtin(_SOURCE, POSITIONAL_ARGUMENTS, tensor_symbol)
