@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from benchmarks.timing import DEVICE, device_name
 from torch_tiles.fx_lowering.backend import compile_graph
 
-BATCHES, CALLS_IN_BATCH, LAYERS = 21, 200, 8
+BATCHES, CALLS_IN_BATCH, LAYERS = 101, 100, 8
 
 
 def one_kernel(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -27,16 +28,23 @@ def only_dynamo(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Calla
     return lambda *args: args[:1]
 
 
-def microseconds(function: Callable[..., Any], *args: torch.Tensor) -> float:
-    samples = []
+def own_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps its cache on the code object, where one backend's calls would search past another's entry."""
+    return FunctionType(function.__code__.replace(), function.__globals__)
+
+
+def microseconds(functions: dict[str, Callable[..., Any]], *args: torch.Tensor) -> dict[str, float]:
+    """The median batch of each. They take turns, since a shared host's speed can halve for seconds at a time."""
+    samples: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(BATCHES):
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS_IN_BATCH):
-            function(*args)
-        samples.append((time.perf_counter() - start) * 1e6 / CALLS_IN_BATCH)
-    return statistics.median(samples)
+        for name, function in functions.items():
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS_IN_BATCH):
+                function(*args)
+            samples[name].append((time.perf_counter() - start) * 1e6 / CALLS_IN_BATCH)
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 @torch.no_grad()
@@ -52,12 +60,14 @@ def main() -> None:
         backends["inductor, reduce-overhead"] = {"mode": "reduce-overhead"}
     x, weight, bias = (torch.randn(shape, device=DEVICE).bfloat16() for shape in ((8, 64), (64, 64), (64,)))
     weight, bias = torch.nn.Parameter(weight), torch.nn.Parameter(bias)
+    columns = []
+    for function in (one_kernel, layers):
+        compiled = {name: torch.compile(own_copy(function), **keywords) for name, keywords in backends.items()}
+        columns.append(microseconds(compiled, x, weight, bias))
     print(f"{device_name()}, PyTorch {torch.__version__}\n")
     print(f"| | One kernel, µs | {LAYERS} products and {LAYERS} kernels, µs |\n|---|---|---|")
-    for name, keywords in backends.items():
-        torch.compiler.reset()
-        times = [microseconds(torch.compile(f, **keywords), x, weight, bias) for f in (one_kernel, layers)]
-        print(f"| {name} | {times[0]:.1f} | {times[1]:.1f} |", flush=True)
+    for name in backends:
+        print(f"| {name} | {columns[0][name]:.1f} | {columns[1][name]:.1f} |")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import torch
 from benchmarks.model_zoo import MODELS, Workload, by_name
 from benchmarks.timing import DEVICE
 
-_ROUNDS, _SECONDS_IN_ROUND = 5, 0.1
+_SECONDS_IN_TURN = 0.1
 _OUTPUT_SAMPLE, _GRADIENT_SAMPLE = 1 << 20, 1 << 12
 
 
@@ -36,6 +36,7 @@ class Job:
         self.work.model.train(self.work.train)
         self.options, (self.backend, _, mode) = options, backend.partition(":")
         self.model: Callable[..., Any] = self.work.model
+        self.step_seconds: list[float] = []
         self.is_random = _set_dropout(self.work.model, not options.no_dropout) and self.work.train
         if self.backend == "fp32":
             torch.backends.cudnn.allow_tf32 = False
@@ -96,14 +97,19 @@ class Job:
         stats.sort_stats("tottime").print_stats(15)
         return {"notes": text.getvalue()}
 
+    def take_turn(self) -> None:
+        """Times a few steps. Needs the device to itself, and leaves its memory to the next job."""
+        self.seconds(2)
+        self.step_seconds.append(self.seconds(max(2, round(_SECONDS_IN_TURN / self.seconds(1)))))
+        self._free_memory()
+
     def steady_state(self) -> dict[str, Any]:
-        """Needs the device to itself."""
+        """The median of the turns taken, and the memory that steps need."""
         on_gpu = DEVICE == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         self.seconds(4)
-        steps = max(2, round(_SECONDS_IN_ROUND / self.seconds(1)))
-        result: dict[str, Any] = {"step_ms": 1e3 * statistics.median(self.seconds(steps) for _ in range(_ROUNDS))}
+        result: dict[str, Any] = {"step_ms": 1e3 * statistics.median(self.step_seconds)}
         if on_gpu:
             result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
             result["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 DEFAULT_MODELS = ["gpt2_train", "llama_train", "resnet50_train", "vit_infer", "bert_latency", "llama_latency"]
+_TURNS = 9  # short and interleaved, since a shared host's speed can halve for seconds at a time
 _UNCOMPILED = ("fp32", "eager")
 _UNFUSED = (*_UNCOMPILED, "aot_eager")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_TILES_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -52,7 +53,7 @@ class Task(NamedTuple):
 
 
 def work(task: Task, options: argparse.Namespace, parent: Connection) -> None:
-    """Reports after its first call. A job that is timed then waits for its turn, and reports again."""
+    """Reports after its first call. A job that is timed then takes its turns, and reports again."""
     os.environ.update({variable: str(task.cache / variable) for variable in _CACHE_VARIABLES})
     try:
         from benchmarks.model_job import Job
@@ -66,6 +67,10 @@ def work(task: Task, options: argparse.Namespace, parent: Connection) -> None:
                 job.settle()
         parent.send({"warm_call_s": report["first_call_s"]} if task.kind == "warm" else report)
         if is_timed(task, options):
+            for _ in range(_TURNS):
+                parent.recv()
+                job.take_turn()
+                parent.send({})
             parent.recv()
             parent.send(job.steady_state())
     except Exception:
@@ -107,16 +112,23 @@ class Runner:
         self.starting[ours] = task
 
     def _take_turns(self) -> None:
-        while self.waiting:
-            pipe, task = self.waiting.pop(0)
-            pipe.send("go")
-            self._hear(pipe, task)
+        """One model's backends follow each other, so that they meet the same load. A job that fails drops out."""
+        self.waiting.sort(key=lambda each: each[1].model)
+        for _ in range(_TURNS + 1):
+            self.waiting = [(pipe, task) for pipe, task in self.waiting if self._give_turn(pipe, task)]
+        self.waiting.clear()
+
+    def _give_turn(self, pipe: Connection, task: Task) -> bool:
+        pipe.send("go")
+        return self._hear(pipe, task)
 
     def _hear(self, pipe: Any, task: Task) -> bool:
         try:
             report = pipe.recv()
         except EOFError:
             report = {"failure": "the process died"}
+        if not report:
+            return True
         failure, notes = report.get("failure", ""), report.pop("notes", "")
         if "out of memory" in failure and not task.alone:
             cache = task.cache if task.kind == "warm" else Path(tempfile.mkdtemp(dir=task.cache.parent))
