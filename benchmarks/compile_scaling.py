@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_tiles.fx_lowering.module import CompiledGraph
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.options import Settings
 
 WIDTH = 48

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_tiles as tt
 from torch_tiles.fx_lowering.backend import compile_graph
-from torch_tiles.fx_lowering.module import CompiledGraph
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
 
 TOLERANCES = {  # (rtol, atol); every other dtype must match exactly
     torch.float64: (1e-10, 1e-12),

@@ -22,12 +22,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import torch_tiles as tt
 from tests.fx_lowering.workers import Workers
 from torch_tiles.fx_lowering.backend import compile_graph
-from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
+from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
 from torch_tiles.fx_lowering.loops.program import Call
-from torch_tiles.fx_lowering.lowering import lower_graph
+from torch_tiles.fx_lowering.lowering.graph import lower_graph
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, is_view
-from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.torch_internals import compilation
 from torch_tiles.torch_internals.ops import is_random, min_cut_partitioner

@@ -19,8 +19,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, compiled, observe
-from torch_tiles.fx_lowering.planning import planner, tiler
-from torch_tiles.fx_lowering.planning.budget import budget_of
+from torch_tiles.fx_lowering.plans import planner, tiler
+from torch_tiles.fx_lowering.plans.thresholds import budget_of
 from torch_tiles.torch_internals.ops import traced_size
 
 _SHORT, _LONG = (2, 3, 4, 5, 6, 7, 8, 12, 16, 17), (24, 33, 64, 100, 131, 256, 300, 768, 1009, 2050)

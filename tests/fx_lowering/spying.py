@@ -3,7 +3,7 @@
 import torch
 
 from torch_tiles.fx_lowering.backend import through_autograd
-from torch_tiles.fx_lowering.module import CompiledGraph
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.options import Settings
 
 

@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.conftest import GPU
 from tests.fx_lowering.harness import check, compiled
 from tests.fx_lowering.models import MODELS, on_device
-from torch_tiles.fx_lowering import backend, module
+from torch_tiles.fx_lowering import backend
+from torch_tiles.fx_lowering.execution import module
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.runtime import Target
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.fx_lowering.harness import compiled
-from torch_tiles.fx_lowering import launches
+from torch_tiles.fx_lowering.execution import launches
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, aten
 
 

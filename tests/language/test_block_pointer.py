@@ -7,7 +7,7 @@ import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.language.harness import assert_matches, check, integers, make_kernel, normal, translate
 from torch_tiles import ir
-from torch_tiles.codegen.facts import analyze
+from torch_tiles.codegen.analysis.facts import analyze
 from torch_tiles.language.frontend import KnownInteger
 
 

@@ -8,7 +8,7 @@ import torch
 import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.language.harness import assert_matches, make_kernel, normal, translate
-from torch_tiles.codegen.facts import analyze
+from torch_tiles.codegen.analysis.facts import analyze
 
 
 @tt.jit

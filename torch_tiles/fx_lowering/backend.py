@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tiles.fx_lowering import passes
+from torch_tiles.fx_lowering import graph_passes
 from torch_tiles.fx_lowering.collector import collector_paused
-from torch_tiles.fx_lowering.decompositions import RECOMPUTABLE, decompositions
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
+from torch_tiles.fx_lowering.execution.overlap import with_overlap_guard
+from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE, decompositions
+from torch_tiles.fx_lowering.graph_passes.outputs import hide_outputs, restore_outputs
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
-from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import Settings, parse_settings
-from torch_tiles.fx_lowering.overlap import with_overlap_guard
-from torch_tiles.fx_lowering.passes.outputs import hide_outputs, restore_outputs
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.cache import COMPILER_DIGEST
 from torch_tiles.settings import cache_dir
@@ -56,7 +56,7 @@ def through_autograd(
     min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        passes.improve_joint(joint)
+        graph_passes.improve_joint(joint)
         hide_outputs(joint, kwargs["num_fwd_outputs"])
         parts = min_cut(joint, *args, **kwargs)
         for part in parts:
@@ -65,14 +65,14 @@ def through_autograd(
 
     def compile_part(part: fx.GraphModule) -> CompiledGraph:
         if autograd.role_of(part).kind == "inference":
-            passes.improve_whole(part)
-        passes.improve_part(part)
+            graph_passes.improve_whole(part)
+        graph_passes.improve_part(part)
         return compiler(part)
 
     written = compilation.written_inputs(graph)
     # Compiling makes many objects and little garbage, and each collection would walk all of PyTorch's too.
     with collector_paused():
-        passes.improve_traced(graph)
+        graph_passes.improve_traced(graph)
         table = decompositions(eager_random)
         wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, partition, cache)
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:

@@ -11,12 +11,12 @@ import torch
 from torch import fx
 
 from torch_tiles.fx_lowering.backend import through_autograd
-from torch_tiles.fx_lowering.launches import PRELUDE, Launch
+from torch_tiles.fx_lowering.execution.launches import PRELUDE, Launch
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
+from torch_tiles.fx_lowering.execution.schedule import Schedule
 from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
-from torch_tiles.fx_lowering.module import CompiledGraph
 from torch_tiles.fx_lowering.options import parse_settings
-from torch_tiles.fx_lowering.schedule import Schedule
 from torch_tiles.runtime import CompiledKernel, Target
 from torch_tiles.torch_internals import compilation
 

@@ -13,9 +13,10 @@ import torch
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
 from torch_tiles.language.missing import absent_attribute
-from torch_tiles.runtime import cache, launchers, workers
+from torch_tiles.runtime import cache, workers
 from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later
-from torch_tiles.runtime.pointer_tables import forges_pointers
+from torch_tiles.runtime.launch import launchers
+from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 
 

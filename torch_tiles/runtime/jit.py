@@ -18,10 +18,10 @@ from torch_tiles.ir import Options, Parameter
 from torch_tiles.language.function import DSLFunction
 from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import workers
-from torch_tiles.runtime.aliasing import distinct_parameters, make_starter
 from torch_tiles.runtime.arguments import Formal, constant_key, scalar_annotation, tensors_among
-from torch_tiles.runtime.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.compiled import CompiledKernel
+from torch_tiles.runtime.launch.aliasing import distinct_parameters, make_starter
+from torch_tiles.runtime.launch.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.options import check_keywords, checked_options
 from torch_tiles.runtime.target import Target, emulation

@@ -14,7 +14,7 @@ from torch_tiles.ir.provenance import accessed_parameters
 from torch_tiles.language.frontend import Built, build_ir
 from torch_tiles.language.function import DSLFunction
 from torch_tiles.runtime.compiled import CompiledKernel, generate_ahead
-from torch_tiles.runtime.pointer_tables import forges_pointers
+from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 
 

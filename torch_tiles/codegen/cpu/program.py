@@ -13,6 +13,7 @@ from typing import TypeAlias
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
+from torch_tiles.codegen.analysis.facts import analyze
 from torch_tiles.codegen.cpu.dot import emit_dot
 from torch_tiles.codegen.cpu.effects import emit_atomic, emit_print
 from torch_tiles.codegen.cpu.folds import emit_scan
@@ -25,7 +26,6 @@ from torch_tiles.codegen.cpu.schedule import Schedule
 from torch_tiles.codegen.cpu.scratch import Buffer, Scratch
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.codegen.cpu.vectors import choose_sweep
-from torch_tiles.codegen.facts import analyze
 from torch_tiles.codegen.llvm import I32, POINTER, constant
 from torch_tiles.ir import Block, Function, Op, Value
 

@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir as ll
 
+from torch_tiles.codegen.analysis.facts import may_wrap
 from torch_tiles.codegen.cpu.points import Point, axes_of, viewed
-from torch_tiles.codegen.facts import may_wrap
 from torch_tiles.codegen.llvm import constant
 from torch_tiles.ir import OPS, Op, Value, constant_of
 

@@ -12,12 +12,12 @@ from dataclasses import replace
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
+from torch_tiles.codegen.analysis.facts import Facts
 from torch_tiles.codegen.cpu.accesses import Accesses
 from torch_tiles.codegen.cpu.loops import Loops
 from torch_tiles.codegen.cpu.numbers import HostArithmetic
 from torch_tiles.codegen.cpu.points import ZERO, Point, Sweep, axes_of, extents_of, viewed
 from torch_tiles.codegen.cpu.scratch import Buffer, Scratch, row_major
-from torch_tiles.codegen.facts import Facts
 from torch_tiles.codegen.llvm import I32, I64
 from torch_tiles.ir import Op, Value
 

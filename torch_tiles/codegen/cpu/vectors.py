@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch_tiles.codegen.analysis.facts import Runs
 from torch_tiles.codegen.cpu.points import Sweep, axes_of
 from torch_tiles.codegen.cpu.recipes import Recipe, Recipes
 from torch_tiles.codegen.cpu.tiles import Tiles
-from torch_tiles.codegen.facts import Runs
 from torch_tiles.ir import Op, Shape, Value, constant_of
 
 # Below this many elements a row is not worth a vector, and vectors run across rows instead.

@@ -8,11 +8,11 @@ from llvmlite import binding
 
 from torch_tiles.codegen import llvm
 from torch_tiles.codegen.nvptx import libdevice, targets
-from torch_tiles.codegen.nvptx.assign import LaidOut, assign_layouts
-from torch_tiles.codegen.nvptx.emit import emit_kernel
-from torch_tiles.codegen.nvptx.layout import Team
-from torch_tiles.codegen.nvptx.pairing import pair_reductions
-from torch_tiles.codegen.nvptx.words import with_words
+from torch_tiles.codegen.nvptx.emit.kernel import emit_kernel
+from torch_tiles.codegen.nvptx.layouts.registers import Team
+from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut, assign_layouts
+from torch_tiles.codegen.nvptx.passes.merge_accesses import with_words
+from torch_tiles.codegen.nvptx.passes.merge_reductions import pair_reductions
 from torch_tiles.errors import CompilationError, ResourceError
 from torch_tiles.ir import Function
 

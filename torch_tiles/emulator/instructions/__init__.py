@@ -9,8 +9,8 @@ from torch_tiles.emulator.instructions import (  # noqa: F401
     convert,
     host,
     integer,
-    mailbox,
     matrix,
+    mbarrier,
     warp,
     warpgroup,
 )

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torch_tiles.fx_lowering.fusion.bundles import bundle
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
-from torch_tiles.fx_lowering.fusion.steps import split_reductions
+from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import bundle
+from torch_tiles.fx_lowering.loop_passes.split_reductions import split_reductions
 from torch_tiles.fx_lowering.loops.dependencies import predecessors, remove_dead_steps
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
-from torch_tiles.fx_lowering.planning.footprint import bytes_moved
+from torch_tiles.fx_lowering.plans.footprint import bytes_moved
 
 _NEIGHBOURS = 6  # each user of a buffer is tried with this many of the next, which keeps fusion linear
 _SEARCH_LIMIT = 256  # steps that a merge may move out of its way

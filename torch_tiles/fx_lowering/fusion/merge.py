@@ -8,8 +8,8 @@ from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.expr import Access
 from torch_tiles.fx_lowering.loops.index import Axis, flattened
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
-from torch_tiles.fx_lowering.planning.footprint import Footprint, bytes_moved
-from torch_tiles.fx_lowering.planning.planner import why_slow
+from torch_tiles.fx_lowering.plans.footprint import Footprint, bytes_moved
+from torch_tiles.fx_lowering.plans.planner import why_slow
 from torch_tiles.runtime import Target
 
 _MOST_EXPRESSIONS = 1200

@@ -11,14 +11,13 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
+from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
 from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View
 from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
 from torch_tiles.fx_lowering.lowering.calls import call_in_place, call_pytorch, can_call_in_place, for_host
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.demand import find_demands, worth_storing
-from torch_tiles.fx_lowering.lowering.foreach import expand_foreach
-from torch_tiles.fx_lowering.lowering.overwriting import find_overwrites
 from torch_tiles.fx_lowering.lowering.registry import (
     LOWERINGS,
     VIEWS,
@@ -27,6 +26,7 @@ from torch_tiles.fx_lowering.lowering.registry import (
     aten,
     is_view,
 )
+from torch_tiles.fx_lowering.lowering.reinplacing import find_overwrites
 from torch_tiles.fx_lowering.lowering.values import (
     NUMBERS,
     Lazy,

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.program import Nest
-from torch_tiles.fx_lowering.planning.plan import Plan
-from torch_tiles.fx_lowering.planning.stages import Stage
+from torch_tiles.fx_lowering.plans.plan import Plan
+from torch_tiles.fx_lowering.plans.stages import Stage
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.runtime import cdiv
 

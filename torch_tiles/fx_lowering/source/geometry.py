@@ -10,8 +10,8 @@ import torch
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Axis, Gathered, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.sizes import Size, as_size, exact_quotient, product
-from torch_tiles.fx_lowering.planning.plan import Dim, Plan, Walk
-from torch_tiles.fx_lowering.planning.stages import Stage
+from torch_tiles.fx_lowering.plans.plan import Dim, Plan, Walk
+from torch_tiles.fx_lowering.plans.stages import Stage
 from torch_tiles.fx_lowering.source.body import AND, ATOM, COMPARISON, PRODUCT, SUM, UNARY, Body, Code, infix
 
 

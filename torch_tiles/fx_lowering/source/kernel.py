@@ -20,8 +20,8 @@ from torch_tiles.fx_lowering.loops.folds import FOLDS, Fold, State, identity
 from torch_tiles.fx_lowering.loops.index import Axis, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
 from torch_tiles.fx_lowering.loops.sizes import Size
-from torch_tiles.fx_lowering.planning.plan import Dim, Plan
-from torch_tiles.fx_lowering.planning.stages import Stage
+from torch_tiles.fx_lowering.plans.plan import Dim, Plan
+from torch_tiles.fx_lowering.plans.stages import Stage
 from torch_tiles.fx_lowering.source.body import AND, ATOM, Body, Code, infix
 from torch_tiles.fx_lowering.source.geometry import Geometry
 from torch_tiles.fx_lowering.source.spelling import dtype_name, filled, literal, spell

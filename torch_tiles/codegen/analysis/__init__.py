@@ -1,0 +1,1 @@
+"""What is known of index tiles: their runs, divisors and bounds."""

@@ -1,0 +1,255 @@
+"""Elementwise ops as a GPU does them: approximate maths, two 16-bit values at a time, and bounds on integers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen import llvm
+from torch_tiles.codegen.analysis import intervals
+from torch_tiles.codegen.analysis.intervals import Interval
+from torch_tiles.codegen.arithmetic import Arithmetic
+from torch_tiles.codegen.llvm import F16, F32, I1, I16, I32
+from torch_tiles.codegen.nvptx import libdevice
+from torch_tiles.codegen.nvptx.emit import ptx
+from torch_tiles.codegen.nvptx.emit.erf import erf
+from torch_tiles.codegen.nvptx.emit.packing import Part, Register, from_bits, pack, scalar, unpack
+from torch_tiles.codegen.nvptx.emit.ptx import FALSE, TRUE, known
+from torch_tiles.errors import CompilationError, Location
+from torch_tiles.ir import DType, Op
+from torch_tiles.ir.ops import COMPARISONS
+from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float32, int1, int32
+
+_PAIR_NAMES = {float16: "f16x2", bfloat16: "bf16x2", float8e4nv: "e4m3x2", float8e5: "e5m2x2"}
+_APPROXIMATE = {"exp2": "ex2.approx.ftz.f32", "sqrt": "sqrt.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32"}
+_NEAR = 1 << 29  # sums and differences of numbers below this cannot wrap
+_BEYOND_NEAR = I32(-_NEAR), I32(_NEAR)
+_FIRST_FP8_ARCH = 89
+_FIRST_BF16_ARITHMETIC_ARCH = 90
+
+
+class GpuArithmetic(Arithmetic):
+    pointer_type = ptx.GLOBAL_POINTER
+
+    def __init__(self, builder: ll.IRBuilder, arch: int) -> None:
+        super().__init__(builder)
+        self.arch = arch
+        self.library_calls: dict[str, libdevice.Call] = {}
+        self._location: Location | None = None
+        self._intervals: dict[ll.Value, Interval] = {}
+        self._roots: dict[ll.Value, tuple[ll.Value, int]] = {}  # small indices, as another value plus a constant
+        self._shared: dict[tuple[str, ll.Value, ll.Value, ll.Block], ll.Value] = {}
+
+    def lower_registers(self, op: Op, operands: Sequence[Register]) -> Register:
+        self._location = op.location
+        if op.opcode == "hint":
+            return operands[0]
+        if op.opcode == "select" and (condition := known(operands[0])) is not None:
+            return operands[1 if condition else 2]
+        if op.opcode == "cast" and op.operands[0].dtype == bfloat16:
+            rounding = op.attributes.get("rounding") or "rtne"
+            return self.cast(self._widen_bf16(operands[0]), float32, op.result.dtype, rounding)
+        return self.lower(op, [scalar(self.builder, operand) for operand in operands])
+
+    def _widen_bf16(self, register: Register) -> ll.Value:
+        if not isinstance(register, Part):
+            return self.widen_16(register, bfloat16)
+        builder, word = self.builder, register.word
+        return builder.bitcast(builder.and_(word, I32(-65536)) if register.place else builder.shl(word, I32(16)), F32)
+
+    def widen_anew(self, part: Part, zero: ll.Value) -> ll.Value:
+        """A 16-bit float as fp32, by way of a zero that keeps the assembler from reusing an earlier result."""
+        if part.type == F16:
+            return self.widen_16(scalar(self.builder, part._replace(word=self.builder.xor(part.word, zero))), float16)
+        return ptx.compute(self.builder, "prmt.b32", F32, part.word, zero, I32(0x3244 if part.place else 0x1044))
+
+    # Two elements in one instruction.
+
+    def works_in_pairs(self, op: Op) -> bool:
+        if op.opcode in ("add", "sub", "mul", "fma"):
+            dtype = op.result.dtype
+            return dtype == float16 or (dtype == bfloat16 and self.arch >= _FIRST_BF16_ARITHMETIC_ARCH)
+        if op.opcode != "cast" or op.attributes.get("rounding") == "rtz":
+            return False
+        source, target = op.operands[0].dtype, op.result.dtype
+        return self._converts_pairs(target) or (source.is_fp8() and self._converts_pairs(source))
+
+    def _converts_pairs(self, dtype: DType) -> bool:
+        return dtype in _PAIR_NAMES and (dtype.bits == 16 or self.arch >= _FIRST_FP8_ARCH)
+
+    def lower_pair(self, op: Op, low: Sequence[Register], high: Sequence[Register]) -> list[Register]:
+        builder, source, target = self.builder, op.operands[0].dtype, op.result.dtype
+        if op.opcode != "cast":
+            words = [pack(builder, pair)[0] for pair in zip(low, high, strict=True)]
+            word = ptx.compute(builder, f"{op.opcode}.rn.{_PAIR_NAMES[target]}", I32, *words)
+            return unpack(builder, [word], self.type_of(target), 2)
+        pair = [low[0], high[0]]
+        if source.is_fp8() and self._converts_pairs(source):
+            word = ptx.compute(builder, f"cvt.rn.f16x2.{_PAIR_NAMES[source]}", I32, *pack(builder, pair))
+            pair, source = unpack(builder, [word], F16, 2), float16
+        if source == target:
+            return pair
+        if not self._converts_pairs(target):
+            return [self.cast(scalar(builder, each), source, target) for each in pair]
+        first, second = (self.cast(scalar(builder, each), source, float32) for each in pair)
+        name = f"cvt.rn{'.satfinite' if target.is_fp8() else ''}.{_PAIR_NAMES[target]}.f32"
+        word = ptx.compute(builder, name, I16 if target.is_fp8() else I32, second, first)
+        return unpack(builder, [word], self.type_of(target), 2)
+
+    # Integers and predicates.
+
+    def bound(self, value: ll.Value, low: int, high: int) -> ll.Value:
+        """Note that a signed integer lies between two numbers."""
+        if not isinstance(value, ll.Constant):
+            self._intervals[value] = low, high
+        return value
+
+    def interval(self, value: ll.Value) -> Interval:
+        if (number := known(value)) is not None:
+            return number, number
+        return self._intervals.get(value) or intervals.everything(value.type.width)
+
+    def integer_op(self, opcode: str, operands: Sequence[ll.Value], dtype: DType) -> ll.Value:
+        if dtype == int1 and opcode in ("and", "or"):
+            for settled, other in (operands, operands[::-1]):
+                if (truth := known(settled)) is not None:
+                    return other if bool(truth) == (opcode == "and") else settled
+        if not dtype.is_int_signed() or len(operands) != 2:
+            return super().integer_op(opcode, operands, dtype)
+        a, b = map(self.interval, operands)
+        if opcode in COMPARISONS:
+            outcome = intervals.decide(opcode, a, b)
+            return self._compare(opcode, operands[0], operands[1], dtype) if outcome is None else I1(int(outcome))
+        if opcode == "add" and b == (0, 0):
+            return operands[0]
+        low, high = intervals.combine(opcode, a, b, dtype.bits)
+        if low == high:
+            return self.constant(low, dtype)
+        result = self.bound(super().integer_op(opcode, operands, dtype), low, high)
+        if opcode in ("add", "sub") and dtype == int32 and max(-low, high) < _NEAR:
+            self._note_root(result, opcode, *operands)
+        return result
+
+    def _note_root(self, result: ll.Value, opcode: str, a: ll.Value, b: ll.Value) -> None:
+        if opcode == "add" and (isinstance(a, ll.Constant) or (b in self._roots and a not in self._roots)):
+            a, b = b, a
+        if isinstance(a, ll.Constant):
+            return
+        root, offset = self._roots.get(a, (a, 0))
+        if (number := known(b)) is not None:
+            self._roots[result] = root, offset + (number if opcode == "add" else -number)
+        elif offset:
+            self._roots[result] = self._once(opcode, root, b), offset
+
+    def _once(self, opcode: str, a: ll.Value, b: ll.Value) -> ll.Value:
+        """An op on int32 that many registers share."""
+        key = (opcode, a, b, self.builder.block)
+        if key not in self._shared:
+            bounds = intervals.combine(opcode, self.interval(a), self.interval(b), 32)
+            self._shared[key] = self.bound(super().integer_op(opcode, [a, b], int32), *bounds)
+        return self._shared[key]
+
+    def _compare(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:
+        """`root + 5 < n` as `5 < n - root`, so that all of a thread's masks need one register between them."""
+        if not isinstance(a, ll.Constant) and a in self._roots:
+            root, offset = self._roots[a]
+            if max(map(abs, self.interval(root))) < _NEAR:
+                clamped = self._once("min", self._once("max", b, _BEYOND_NEAR[0]), _BEYOND_NEAR[1])
+                a, b = I32(offset), self._once("sub", clamped, root)
+        return super().integer_op(opcode, [a, b], dtype)
+
+    def resize(self, value: ll.Value, source: DType, bits: int) -> ll.Value:
+        resized = super().resize(value, source, bits)
+        if source.is_int_signed() and intervals.fits(interval := self.interval(value), bits):
+            self.bound(resized, *interval)
+        return resized
+
+    def index(self, opcode: str, a: ll.Value, b: ll.Value | int) -> ll.Value:
+        """An op on int32."""
+        return self.integer_op(opcode, [a, I32(b) if isinstance(b, int) else b], int32)
+
+    def all_of(self, *predicates: ll.Value) -> ll.Value:
+        result = TRUE
+        for predicate in predicates:
+            result = self.integer_op("and", [result, predicate], int1)
+        return result
+
+    def any_of(self, *predicates: ll.Value) -> ll.Value:
+        result = FALSE
+        for predicate in predicates:
+            result = self.integer_op("or", [result, predicate], int1)
+        return result
+
+    def negate(self, predicate: ll.Value) -> ll.Value:
+        truth = known(predicate)
+        return self.builder.not_(predicate) if truth is None else I1(int(not truth))
+
+    def choose(self, condition: ll.Value, chosen: ll.Value, other: ll.Value) -> ll.Value:
+        truth = known(condition)
+        return self.builder.select(condition, chosen, other) if truth is None else chosen if truth else other
+
+    def divide_integers(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:
+        """A GPU never traps on a division. LLVM must not see one by zero, which it would take for dead code."""
+        builder, signed = self.builder, dtype.is_int_signed()
+        if known(b) not in (None, 0, -1):
+            return getattr(builder, ("s" if signed else "u") + opcode)(a, b)
+        bits = max(dtype.bits, 32)
+        wide = [self.resize(operand, dtype, bits) for operand in (a, b)]
+        quotient = ptx.compute(builder, f"div.{'s' if signed else 'u'}{bits}", wide[0].type, *wide)
+        quotient = builder.trunc(quotient, a.type)
+        return quotient if opcode == "div" else builder.sub(a, builder.mul(quotient, b))
+
+    # Floats.
+
+    def math(self, function: str, value: ll.Value, dtype: DType) -> ll.Value:
+        if dtype == float32 and function == "erf":
+            return erf(self.builder, value)
+        if dtype == float32 and function == "exp":
+            function, value = "exp2", self.builder.fmul(value, llvm.constant(F32, math.log2(math.e)))
+        if dtype == float32 and function in _APPROXIMATE:
+            return ptx.compute(self.builder, _APPROXIMATE[function], F32, value)
+        if function in ("sqrt", "sqrt_rn"):
+            return ptx.compute(self.builder, f"sqrt.rn.f{dtype.bits}", value.type, value)
+        if function in ("floor", "ceil"):
+            return super().math(function, value, dtype)
+        return self._library_call(f"__nv_{function}{'f' if dtype == float32 else ''}", value.type, [value])
+
+    def extern(self, op: Op, operands: Sequence[ll.Value]) -> ll.Value:
+        return self._library_call(op.attributes["symbol"], self.type_of(op.result.element), operands)
+
+    def _library_call(self, symbol: str, result: ll.Type, operands: Sequence[ll.Value]) -> ll.Value:
+        call = libdevice.Call(f"{result} ({', '.join(str(operand.type) for operand in operands)})", self._location)
+        if not libdevice.is_symbol(symbol):
+            raise CompilationError(f"libdevice has no function {symbol!r}", self._location)
+        if self.library_calls.setdefault(symbol, call).signature != call.signature:
+            raise CompilationError(f"{symbol} is called with two signatures", self._location)
+        return llvm.call(self.builder, symbol, result, *operands)
+
+    def divide_floats(self, a: ll.Value, b: ll.Value, dtype: DType, exact: bool) -> ll.Value:
+        if dtype != float32 or exact:
+            return self.builder.fdiv(a, b)
+        if isinstance(a, ll.Constant) and a.constant == 1:
+            return ptx.compute(self.builder, "rcp.approx.ftz.f32", F32, b)  # one instruction where div.full takes six
+        return ptx.compute(self.builder, "div.full.f32", F32, a, b)
+
+    def float_remainder(self, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:
+        return self._library_call("__nv_fmodf" if dtype == float32 else "__nv_fmod", a.type, [a, b])
+
+    def float_extremum(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType, propagate_nan: bool) -> ll.Value:
+        if dtype == float32:
+            return ptx.compute(self.builder, f"{opcode}{'.NaN' if propagate_nan else ''}.f32", F32, a, b)
+        result = ptx.compute(self.builder, f"{opcode}.f64", a.type, a, b)
+        if not propagate_nan:
+            return result
+        return self.builder.select(self.builder.fcmp_unordered("uno", a, b), llvm.constant(a.type, math.nan), result)
+
+    def float_to_integer(self, value: ll.Value, target: DType) -> ll.Value:
+        """`cvt` saturates by itself, but gives zero for NaN only from fp32 to 32 bits or fewer."""
+        builder, source = self.builder, 32 if value.type == F32 else 64
+        name = f"cvt.rzi.{'s' if target.is_int_signed() else 'u'}{target.bits}.f{source}"
+        result = ptx.compute(builder, name, ll.IntType(max(target.bits, 16)), value)
+        if 64 in (source, target.bits):
+            result = builder.select(builder.fcmp_unordered("uno", value, value), result.type(0), result)
+        return from_bits(builder, result, self.type_of(target))

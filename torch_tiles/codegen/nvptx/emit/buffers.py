@@ -1,0 +1,131 @@
+"""Fills and reads the buffers of `panels.py`: with `cp.async` from global memory, or from and to registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.llvm import I32
+from torch_tiles.codegen.nvptx.emit import ptx
+from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.convert import read_vector
+from torch_tiles.codegen.nvptx.emit.memory import Footprint, order_access
+from torch_tiles.codegen.nvptx.emit.packing import Register
+from torch_tiles.codegen.nvptx.emit.ptx import Address
+from torch_tiles.codegen.nvptx.emit.thread import appending_to
+from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
+from torch_tiles.codegen.nvptx.layouts.registers import Digit, Offsets
+from torch_tiles.codegen.nvptx.layouts.shared import WIDEST_PANEL_BYTES, Buffer
+from torch_tiles.codegen.nvptx.layouts.swizzle import matrix_side, plain_side
+from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK
+from torch_tiles.ir import Op, Value
+
+_PROXY_FENCE = "fence.proxy.async.shared::cta;"  # without it, wgmma need not see what a thread wrote
+
+
+def slot_offset(context: Context, buffer: Buffer, slot: Value) -> ll.Value:
+    """In bytes from the start of shared memory."""
+    index = context.arithmetic.index
+    return index(
+        "add", index("mul", context.registers.scalar(slot), buffer.slot_bytes), context.shared.held[buffer].start
+    )
+
+
+class _Addresses:
+    """Elements that are whole periods of the swizzle apart share a register, which is set up outside all loops."""
+
+    def __init__(self, context: Context, op: Op, threads: Sequence[Digit]) -> None:
+        self.context, self.buffer, self.threads = context, op.attributes["buffer"], threads
+        self.slot = slot_offset(context, self.buffer, op.operands[0])
+        self.bases: dict[Offsets, ll.Value] = {}
+
+    def at(self, offsets: Offsets) -> Address:
+        buffer, context = self.buffer, self.context
+        near = tuple(offset % buffer.period(dim) for dim, offset in enumerate(offsets))
+        if near not in self.bases:
+            coordinates = [
+                context.thread.weighted((p, digit.stride) for p, digit in enumerate(self.threads) if digit.dim == dim)
+                for dim in range(len(near))
+            ]
+            with appending_to(context.builder, context.registers.outermost()):
+                own = self._swizzled([context.builder.add(c, I32(o)) for c, o in zip(coordinates, near, strict=True)])
+                own = context.shared.base(own)
+            self.bases[near] = context.builder.add(own, self.slot)
+        return Address(self.bases[near], sum(buffer.plain_offset(d, o - near[d]) for d, o in enumerate(offsets)))
+
+    def _swizzled(self, coordinates: list[ll.Value]) -> ll.Value:
+        buffer, builder = self.buffer, self.context.builder
+        column, columns = coordinates.pop(buffer.fast), I32(buffer.columns)
+        plain = builder.mul(builder.udiv(column, columns), I32(buffer.panel_bytes))
+        plain = builder.add(plain, builder.mul(builder.urem(column, columns), I32(buffer.dtype.itemsize)))
+        for row in coordinates:
+            plain = builder.add(plain, builder.mul(row, I32(buffer.width)))
+        flips = builder.udiv(plain, I32(WIDEST_PANEL_BYTES // VECTOR_BYTES))
+        return builder.xor(plain, builder.and_(flips, I32(buffer.width - VECTOR_BYTES)))
+
+
+def emit_allocate(context: Context, op: Op) -> None:
+    context.shared.hold(op.attributes["buffer"])
+
+
+def emit_release(context: Context, op: Op) -> None:
+    context.shared.release(op.attributes["buffer"])
+
+
+def emit_copy(context: Context, op: Op) -> None:
+    (_, wanted, pointer, *mask), arithmetic, thread = op.operands, context.arithmetic, context.thread
+    buffer, run, layout = op.attributes["buffer"], op.attributes["run"], context.layouts[pointer]
+    size, addresses = run * buffer.dtype.itemsize, _Addresses(context, op, layout.threads)
+    footprint = Footprint(context, pointer, mask[0] if mask else None, size)
+    order_access(context, context.alias_groups(pointer), set(), writes=False)
+    copies = arithmetic.all_of(context.registers.scalar(wanted), thread.is_first(layout.positions(None)))
+    name = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
+    for first, *_ in layout.vectors(buffer.fast, run):
+        when = arithmetic.all_of(copies, thread.holds(layout, first))
+        target, source = addresses.at(layout.offsets[first]), footprint.address(first)
+        text, operands = f"{name} [$0+{target.offset}], [$1+{source.offset}], {size}", [target.base, source.base]
+        if mask and ptx.known(on := footprint.is_on(first)) != 1:
+            text, operands = f"{text}, $2", [*operands, arithmetic.choose(on, I32(size), I32(0))]
+        ptx.guarded(context.builder, f"{text};", operands, when)
+
+
+def emit_commit_copies(context: Context, op: Op) -> None:
+    ptx.assembly(context.builder, "cp.async.commit_group;", [], [], pure=False)
+
+
+def emit_wait_copies(context: Context, op: Op) -> None:
+    ptx.assembly(context.builder, f"cp.async.wait_group {op.attributes['pending']};", [], [], pure=False)
+    if context.uses_wgmma:
+        ptx.assembly(context.builder, _PROXY_FENCE, [], [], pure=False)
+    context.barriers.emit(BLOCK)
+
+
+def emit_write_shared(context: Context, op: Op) -> None:
+    buffer, value, thread = op.attributes["buffer"], op.operands[1], context.thread
+    layout, itemsize = context.layouts[value], buffer.dtype.itemsize
+    side, addresses = (
+        plain_side(layout, buffer.fast, VECTOR_BYTES // itemsize, itemsize),
+        _Addresses(context, op, layout.threads),
+    )
+    context.shared.touch(buffer, writes=True)
+    first = thread.is_first(layout.positions(None))
+    for vector in side.vectors:
+        when = context.arithmetic.all_of(first, thread.holds(layout, vector[0]))
+        values = [context.registers.get(value, register) for register in vector]
+        context.shared.write(addresses.at(layout.offsets[vector[0]]), values, when)
+    ptx.assembly(context.builder, _PROXY_FENCE, [], [], pure=False)
+
+
+def emit_read_shared(context: Context, op: Op) -> None:
+    buffer, layout = op.attributes["buffer"], context.layouts[op.result]
+    itemsize = buffer.dtype.itemsize
+    side = plain_side(layout, buffer.fast, VECTOR_BYTES // itemsize, itemsize)
+    if side.size < VECTOR_BYTES:
+        side = matrix_side(layout, buffer.fast, itemsize) or side
+    addresses = _Addresses(context, op, side.threads)
+    found: dict[int, Register] = {}
+    for vector in side.vectors:
+        values = read_vector(context, side, vector, addresses.at(layout.offsets[vector[0]]), context.type_of(op.result))
+        found.update(zip(vector, values, strict=True))
+    context.registers.define(op.result, [found[register] for register in range(len(found))])

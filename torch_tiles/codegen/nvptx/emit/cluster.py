@@ -1,0 +1,85 @@
+"""Passes values between the blocks of a cluster with no cluster barrier, whose fence waits on global memory.
+
+    at entry    each block sets up a mailbox: an mbarrier and its buffers
+    senders     st.async writes into a peer's buffer and counts the bytes at its mbarrier
+    receivers   say how many bytes will come, and wait until they have them all
+
+In a loop, a mailbox has four slots that take turns. A peer can write to a slot again only after it has had this
+block's next three messages, and a barrier of the block lies between the reads of the slot and the second of those.
+A block cannot exit too early, since it waits for everything that is sent to it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.llvm import I1, I32, I64
+from torch_tiles.codegen.nvptx.emit import ptx
+from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.packing import itemsize, to_bits
+from torch_tiles.codegen.nvptx.emit.ptx import Address
+from torch_tiles.codegen.nvptx.emit.thread import appending_to
+from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK
+
+_MBARRIER_BYTES = 8
+_SLOTS_IN_LOOP = 4
+
+
+def open_mailbox(context: Context, sizes: Sequence[int]) -> Mailbox | None:
+    """For one exchange of buffers of these sizes, unless shared memory is short."""
+    slots = _SLOTS_IN_LOOP if context.registers.depth else 1
+    *starts, slot_bytes = itertools.accumulate(
+        (size + -size % _MBARRIER_BYTES for size in sizes), initial=_MBARRIER_BYTES
+    )
+    offset = context.shared.reserve(slots * slot_bytes)
+    return None if offset is None else Mailbox(context, range(offset, offset + slots * slot_bytes, slot_bytes), starts)
+
+
+class Mailbox:
+    def __init__(self, context: Context, slots: range, starts: list[int]) -> None:
+        thread, builder, shared = context.thread, context.builder, context.shared
+        self._context, self.starts = context, starts  # of the buffers, within a slot
+        with appending_to(builder, thread.entry):
+            self._first = thread.is_first(range(thread.team.blocks.start))
+            for offset in slots:
+                ptx.guarded(builder, "mbarrier.init.shared.b64 [$0], 1;", [shared.base(I32(offset))], self._first)
+            ptx.assembly(builder, "fence.mbarrier_init.release.cluster;", [], [], pure=False)
+        shared.wait_for_peers()
+        self.slot, self._parity = I32(slots.start), I32(0)
+        if len(slots) > 1:
+            turn = self._count_turns()
+            self.slot = builder.add(self.slot, builder.mul(builder.urem(turn, I32(len(slots))), I32(slots.step)))
+            self._parity = builder.and_(builder.udiv(turn, I32(len(slots))), I32(1))
+
+    def _count_turns(self) -> ll.Value:
+        """How often the program has been here before. LLVM keeps the counter in a register."""
+        builder = self._context.builder
+        with appending_to(builder, self._context.thread.entry):
+            counter = builder.alloca(I32)
+            builder.store(I32(0), counter)
+        turn = builder.load(counter)
+        builder.store(builder.add(turn, I32(1)), counter)
+        return turn
+
+    def send(self, block: ll.Value, address: Address, value: ll.Value, when: ll.Value) -> None:
+        """`address` lies in the memory of `block`. The value has 4 or 8 bytes."""
+        builder = self._context.builder
+        name = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{8 * itemsize(value.type)}"
+        operands = [address.base, to_bits(builder, value), self._context.shared.base(self.slot, block)]
+        ptx.guarded(builder, f"{name} [$0+{address.offset}], $1, [$2];", operands, when)
+
+    def wait(self, expected_bytes: int) -> None:
+        builder, own = self._context.builder, self._context.shared.base(self.slot)
+        ptx.guarded(
+            builder, f"mbarrier.arrive.expect_tx.shared.b64 $0, [$1], {expected_bytes};", [own], self._first, [I64(0)]
+        )
+        polling, received = builder.append_basic_block("polling"), builder.append_basic_block("received")
+        builder.branch(polling)
+        builder.position_at_end(polling)
+        text = "mbarrier.try_wait.parity.acquire.cluster.shared.b64 $0, [$1], $2;"
+        builder.cbranch(*ptx.assembly(builder, text, [I1], [own, self._parity], pure=False), received, polling)
+        builder.position_at_end(received)
+        self._context.barriers.emit(BLOCK)  # lanes may leave the loop apart, and a block acts as one from here

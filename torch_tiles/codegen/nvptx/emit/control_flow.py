@@ -1,0 +1,148 @@
+"""Loops and branches. Their conditions are scalars, so all threads of a program go the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.ptx import known
+from torch_tiles.codegen.nvptx.emit.wgmma import wait_for
+from torch_tiles.ir import DType, Op, Value
+
+Tiles = list[list[ll.Value]]  # the registers of several values
+
+
+def _read(context: Context, values: Sequence[Value]) -> Tiles:
+    return [context.registers.scalars(value) for value in values]
+
+
+def _bind(context: Context, values: Sequence[Value], tiles: Tiles) -> None:
+    for value, registers in zip(values, tiles, strict=True):
+        context.registers.define(value, registers)
+
+
+def _phis(builder: ll.IRBuilder, *paths: tuple[Tiles, ll.Block]) -> Tiles:
+    phis = [[builder.phi(register.type) for register in tile] for tile in paths[0][0]]
+    for path in paths:
+        _arrive(phis, *path)
+    return phis
+
+
+def _arrive(phis: Tiles, tiles: Tiles, block: ll.Block) -> None:
+    for targets, registers in zip(phis, tiles, strict=True):
+        for phi, register in zip(targets, registers, strict=True):
+            phi.add_incoming(register, block)
+
+
+def emit_if(context: Context, op: Op) -> None:
+    builder, barriers, condition = context.builder, context.barriers, context.registers.scalar(op.operands[0])
+    before, entering = builder.block, barriers.pending
+    starts, paths, left = [], [], []
+    for region, name in zip(op.regions, ("then", "else"), strict=True):
+        starts.append(builder.append_basic_block(name))
+        builder.position_at_end(starts[-1])
+        barriers.pending = entering
+        with context.registers.region(before):
+            context.emit_block(region)
+            paths.append((_read(context, region.yielded), builder.block))
+        left.append(barriers.pending)
+    barriers.merge(left[0])
+    after = builder.append_basic_block("joined")
+    for _, end in paths:
+        builder.position_at_end(end)
+        builder.branch(after)
+    builder.position_at_end(before)
+    builder.cbranch(condition, *starts)
+    builder.position_at_end(after)
+    _bind(context, op.results, _phis(builder, *paths))
+
+
+def emit_while(context: Context, op: Op) -> None:
+    builder, barriers, registers, (test, body) = context.builder, context.barriers, context.registers, op.regions
+    initial = _read(context, op.operands)
+    before, head = builder.block, builder.append_basic_block("while")
+    builder.position_at_end(head)
+    carried = _phis(builder, (initial, before))
+    with barriers.loop(registers.depth):
+        with registers.region(before):
+            _bind(context, test.arguments, carried)
+            context.emit_block(test)
+            condition = registers.scalar(test.yielded[0])
+        tested, leaving, start = builder.block, barriers.pending, builder.append_basic_block("do")
+        builder.position_at_end(start)
+        with registers.region(before):
+            _bind(context, body.arguments, carried)
+            context.emit_block(body)
+            following = _read(context, body.yielded)
+    barriers.merge(leaving)
+    _arrive(carried, following, builder.block)
+    builder.branch(head)
+    after = builder.append_basic_block("done")
+    builder.position_at_end(tested)
+    builder.cbranch(condition, start, after)
+    builder.position_at_end(before)
+    builder.branch(head)
+    builder.position_at_end(after)
+    _bind(context, op.results, carried)
+
+
+def emit_for(context: Context, op: Op) -> None:
+    builder, arithmetic, registers, (body,) = context.builder, context.arithmetic, context.registers, op.regions
+    (start,), (stop,), (step,), *initial = _read(context, op.operands)
+    dtype = op.operands[0].dtype
+
+    def compare(opcode: str, a: ll.Value, b: ll.Value) -> ll.Value:
+        return arithmetic.integer_op(opcode, [a, b], dtype)
+
+    nought = arithmetic.constant(0, dtype)
+    rises, falls = compare("gt", step, nought), compare("lt", step, nought)
+    upwards = arithmetic.all_of(rises, compare("lt", start, stop))
+    enters = arithmetic.any_of(upwards, arithmetic.all_of(falls, compare("gt", start, stop)))
+    before, head = builder.block, builder.append_basic_block("for")
+    builder.position_at_end(head)
+    (counter,), *carried = phis = _phis(builder, ([[start], *initial], before))
+    if dtype.is_int_signed() and known(rises):
+        least = arithmetic.interval(start)[0]
+        arithmetic.bound(counter, least, max(least, arithmetic.interval(stop)[1] - 1))
+    with context.barriers.loop(registers.depth), registers.region(before):
+        _bind(context, body.arguments, [[counter], *carried])
+        context.emit_block(body)
+        following = _read(context, body.yielded)
+    context.lines.point_at(op.location)
+    end, after = builder.block, builder.append_basic_block("done")
+    advanced = arithmetic.integer_op("add", [counter, step], dtype)
+    _arrive(phis, [[advanced], *following], end)
+    continues = _continues(context, dtype, counter, advanced, stop, step, rises)
+    if places := op.attributes.get("running"):
+        # Before the paths join, where moving a register of a running dot would make the assembler run all in turn.
+        builder.cbranch(continues, head, end := builder.append_basic_block("drain"))
+        builder.position_at_end(end)
+        for place, tile in zip(places, wait_for(builder, [following[place] for place in places], 0), strict=True):
+            following[place] = tile
+        builder.branch(after)
+    else:
+        builder.cbranch(continues, head, after)
+    builder.position_at_end(before)
+    builder.cbranch(enters, head, after)
+    builder.position_at_end(after)
+    _bind(context, op.results, _phis(builder, (initial, before), (following, end)))
+
+
+def _continues(
+    context: Context,
+    dtype: DType,
+    counter: ll.Value,
+    advanced: ll.Value,
+    stop: ll.Value,
+    step: ll.Value,
+    rises: ll.Value,
+) -> ll.Value:
+    builder, arithmetic = context.builder, context.arithmetic
+    largest = arithmetic.interval(counter)[1] + arithmetic.interval(step)[1]
+    if dtype.is_int_signed() and known(rises) and largest <= dtype.get_int_max_value():
+        return builder.icmp_signed("<", advanced, stop)
+    # The next counter may wrap, but the distance left cannot.
+    distance = arithmetic.choose(rises, builder.sub(stop, counter), builder.sub(counter, stop))
+    return builder.icmp_unsigned(">", distance, arithmetic.choose(rises, step, builder.neg(step)))

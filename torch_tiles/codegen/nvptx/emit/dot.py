@@ -1,0 +1,79 @@
+"""Matrix products, on operands that are already in the layouts of `fragments.py`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen import llvm
+from torch_tiles.codegen.nvptx.emit import ptx
+from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.packing import Register, pack, scalar, zero
+from torch_tiles.codegen.nvptx.layouts.registers import Offsets
+from torch_tiles.ir import DType, Op, Value
+
+_MMA_ROWS, _MMA_COLUMNS, _MMA_DEPTH_BITS = 16, 8, 256
+
+
+def emit_dot(context: Context, op: Op) -> None:
+    plan, builder = context.dots[op], context.builder
+    a, b, total = (_elements(context, *pair) for pair in zip(op.operands, plan.dtypes, strict=True))
+    sums = {at: scalar(builder, register) for at, register in total.items()}
+    if plan.instruction is None:
+        _multiply_add(context, op, a, b, sums)
+    else:
+        _tensor_cores(context, op, a, b, sums)
+    results = [context.arithmetic.cast(sums[at], plan.dtypes[2], op.result.dtype) for at in plan.total.offsets]
+    context.registers.define(op.result, results)
+
+
+def _elements(context: Context, value: Value, dtype: DType) -> dict[Offsets, Register]:
+    registers = context.registers.all(value)
+    if dtype != value.dtype:
+        registers = [context.arithmetic.cast(scalar(context.builder, each), value.dtype, dtype) for each in registers]
+    return dict(zip(context.layouts[value].offsets, registers, strict=True))
+
+
+def _multiply_add(
+    context: Context, op: Op, a: dict[Offsets, Register], b: dict[Offsets, Register], sums: dict[Offsets, ll.Value]
+) -> None:
+    builder = context.builder
+    for k, at in itertools.product(range(op.operands[0].shape[-1]), sums):
+        x, y, total = scalar(builder, a[(*at[:-1], k)]), scalar(builder, b[(*at[:-2], k, at[-1])]), sums[at]
+        is_integer = isinstance(total.type, ll.IntType)
+        sums[at] = builder.add(builder.mul(x, y), total) if is_integer else llvm.intrinsic(builder, "fma", x, y, total)
+
+
+def _tensor_cores(
+    context: Context, op: Op, a: dict[Offsets, Register], b: dict[Offsets, Register], sums: dict[Offsets, ll.Value]
+) -> None:
+    builder, arithmetic, plan = context.builder, context.arithmetic, context.dots[op]
+    depth, step = op.operands[0].shape[-1], _MMA_DEPTH_BITS // plan.dtypes[0].bits
+    per_word, words = step // 8, {}
+    nothing = zero(arithmetic.type_of(plan.dtypes[2]))
+
+    def word(operand: int, elements: dict[Offsets, Register], outer: Sequence[int], k: int) -> ll.Value:
+        """One register of a fragment. What lies past the end of k counts as zero; other excess only feeds excess."""
+        if (key := (operand, *outer, k)) not in words:
+            empty, found = zero(arithmetic.type_of(plan.dtypes[operand])), []
+            for at in range(k, k + per_word):
+                element = elements.get((*outer[:-1], at, outer[-1]) if operand else (*outer, at), empty)
+                inside = arithmetic.index("lt", context.thread.number(range(2), per_word), depth - at)
+                found.append(
+                    element if ptx.known(inside) else arithmetic.choose(inside, scalar(builder, element), empty)
+                )
+            (words[key],) = pack(builder, found)
+        return words[key]
+
+    corners = [at for at in sums if at[-2] % _MMA_ROWS == 0 and at[-1] % _MMA_COLUMNS == 0]
+    text = f"{plan.instruction} {ptx.braces(0, 4)}, {ptx.braces(4, 4)}, {ptx.braces(8, 2)}, {ptx.braces(10, 4)};"
+    for k, (*batch, row, column) in itertools.product(range(0, depth, step), corners):
+        halves, rows = (k, k + step // 2), (row, row + _MMA_ROWS // 2)
+        places = [(*batch, r, c) for r in rows for c in (column, column + 1)]
+        operands = [word(0, a, (*batch, r), half) for half in halves for r in rows]
+        operands += [word(1, b, (*batch, column), half) for half in halves]
+        operands += [sums.get(at, nothing) for at in places]
+        results = ptx.assembly(builder, text, [nothing.type] * 4, operands, pure=False)
+        sums.update((at, result) for at, result in zip(places, results, strict=True) if at in sums)

@@ -1,0 +1,201 @@
+"""Reductions: first over each thread's registers, then by shuffles, then through shared memory.
+
+Summing [4096] on 8 warps of 2 blocks, with 8 elements a thread:
+
+    registers   7 adds, as a tree
+    lanes       5 butterfly shuffles, which leave the warp's sum in every lane
+    warps       lanes 0 and 1 store that sum to block 0 and block 1, which wait; 16 lanes load one sum each
+    lanes       4 more shuffles
+
+Every thread ends with the same bits. A combiner that is one plain op has an identity, which stands in for the
+excess. Any other is applied only where its right operand exists, and the first lane's result is sent to the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.llvm import I32
+from torch_tiles.codegen.nvptx.emit.cluster import open_mailbox
+from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.packing import itemsize, scalar
+from torch_tiles.codegen.nvptx.emit.ptx import TRUE, Address, known
+from torch_tiles.codegen.nvptx.emit.shared import ROUND_BYTES
+from torch_tiles.ir import Block, Op
+
+Values = list[ll.Value]  # one for each operand
+
+_FEW_PARTS = 4  # which each thread reads for itself sooner than lanes can share them
+
+
+def identities_of(combiner: Block) -> list[int | float] | None:
+    """One for each operand, if each has one plain op, which gives the same bits whichever side comes first."""
+    count, found = len(combiner.yielded), []
+    for place, value in enumerate(combiner.yielded):
+        op = value.producer
+        if op is None or set(op.operands) != set(combiner.arguments[place::count]) or (number := _identity(op)) is None:
+            return None
+        found.append(number)
+    return found
+
+
+def _identity(op: Op) -> int | float | None:
+    dtype = op.result.dtype
+    if dtype.is_floating():
+        strict = op.attributes.get("propagate_nan")
+        extremes = {"min": math.inf, "max": -math.inf} if strict else {"min": math.nan, "max": math.nan}
+        return {"add": -0.0, "mul": 1.0, **extremes}.get(op.opcode)
+    extremes = {"min": dtype.get_int_max_value(), "max": dtype.get_int_min_value()}
+    return {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": dtype.wrap(-1), **extremes}.get(op.opcode)
+
+
+class _Reduction:
+    def __init__(self, context: Context, op: Op) -> None:
+        self.context, self.op, self.thread, self.team = context, op, context.thread, context.team
+        self.axis, self.layout = op.attributes["axis"], context.layouts[op.operands[0]]
+        numbers, dtypes = identities_of(op.regions[0]), [result.dtype for result in op.results]
+        self.identity = None if numbers is None else list(map(context.arithmetic.constant, numbers, dtypes))
+        positions = self.layout.positions(self.axis)
+        self.lanes = [position for position in positions if position in self.team.lanes]
+        self.beyond = [position for position in positions if position not in self.team.lanes]
+
+    def run(self) -> list[Values]:
+        totals = self._over_registers()
+        if self.lanes:
+            steps = [(position, self.layout.threads[position].stride) for position in self.lanes]
+            totals = [self._over_lanes(total, steps, self._exists) for total in totals]
+        if not self.beyond:
+            return totals
+        slots = self.team.count(self.beyond) * self.team.count(self._apart())
+        each = max(1, ROUND_BYTES // (slots * sum(itemsize(value.type) for value in totals[0])))
+        return [total for at in range(0, len(totals), each) for total in self._over_warps(totals[at : at + each])]
+
+    def _exists(self, offset: int) -> ll.Value:
+        return self.thread.inside(self.layout, self.axis, offset)
+
+    def _combine(self, left: Values, right: Values, right_exists: ll.Value = TRUE) -> Values:
+        both = self.context.apply(self.op.regions[0], left, right)
+        return [self.context.arithmetic.choose(right_exists, *pair) for pair in zip(both, left, strict=True)]
+
+    def _tree(
+        self, offsets: Sequence[int], fetch: Callable[[int], Values], exists: Callable[[int], ll.Value]
+    ) -> Values:
+        """Excess lies at the end, so a half exists if its first element does."""
+        if len(offsets) == 1:
+            if self.identity is None:
+                return fetch(offsets[0])
+            pairs = zip(fetch(offsets[0]), self.identity, strict=True)
+            return [self.context.arithmetic.choose(exists(offsets[0]), *pair) for pair in pairs]
+        half = 1 << (len(offsets) - 1).bit_length() - 1
+        left, right = self._tree(offsets[:half], fetch, exists), self._tree(offsets[half:], fetch, exists)
+        return self._combine(left, right, exists(offsets[half]) if self.identity is None else TRUE)
+
+    def _over_registers(self) -> list[Values]:
+        axis, registers = self.axis, self.context.registers
+        lines: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
+        for register, at in enumerate(self.layout.offsets):
+            if at[axis] < self.layout.shape[axis]:
+                lines[at[:axis] + at[axis + 1 :]][at[axis]] = register
+
+        def total(line: dict[int, int]) -> Values:
+            return self._tree(
+                sorted(line), lambda at: [registers.scalar(v, line[at]) for v in self.op.operands], self._exists
+            )
+
+        return [total(lines[at]) for at in self.context.layouts[self.op.results[0]].offsets]
+
+    def _over_lanes(self, total: Values, steps: list[tuple[int, int]], exists: Callable[[int], ll.Value]) -> Values:
+        """Each step is a lane digit and how far ahead the partner's first element lies."""
+        for position, stride in steps:
+            theirs = [self.thread.shuffle("bfly", value, 1 << position) for value in total]
+            total = self._combine(total, theirs, exists(stride) if self.identity is None else TRUE)
+        if self.identity is not None or not steps:
+            return total
+        first = self.thread.peer([position for position, _ in steps], I32(0))
+        return [self.thread.shuffle("idx", value, first) for value in total]
+
+    def _apart(self) -> list[int]:
+        """The digits that tell apart the threads of a block which hold different results."""
+        digits = self.layout.threads[: self.team.blocks.start]
+        return [position for position, digit in enumerate(digits) if digit.dim not in (None, self.axis)]
+
+    def _over_warps(self, totals: list[Values]) -> list[Values]:
+        """Each operand has a buffer of [result][part][thread apart], where a part is what one warp reduced."""
+        shared, thread, index = self.context.shared, self.thread, self.context.arithmetic.index
+        apart, parts = self._apart(), self.team.count(self.beyond)
+        row, types = self.team.count(apart), [value.type for value in totals[0]]
+        sizes = [len(totals) * parts * row * itemsize(type_) for type_ in types]
+        remote = max(self.beyond) in self.team.blocks
+        mailbox = open_mailbox(self.context, sizes) if remote and min(map(itemsize, types)) >= 4 else None
+        origin, starts = (mailbox.slot, mailbox.starts) if mailbox else (I32(0), shared.allocate(sizes))
+
+        def addresses(part: ll.Value, block: ll.Value | None = None) -> Callable[[int, int], list[Address]]:
+            slot = index("add", index("mul", part, row), thread.number(apart))
+            bases = [shared.base(index("add", index("mul", slot, itemsize(t)), origin), block) for t in types]
+            return lambda result, further: [
+                Address(base, start + (result * parts + further) * row * itemsize(type_))
+                for base, start, type_ in zip(bases, starts, types, strict=True)
+            ]
+
+        if mailbox is None:
+            shared.begin(starts, sizes, writes=True, remote=remote)
+        for block, when in self._destinations():
+            place = addresses(thread.number(self.beyond), block)
+            for result, total in enumerate(totals):
+                for address, value in zip(place(result, 0), total, strict=True):
+                    if mailbox is None:
+                        shared.write(address, [value], when, remote)
+                    else:
+                        mailbox.send(block, address, value, when)
+        if mailbox is None:
+            shared.begin(starts, sizes, writes=False)
+        else:
+            mailbox.wait(sum(sizes))
+
+        present = sum(origin < self.layout.shape[self.axis] for origin in self._part_origins())
+        helpers = self.lanes[: present.bit_length() - 1] if present > _FEW_PARTS else []
+        mine, place = thread.number(helpers), addresses(thread.number(helpers))
+
+        def exists(further: int) -> ll.Value:
+            return index("lt", mine, present - further)
+
+        def gathered(result: int) -> Values:
+            def fetch(further: int) -> Values:
+                pairs = zip(place(result, further), types, strict=True)
+                return [scalar(thread.builder, *shared.read(address, t, 1, exists(further))) for address, t in pairs]
+
+            total = self._tree(range(0, present, 1 << len(helpers)), fetch, exists)
+            return self._over_lanes(total, [(position, 1 << i) for i, position in enumerate(helpers)], lambda _: TRUE)
+
+        return [gathered(result) for result in range(len(totals))]
+
+    def _part_origins(self) -> list[int]:
+        origins = [0]
+        for size, _, stride in (self.layout.threads[position] for position in self.beyond):
+            origins = [origin + step * stride for step in range(size) for origin in origins]
+        return origins
+
+    def _destinations(self) -> list[tuple[ll.Value | None, ll.Value]]:
+        """The block that this thread stores its warp's part to, and whether it does. Lanes share out the blocks."""
+        thread, arithmetic, team = self.thread, self.context.arithmetic, self.team
+        replicas = [position for position in self.layout.positions(None) if position not in team.blocks]
+        blocks = [position for position in self.beyond if position in team.blocks]
+        if not blocks:
+            return [(None, thread.is_first(sorted(replicas + self.lanes)))]
+        found: list[tuple[ll.Value | None, ll.Value]] = []
+        for first in range(0, team.count(blocks), team.count(self.lanes)):
+            number = arithmetic.index("add", thread.number(self.lanes), first)
+            exists = arithmetic.index("lt", number, team.count(blocks))
+            block = thread.peer(blocks, number if known(exists) else arithmetic.choose(exists, number, I32(0)))
+            found.append((block, arithmetic.all_of(thread.is_first(replicas), exists)))
+        return found
+
+
+def emit_reduce(context: Context, op: Op) -> None:
+    for result, registers in zip(op.results, zip(*_Reduction(context, op).run(), strict=True), strict=True):
+        context.registers.define(result, registers)
+    context.registers.make_room(context.registers.scalar(op.results[0]))

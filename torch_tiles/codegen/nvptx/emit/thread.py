@@ -1,0 +1,149 @@
+"""What one thread knows of its place: its digits, its elements' coordinates, and its neighbours in the warp."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen import llvm
+from torch_tiles.codegen.llvm import I32, I64
+from torch_tiles.codegen.nvptx.emit import ptx
+from torch_tiles.codegen.nvptx.emit.arithmetic import GpuArithmetic
+from torch_tiles.codegen.nvptx.emit.packing import from_bits, itemsize, to_bits
+from torch_tiles.codegen.nvptx.layouts.registers import Layout, Team
+
+Weights = tuple[tuple[int, int], ...]
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+@contextmanager
+def appending_to(builder: ll.IRBuilder, block: ll.Block) -> Iterator[None]:
+    """Emit at the end of a block that is not closed yet, then go on at the end of the present one."""
+    present = builder.block
+    builder.position_at_end(block)
+    yield
+    builder.position_at_end(present)
+
+
+class Thread:
+    def __init__(self, arithmetic: GpuArithmetic, team: Team, entry: ll.Block) -> None:
+        self.arithmetic, self.builder, self.team = arithmetic, arithmetic.builder, team
+        self.entry = entry  # stays open, so that what is computed once there is seen everywhere
+        self._special: dict[str, ll.Value] = {}
+        self._sums: dict[Weights, ll.Value] = {(): I32(0)}
+        self._uniform: dict[ll.Value, ll.Value] = {}
+
+    def special(self, name: str, limit: int) -> ll.Value:
+        """A special register, such as tid.x, whose value is below `limit`."""
+        if name not in self._special:
+            with appending_to(self.builder, self.entry):
+                value = llvm.call(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}", I32)
+            value.set_metadata("range", self.builder.module.add_metadata([I32(0), llvm.constant(I32, limit)]))
+            self._special[name] = self.arithmetic.bound(value, 0, limit - 1)
+        return self._special[name]
+
+    def program_id(self, axis: int) -> ll.Value:
+        return self._in_programs("ctaid", axis, _GRID_LIMITS[axis])
+
+    def num_programs(self, axis: int) -> ll.Value:
+        return self._in_programs("nctaid", axis, _GRID_LIMITS[axis] + 1)
+
+    def _in_programs(self, name: str, axis: int, limit: int) -> ll.Value:
+        """Reading %clusterid instead would cost a division by a number that the assembler takes for unknown."""
+        blocks = self.special(f"{name}.{'xyz'[axis]}", limit)
+        return blocks if axis or self.team.num_ctas == 1 else self.arithmetic.index("div", blocks, self.team.num_ctas)
+
+    def zero_after(self, value: ll.Value) -> ll.Value:
+        """A zero that the assembler cannot know for one, so what uses it stays behind `value`."""
+        builder = self.builder
+        (size,) = ptx.assembly(builder, "mov.u32 $0, %dynamic_smem_size;", [I32], [], pure=True)
+        return builder.and_(builder.ashr(size, I32(31)), builder.trunc(to_bits(builder, value, I64), I32))
+
+    def weighted(self, weights: Iterable[tuple[int, int]]) -> ll.Value:
+        """The sum of this thread's digits, given as (position, weight)."""
+        key = tuple(sorted(pair for pair in weights if pair[1]))
+        if key not in self._sums:
+            with appending_to(self.builder, self.entry):
+                self._sums[key] = self._sum(key)
+        return self._sums[key]
+
+    def uniform(self, weights: Iterable[tuple[int, int]]) -> ll.Value:
+        """The same for digits of the warps, in a way that shows the assembler that all lanes agree."""
+        total = self.weighted(weights)
+        if ptx.known(total) is None and total not in self._uniform:
+            with appending_to(self.builder, self.entry):
+                self._uniform[total] = self.shuffle("idx", total, 0)
+        return self._uniform.get(total, total)
+
+    def _sum(self, weights: Weights) -> ll.Value:
+        team, builder = self.team, self.builder
+        fields: list[list[int]] = []  # neighbouring digits that read as one number: first, last, size and weight
+        for position, weight in weights:
+            follows = fields and fields[-1][1] == position - 1 and position != team.blocks.start
+            if follows and fields[-1][2] * fields[-1][3] == weight:
+                fields[-1][1:3] = position, fields[-1][2] * team.radices[position]
+            else:
+                fields.append([position, position, team.radices[position], weight])
+        total = I32(0)
+        for first, _, size, weight in fields:
+            in_cluster = first in team.blocks
+            count = team.num_ctas if in_cluster else team.block_threads
+            value = self.special("cluster.ctarank" if in_cluster else "tid.x", count)
+            if team.weight(first) > 1:
+                value = builder.udiv(value, I32(team.weight(first)))
+            if team.weight(first) * size < count:
+                value = builder.urem(value, I32(size))
+            value = self.arithmetic.index("mul", self.arithmetic.bound(value, 0, size - 1), weight)
+            total = self.arithmetic.index("add", value, total)
+        return total
+
+    def number(self, positions: Sequence[int], unit: int = 1) -> ll.Value:
+        """Some of the digits read as one number, least significant first, times `unit`."""
+        return self.weighted((p, unit * self.team.count(positions[:i])) for i, p in enumerate(positions))
+
+    def is_first(self, positions: Sequence[int]) -> ll.Value:
+        return self.arithmetic.index("eq", self.number(positions), 0) if positions else ptx.TRUE
+
+    def coordinate(self, layout: Layout, dim: int, offset: int = 0) -> ll.Value:
+        origin = self.weighted((p, digit.stride) for p, digit in enumerate(layout.threads) if digit.dim == dim)
+        return self.arithmetic.index("add", origin, offset)
+
+    def inside(self, layout: Layout, dim: int, offset: int) -> ll.Value:
+        """Whether the element at a register's offset is no excess along a dimension."""
+        return self.arithmetic.index("lt", self.coordinate(layout, dim), layout.shape[dim] - offset)
+
+    def holds(self, layout: Layout, register: int) -> ll.Value:
+        """Whether a register is no excess."""
+        offsets = enumerate(layout.offsets[register])
+        return self.arithmetic.all_of(*(self.inside(layout, dim, at) for dim, at in offsets if layout.has_excess(dim)))
+
+    def shuffle(self, mode: str, value: ll.Value, lane: ll.Value | int) -> ll.Value:
+        """Another lane's value: with `idx` that of the lane, and with `bfly` that of this lane xor the number."""
+        builder, lane = self.builder, I32(lane) if isinstance(lane, int) else lane
+
+        def moved(word: ll.Value) -> ll.Value:
+            return ptx.assembly(builder, f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [I32], [word, lane], pure=False)[
+                0
+            ]
+
+        if itemsize(value.type) < 8:
+            return from_bits(builder, moved(to_bits(builder, value, I32)), value.type)
+        bits = to_bits(builder, value)
+        halves = (builder.trunc(half, I32) for half in (bits, builder.lshr(bits, I64(32))))
+        low, high = (builder.zext(moved(half), I64) for half in halves)
+        return from_bits(builder, builder.or_(low, builder.shl(high, I64(32))), value.type)
+
+    def peer(self, positions: Sequence[int], number: ll.Value) -> ll.Value:
+        """The lane (or block) that is this one but for some digits, which read as `number` there."""
+        team, index = self.team, self.arithmetic.index
+        group = team.lanes if positions[0] in team.lanes else team.blocks
+        peer = self.weighted((position, team.weight(position)) for position in group if position not in positions)
+        if list(positions) == list(range(positions[0], positions[0] + len(positions))):
+            return index("add", index("mul", number, team.weight(positions[0])), peer)
+        for i, position in enumerate(positions):
+            digit = index("rem", index("div", number, team.count(positions[:i])), team.radices[position])
+            peer = index("add", index("mul", digit, team.weight(position)), peer)
+        return peer

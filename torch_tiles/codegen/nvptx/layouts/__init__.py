@@ -1,0 +1,1 @@
+"""Where the elements of a tile lie: in which thread and register, or where in shared memory."""

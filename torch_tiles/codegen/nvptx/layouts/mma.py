@@ -1,0 +1,191 @@
+"""The layouts of a dot's three operands, and the instruction that they are laid out for.
+
+One `mma.sync.m16n8k16` multiplies 16 x 16 by 16 x 8 in a warp. Lane l holds, with g = l // 4 and t = l % 4:
+
+    a             rows g and g + 8, columns 2t, 2t + 1, 2t + 8 and 2t + 9
+    b             column g, rows 2t, 2t + 1, 2t + 8 and 2t + 9
+    accumulator   rows g and g + 8, columns 2t and 2t + 1
+
+Other operand widths change only how many neighbours along k fill a 32-bit register. Warps split the rows and the
+columns of the result, and further registers repeat the pattern. Blocks of a cluster are replicas.
+
+`wgmma` has the same fragments, with four neighbouring warps under one another and their columns side by side.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Digit, Layout, LayoutBuilder, Team
+from torch_tiles.ir import DType, Op, Shape, Value, constant_of
+from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float32, int8, int32, uint8
+
+_MMA_TYPES = {
+    float16: "f16",
+    bfloat16: "bf16",
+    float32: "tf32",
+    int8: "s8",
+    uint8: "u8",
+    float8e4nv: "e4m3",
+    float8e5: "e5m2",
+}
+# Elsewhere the assembler itself widens an fp8 `mma.sync` to fp16, and miscompiles operands that are constant.
+_FP8_MMA_ARCHS = (89, 120, 121)
+_FMA_RUN = 4
+
+WGMMA_ARCH = 90  # later GPUs do not have the instruction
+DEPTH_BYTES = 32  # of k, in one instruction
+GROUP_ROWS = 64
+GROUP_POSITION = LANE_DIGITS + 2  # the first thread digit that tells groups of four warps apart
+_GROUP_COLUMNS = range(256, 0, -16)
+
+
+@dataclass(frozen=True)
+class DotPlan:
+    a: Layout
+    b: Layout
+    total: Layout
+    dtypes: tuple[DType, DType, DType]  # that the three are computed in
+    instruction: str | None  # None for plain multiply-adds
+
+
+def is_zero(value: Value) -> bool:
+    """Whether all its bits are known to be."""
+    while value.producer is not None and value.producer.opcode in ("cast", "broadcast", "expand_dims"):
+        value = value.producer.operands[0]
+    number = constant_of(value)
+    return number == 0 and math.copysign(1, number) > 0
+
+
+def _factor_types(op: Op, arch: int) -> tuple[DType, DType]:
+    a, b = op.operands[0].dtype, op.operands[1].dtype
+    widened = a.is_fp8() and b.is_fp8() and (arch not in _FP8_MMA_ARCHS or a not in _MMA_TYPES or b not in _MMA_TYPES)
+    return (float16, float16) if widened else (a, b)
+
+
+def runs_on_tensor_cores(op: Op, arch: int) -> bool:
+    (a, b), total = _factor_types(op, arch), op.result.dtype
+    one_family = a == b or (a.bits == b.bits == 8 and a.is_int() == b.is_int())
+    fits = total.bits <= 32 and total.is_int() == a.is_int()
+    exact = a == float32 and op.attributes.get("precision") != "tf32"
+    return a in _MMA_TYPES and b in _MMA_TYPES and one_family and fits and not exact
+
+
+def suits_wgmma(op: Op, team: Team, arch: int) -> bool:
+    """It takes whole instructions only: an element of excess in shared memory would be summed like any other."""
+    (a, b, total), shape = op.operands, op.result.shape
+    if arch != WGMMA_ARCH or team.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
+        return False
+    whole = shape[0] % GROUP_ROWS == shape[1] % _GROUP_COLUMNS[-1] == a.shape[1] * a.dtype.itemsize % DEPTH_BYTES == 0
+    return whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype == float32
+
+
+def _split_among_groups(team: Team, shape: Shape) -> tuple[list[int], list[int]]:
+    """The digits of the groups that go along the rows, and along the columns. Any others are replicas."""
+    along: tuple[list[int], list[int]] = ([], [])
+    for position in range(GROUP_POSITION, team.warps.stop):
+        for dim, unit in enumerate((GROUP_ROWS, _GROUP_COLUMNS[-1])):
+            if shape[dim] % (unit * team.count([*along[dim], position])) == 0:
+                along[dim].append(position)
+                break
+    return along
+
+
+def group_columns(team: Team, shape: Shape) -> int:
+    """How many columns of a result one `wgmma` makes."""
+    share = shape[1] // team.count(_split_among_groups(team, shape)[1])
+    return next(columns for columns in _GROUP_COLUMNS if share % columns == 0)
+
+
+def group_layout(team: Team, shape: Shape) -> Layout:
+    builder, (down, across) = _fragment(team, shape), _split_among_groups(team, shape)
+    builder.add_threads(0, *range(LANE_DIGITS, GROUP_POSITION), *down)
+    builder.add_registers(1, group_columns(team, shape) // 8)
+    builder.add_threads(1, *across)
+    return builder.finish([1, 0])
+
+
+def plan_group_dot(op: Op, team: Team) -> DotPlan:
+    """An operand in shared memory is its slot, a scalar."""
+    (buffer, _), layout, slot = op.attributes["b"], group_layout(team, op.result.shape), team.replicated()
+    dtype, name = buffer.dtype, _MMA_TYPES[buffer.dtype]
+    size = f"m64n{group_columns(team, op.result.shape)}k{DEPTH_BYTES // dtype.itemsize}"
+    a = slot if "a" in op.attributes else _operand_layout(op, 0, layout, 32 // dtype.bits)
+    return DotPlan(a, slot, layout, (dtype, dtype, float32), f"wgmma.mma_async.sync.aligned.{size}.f32.{name}.{name}")
+
+
+def plan_dot(op: Op, team: Team, arch: int, whole_rows: bool) -> DotPlan:
+    """With `whole_rows`, warps split the rows first, so that a following dot or row sum needs no other warp's data."""
+    if op.opcode == "group_dot":
+        return plan_group_dot(op, team)
+    (a, b), total = _factor_types(op, arch), op.result.dtype
+    accumulator = int32 if a.is_int() else float32
+    if not runs_on_tensor_cores(op, arch):
+        wide = float32 if total.is_floating() and total.bits < 32 else total
+        layout = _fma_layout(team, op.result.shape)
+        return DotPlan(*_operand_layouts(op, layout, None), layout, (wide, wide, wide), None)
+    name = "s32" if a.is_int() else "f32"
+    instruction = f"mma.sync.aligned.m16n8k{256 // a.bits}.row.col.{name}.{_MMA_TYPES[a]}.{_MMA_TYPES[b]}.{name}"
+    layout = _accumulator_layout(team, op.result.shape, whole_rows)
+    return DotPlan(*_operand_layouts(op, layout, 32 // a.bits), layout, (a, b, accumulator), instruction)
+
+
+def _fragment(team: Team, shape: Shape) -> LayoutBuilder:
+    """One warp's 16 x 8 accumulators."""
+    builder = LayoutBuilder(team, shape)
+    *_, rows, columns = range(len(shape))
+    builder.add_registers(columns, 2)
+    builder.add_threads(columns, 0, 1)
+    builder.add_threads(rows, 2, 3, 4)
+    builder.add_registers(rows, 2)
+    return builder
+
+
+def _accumulator_layout(team: Team, shape: tuple[int, ...], whole_rows: bool) -> Layout:
+    builder = _fragment(team, shape)
+    *batch, rows, columns = range(len(shape))
+    for position in team.warps:
+        tall = 2 * builder.left(rows) >= builder.left(columns) or whole_rows
+        order = [*batch, rows, columns] if tall else [*batch, columns, rows]
+        dim = next((dim for dim in order if builder.left(dim) > 1), rows)
+        if (
+            dim == columns
+            and builder.covered[columns] == 8
+            and builder.left(columns) % (2 * team.radices[position]) == 0
+        ):
+            builder.add_registers(columns, 2)  # 16 columns side by side fill whole sectors
+        builder.add_threads(dim, position)
+    return builder.finish([columns, rows, *batch])
+
+
+def _fma_layout(team: Team, shape: tuple[int, ...]) -> Layout:
+    """Each thread gets a patch as square as can be, since it reads one row of a and one column of b for each."""
+    builder = LayoutBuilder(team, shape)
+    *batch, rows, columns = range(len(shape))
+    run = _FMA_RUN if shape[rows] * shape[columns] >= _FMA_RUN**2 * team.block_threads else 1
+    builder.add_registers(columns, run)
+    for position in (*team.lanes, *team.warps):
+        wide = builder.left(columns) > 1 and builder.left(columns) * run >= builder.left(rows)
+        order = [columns, rows] if wide else [rows, columns]
+        order = [*batch, *order] if position in team.warps else [*order, *batch]
+        builder.add_threads(next((dim for dim in order if builder.left(dim) > 1), rows), position)
+    return builder.finish([columns, rows, *batch])
+
+
+def _operand_layouts(op: Op, total: Layout, per_word: int | None) -> tuple[Layout, Layout]:
+    return _operand_layout(op, 0, total, per_word), _operand_layout(op, 1, total, per_word)
+
+
+def _operand_layout(op: Op, position: int, total: Layout, per_word: int | None) -> Layout:
+    """An operand follows the result along its own outer dimension. Along k it is a fragment, or whole."""
+    shape = op.operands[position].shape
+    own, k = len(shape) - 2 + position, len(shape) - 1 - position
+    outer = [digit for digit in total.registers if digit.dim != k]
+    threads = [Digit(digit.size) if digit.dim == k else digit for digit in total.threads]
+    if per_word is None:
+        return Layout.of(shape, [*outer, Digit(shape[k], k, 1)], threads)
+    threads[:5] = [Digit(2, k, per_word), Digit(2, k, 2 * per_word), *(Digit(2, own, 1 << i) for i in range(3))]
+    outer = [digit for digit in outer if digit.dim != own or digit.stride > 1]
+    steps = Digit(-(-shape[k] // (8 * per_word)), k, 8 * per_word)
+    return Layout.of(shape, [Digit(per_word, k, 1), Digit(2, k, 4 * per_word), *outer, steps], threads)

@@ -1,0 +1,93 @@
+"""How a dot's operand lies in shared memory: in the swizzled panels that `wgmma` and `ldmatrix` read.
+
+The tile is cut along its fast dimension into panels up to 128 bytes wide, which follow one another. For bf16
+[32, 128] with dimension 1 fast, element [9, 70] is in the second panel of 32 rows, 12 bytes into row 9:
+
+    plain   = 1 * 32 * 128 + 9 * 128 + 12
+    address = plain ^ (plain >> 7) % 8 * 16
+
+so the same 16 bytes of eight neighbouring rows lie in eight different groups of banks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
+from torch_tiles.codegen.nvptx.layouts.registers import Layout, LayoutBuilder, Team
+from torch_tiles.ir import DType, Shape
+
+WIDEST_PANEL_BYTES = 128
+PERIOD_ROWS = 8  # after which the swizzle repeats
+ALIGNMENT = PERIOD_ROWS * WIDEST_PANEL_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Room for `slots` tiles of one or two dimensions."""
+
+    shape: Shape
+    dtype: DType
+    fast: int
+    width: int  # of a panel, in bytes; at 16 there is no swizzle
+    slots: int = 1
+
+    @staticmethod
+    def of(shape: Shape, dtype: DType, fast: int, spans: Sequence[int] = (), slots: int = 1) -> Buffer:
+        """`spans` are numbers of elements along `fast` that must each be whole panels."""
+        width = math.gcd(WIDEST_PANEL_BYTES, *(span * dtype.itemsize for span in (shape[fast], *spans)))
+        swizzled = math.prod(shape) // shape[fast] % PERIOD_ROWS == 0
+        return Buffer(shape, dtype, fast, width if swizzled else VECTOR_BYTES, slots)
+
+    @property
+    def columns(self) -> int:
+        """Of one panel."""
+        return self.width // self.dtype.itemsize
+
+    @property
+    def panel_bytes(self) -> int:
+        return math.prod(self.shape) // self.shape[self.fast] * self.width
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def period(self, dim: int) -> int:
+        """A step of this many elements moves every address by the same number of bytes."""
+        return self.columns if dim == self.fast else PERIOD_ROWS
+
+    def plain_offset(self, dim: int, steps: int) -> int:
+        """The bytes from the first element to one further along a dimension, before the swizzle."""
+        if dim != self.fast:
+            return steps * self.width
+        panel, column = divmod(steps, self.columns)
+        return panel * self.panel_bytes + column * self.dtype.itemsize
+
+    def copy_layout(self, team: Team, run: int) -> Layout:
+        """Lanes cover a cache line of a row and then go down, so that a thread needs few addresses."""
+        builder = LayoutBuilder(team, self.shape)
+        builder.add_registers(self.fast, run)
+        slow = len(self.shape) - 1 - self.fast
+        for position in range(len(team.radices)):
+            in_line = builder.covered[self.fast] * self.dtype.itemsize < WIDEST_PANEL_BYTES
+            along = (in_line and builder.left(self.fast) % 2 == 0) or builder.left(slow) == 1
+            builder.add_threads(self.fast if along else slow, position)
+        return builder.finish([self.fast, slow])
+
+    def write_layout(self, team: Team) -> Layout:
+        """Lanes go down the rows, which also reads a buffer with the other fast dimension without conflicts."""
+        builder, slow = LayoutBuilder(team, self.shape), 1 - self.fast
+        builder.add_registers(self.fast, VECTOR_BYTES // self.dtype.itemsize)
+        for position, radix in enumerate(team.radices):
+            builder.add_threads(self.fast if builder.left(slow) % radix else slow, position)
+        return builder.finish([self.fast, slow])
+
+
+class Factor(NamedTuple):
+    """An operand that `wgmma` reads from a buffer."""
+
+    buffer: Buffer
+    k: int  # the buffer's dimension that the dot sums over

@@ -1,0 +1,243 @@
+"""Gives every value one layout, by copying the function.
+
+A walk from the last op to the first collects the layouts that each value is wanted in. A value with no home (see
+`homes.py`) is then made once for each of them, and any other is made once and converted:
+
+    mask = rows < n                  mask.1 = rows.1 < n;  mask.2 = rows.2 < n
+    x = load(src, mask)        ->    x.1 = load(src.1, mask.1)
+    store(dst, x, mask)              x.2 = convert(x.1);  store(dst.2, x.2, mask.2)
+
+The copy has two more opcodes. `relabel` reorders a thread's own registers. `convert` moves any number of tiles
+between threads, and may reshape them on the way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch_tiles.codegen.analysis.facts import Facts
+from torch_tiles.codegen.nvptx.layouts.mma import DotPlan
+from torch_tiles.codegen.nvptx.layouts.registers import Layout, Team
+from torch_tiles.codegen.nvptx.passes.infer_layouts import CONTROL_FLOW, DOTS, Homes
+from torch_tiles.codegen.nvptx.passes.stage_operands import stage_dots
+from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, effect_of
+from torch_tiles.ir.provenance import alias_groups
+
+_SHARED_OPCODES = (
+    *("allocate", "release", "read_shared", "write_shared"),
+    *("copy", "commit_copies", "wait_copies", "wait_dots"),
+)
+
+
+@dataclass
+class LaidOut:
+    """A kernel's body in which every value has a layout, and what is known of those values."""
+
+    body: Block = field(default_factory=Block)
+    layouts: dict[Value, Layout] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
+    groups: dict[Value, frozenset[int]] = field(default_factory=dict)  # see `alias_groups`
+    dots: dict[Op, DotPlan] = field(default_factory=dict)
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return any(op.opcode == "group_dot" for op in self.dots)
+
+
+class _Placement(NamedTuple):
+    operands: Sequence[Layout]
+    results: Sequence[Layout]
+    opcode: str | None = None  # if not the op's own
+
+
+def assign_layouts(function: Function, team: Team, arch: int) -> LaidOut:
+    function, facts = stage_dots(function, team, arch)
+    homes = Homes(function, facts, team, arch)
+    placer = _Placer(homes)
+    placer.place_block(function.body, [])
+    return _Copier(function, facts, homes, placer).result
+
+
+class _Placer:
+    def __init__(self, homes: Homes) -> None:
+        self.homes, self.scalar = homes, homes.team.replicated()
+        self.wanted: dict[Value, tuple[Layout, ...]] = defaultdict(tuple)
+        self.placements: dict[Op, list[_Placement]] = {}
+        self.arguments: dict[Value, Layout] = {}
+
+    def place_block(self, block: Block, yielded: Sequence[Layout | None]) -> None:
+        for op in reversed(block.ops):
+            if op.opcode == "yield":
+                self.placements[op] = [_Placement([layout or self.scalar for layout in yielded], [])]
+                self._want(op.operands, yielded)
+                continue
+            self.placements[op] = self._place(op)
+            for placement in self.placements[op]:
+                self._want(op.operands, placement.operands)
+
+    def _want(self, values: Sequence[Value], layouts: Sequence[Layout | None]) -> None:
+        for value, layout in zip(values, layouts, strict=True):
+            if layout is not None and layout not in self.wanted[value]:
+                self.wanted[value] += (layout,)
+
+    def _place(self, op: Op) -> list[_Placement]:
+        homes = self.homes
+        wanted = list(dict.fromkeys(layout for result in op.results for layout in self.wanted[result]))
+
+        def throughout(layout: Layout) -> _Placement:
+            return _Placement([layout] * len(op.operands), [layout] * len(op.results))
+
+        if op.opcode in CONTROL_FLOW:
+            return [self._place_control_flow(op)]
+        if op.opcode == "assume" or not (wanted or effect_of(op) & ~Effect.READ):
+            return []
+        if op.opcode in ("assert", "print", "barrier", "prefetch"):
+            return [_Placement([homes.first([value], value.shape) for value in op.operands], [])]
+        if op.opcode in ("store", "atomic", "atomic_cas"):
+            offered = [layout for value in (*op.operands[1:], op.operands[0]) for layout in homes[value]]
+            return [throughout(homes.for_access(op, homes[op.result] if op.results else offered))]
+        if op.opcode in ("reduce", "scan"):
+            self.place_block(op.regions[0], [self.scalar] * len(op.results))
+            layout = homes.first(op.operands, op.operands[0].shape)
+            result = layout.without(op.attributes["axis"]) if op.opcode == "reduce" else layout
+            return [_Placement([layout] * len(op.operands), [result] * len(op.results))]
+        if op.opcode in DOTS:
+            plan = homes.dots[op]
+            return [_Placement([plan.a, plan.b, plan.total], [plan.total])]
+        if op.opcode in _SHARED_OPCODES:
+            return self._place_shared(op, wanted)
+        if op.opcode == "gather":
+            (layout,) = homes[op.result]
+            return [_Placement([homes.first(op.operands[:1], op.operands[0].shape), layout], [layout])]
+        layouts = self._where_to_compute(op, wanted)
+        if op.opcode == "load":
+            layouts = list(dict.fromkeys(homes.for_access(op, [layout]) for layout in layouts))
+        if op.opcode == "load" or OPS[op.opcode].elementwise or not op.operands:
+            return [throughout(layout) for layout in layouts]
+        return list({placement.results[0]: placement for placement in (self._view(op, at) for at in layouts)}.values())
+
+    def _place_shared(self, op: Op, wanted: list[Layout]) -> list[_Placement]:
+        buffer, team = op.attributes.get("buffer"), self.homes.team
+        if buffer is None or not op.operands:
+            layouts = [self.homes[result][0] for result in op.results]
+            return [_Placement(layouts, layouts)]
+        if op.opcode == "read_shared":
+            return [_Placement([self.scalar], [layout]) for layout in wanted]
+        if op.opcode == "copy":
+            layout = buffer.copy_layout(team, op.attributes["run"])
+        else:
+            layout = next(iter(self.homes[op.operands[1]]), None) or buffer.write_layout(team)
+        return [_Placement([layout if operand.shape else self.scalar for operand in op.operands], [])]
+
+    def _where_to_compute(self, op: Op, wanted: list[Layout]) -> list[Layout]:
+        result = op.results[0]
+        own = self.homes[result]
+        if not own:
+            once = bool(effect_of(op) & Effect.OTHER)
+            return (wanted[:1] or [self.homes.plain(result.shape)]) if once else wanted
+        if at_home := [layout for layout in wanted if layout in own]:
+            return at_home[:1]
+        if op.opcode == "load":
+            return [self.homes.for_access(op, [*wanted, *own])]
+        widens = op.opcode == "cast" and op.operands[0].element.itemsize < result.element.itemsize
+        moves_anyway = (
+            op.opcode == "reshape" and own[0].reshaped(op.operands[0].shape) not in self.homes[op.operands[0]]
+        )
+        # A row's statistic is then converted where it is made, and not in each trip of a loop of dots.
+        hoists = op.opcode == "expand_dims" and bool(self.homes.dots)
+        return wanted if len(wanted) == 1 and (widens or moves_anyway or hoists) else [own[0]]
+
+    def _view(self, op: Op, layout: Layout) -> _Placement:
+        """The operand's layout in which an op that only rearranges elements moves none."""
+        source, last = op.operands[0], len(layout.shape) - 1
+        match op.opcode:
+            case "broadcast":
+                return _Placement([layout.narrowed(source.shape)], [layout])
+            case "expand_dims":
+                return _Placement([layout.without(op.attributes["axis"])], [layout])
+            case "permute":
+                order = list(op.attributes["order"])
+                return _Placement([layout.permuted([order.index(dim) for dim in range(len(order))])], [layout])
+            case "join":
+                halves = layout.without(last)
+                return _Placement([halves] * 2, [halves.with_axis(last, 2) if layout.positions(last) else layout])
+            case "split":
+                return _Placement([layout.with_axis(last + 1, 2)], [layout] * 2)
+        if before := layout.reshaped(source.shape):
+            return _Placement([before], [layout])
+        return _Placement([self.homes.first([source], source.shape)], [layout], "convert")
+
+    def _place_control_flow(self, op: Op) -> _Placement:
+        count = len(op.results)
+        receivers = [region.arguments[len(region.arguments) - count :] for region in op.regions if op.opcode != "if"]
+        carried = [next(iter(self.homes[result]), None) if result.shape else self.scalar for result in op.results]
+
+        def place_regions(layouts: Sequence[Layout | None]) -> None:
+            for region in reversed(op.regions):
+                is_test = op.opcode == "while" and region is op.regions[0]
+                self.place_block(region, [self.scalar] if is_test else layouts)
+
+        before = self.wanted.copy()
+        if receivers and None in carried:
+            place_regions(carried)  # a trial, to learn what the body wants of values with no home
+        layouts = []
+        for index, (result, home) in enumerate(zip(op.results, carried, strict=True)):
+            wishes = [layout for values in (*receivers, op.results) for layout in self.wanted[values[index]]]
+            layouts.append(home or (wishes[0] if wishes else self.homes.plain(result.shape)))
+        self.wanted = before
+        place_regions(layouts)
+        for values in receivers:
+            self.arguments.update(zip(values, layouts, strict=True))
+        leading = [self.scalar] * (len(op.operands) - (count if receivers else 0))
+        return _Placement([*leading, *(layouts if receivers else ())], layouts)
+
+
+class _Copier:
+    def __init__(self, function: Function, facts: Facts, homes: Homes, placer: _Placer) -> None:
+        self.facts, self.groups, self.homes, self.placer = facts, alias_groups(function), homes, placer
+        self.versions: dict[Value, dict[Layout, Value]] = defaultdict(dict)
+        self.defined_in: dict[Value, Block] = {}
+        self.result = LaidOut()
+        self.result.body = self._copy_block(function.body)
+
+    def _version(self, value: Value, layout: Layout, producer: Op | None) -> Value:
+        copy = self.versions[value][layout] = Value(value.type, producer)
+        self.result.layouts[copy], self.result.facts[copy] = layout, self.facts[value]
+        if value in self.groups:
+            self.result.groups[copy] = self.groups[value]
+        return copy
+
+    def _copy_block(self, block: Block) -> Block:
+        arguments = self.placer.arguments
+        copy = Block(
+            [self._version(value, arguments.get(value, self.placer.scalar), None) for value in block.arguments]
+        )
+        self.defined_in.update(dict.fromkeys(block.arguments, copy))
+        for op in block.ops:
+            self.defined_in.update(dict.fromkeys(op.results, copy))
+            for placement in self.placer.placements[op]:
+                operands = [self._in_layout(*pair, op) for pair in zip(op.operands, placement.operands, strict=True)]
+                regions = [self._copy_block(region) for region in op.regions]
+                new = Op(placement.opcode or op.opcode, operands, op.attributes, regions, op.location)
+                new.results = [self._version(*pair, new) for pair in zip(op.results, placement.results, strict=True)]
+                copy.ops.append(new)
+                if op.opcode in DOTS:
+                    self.result.dots[new] = self.homes.dots[op]
+        return copy
+
+    def _in_layout(self, value: Value, layout: Layout, user: Op) -> Value:
+        """Converts as late as can be, so that loads overlap, yet outside any loop that the value is not made in."""
+        versions = self.versions[value]
+        if layout in versions:
+            return versions[layout]
+        ops = self.defined_in[value].ops
+        alike = next((version for other, version in versions.items() if other.threads == layout.threads), None)
+        source = alike or next(iter(versions.values()))
+        if alike or not ops or ops[-1].opcode != "convert" or source in ops[-1].results:
+            ops.append(Op("relabel" if alike else "convert", [], location=user.location))
+        ops[-1].operands.append(source)
+        ops[-1].results.append(self._version(value, layout, ops[-1]))
+        return versions[layout]

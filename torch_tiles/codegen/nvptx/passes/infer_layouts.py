@@ -1,0 +1,226 @@
+"""Finds the layouts that values arise in, their homes. A value with none can be made in whatever layout needs it.
+
+    cols = arange(0, 768)                      none: an index
+    w = load(weight + cols)[None, :]           none: it is broadcast, so it follows its user
+    x = load(src + rows[:, None] * 768 + cols) the blocked layout of [4, 768] along dimension 1
+    s = sum(x * x, 1)                          that layout without dimension 1
+    y = x * w                                  x's
+
+All accesses of one shape and one contiguous dimension share a layout, whatever their types.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch_tiles.codegen.analysis.facts import UNBOUNDED, Facts
+from torch_tiles.codegen.nvptx.layouts.blocked import (
+    CACHE_LINE_BYTES,
+    VECTOR_BYTES,
+    Usage,
+    blocked_layout,
+    widest_access,
+)
+from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, group_layout, plan_dot
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout, Team
+from torch_tiles.ir import OPS, Block, Function, Op, Shape, Value
+from torch_tiles.ir.provenance import value_flows
+
+ACCESSES = ("load", "store", "atomic", "atomic_cas")
+CONTROL_FLOW = ("for", "while", "if")
+DOTS = ("dot", "group_dot")
+_VIEWS = ("expand_dims", "permute", "reshape")
+_TRIPS = 8  # a guess at how often a loop runs
+_SECTOR_BYTES = 32
+_STRIDED_LOAD_BYTES = 8  # between neighbouring lanes
+
+
+class Homes:
+    def __init__(self, function: Function, facts: Facts, team: Team, arch: int) -> None:
+        self.facts, self.team, self.arch = facts, team, arch
+        self._homes: dict[Value, tuple[Layout, ...]] = {}
+        self._blocked: dict[tuple[Shape, int], Layout] = {}
+        self._fragments: set[Layout] = set()
+        ops = list(function.body.walk())
+        self._spread = _feeding(ops, (op.operands[0] for op in ops if op.opcode == "broadcast"))
+        self._usage = _usage_by_shape(function.body)
+        self._streams: dict[tuple[Shape, int], list[Op]] = defaultdict(list)
+        self._strided: dict[Shape, list[Op]] = defaultdict(list)
+        for op in (op for op in ops if op.opcode in ACCESSES):
+            if (dim := self._stream_dim(op)) is not None:
+                self._streams[op.operands[0].shape, dim].append(op)
+            elif self._spread.isdisjoint(op.results):
+                self._strided[op.operands[0].shape].append(op)
+        dots = [op for op in ops if op.opcode in DOTS]
+        factors = _feeding(ops, (op.operands[0] for op in dots))
+        chained = any(op.result in factors for op in dots)
+        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, team, arch, chained) for op in dots}
+        for plan in self.dots.values():
+            self._fragments.update(layout for layout in (plan.a, plan.b, plan.total) if layout.shape)
+        self._visit(function.body)
+
+    def __getitem__(self, value: Value) -> tuple[Layout, ...]:
+        """The layouts that the value's sources are in, the one dearest to leave first."""
+        return self._homes.get(value, ())
+
+    def first(self, values: Iterable[Value], shape: Shape) -> Layout:
+        return next(iter(self._merged(values)), None) or self.plain(shape)
+
+    def plain(self, shape: Shape) -> Layout:
+        """The layout for a tile that nothing else decides."""
+        if not shape:
+            return self.team.replicated()
+        dims = [dim for other, dim in self._streams if other == shape]
+        return self._blocked_along(shape, dims[0] if dims else max(range(len(shape)), key=lambda d: (shape[d] > 1, d)))
+
+    def for_access(self, op: Op, offered: Iterable[Layout]) -> Layout:
+        """The first layout on offer in which the access is efficient, or else its own."""
+        shape, dim = op.operands[0].shape, self._stream_dim(op)
+        own = self.plain(shape) if dim is None else self._blocked_along(shape, dim)
+        return next((layout for layout in offered if self._suits(op, layout, own)), own)
+
+    def _suits(self, op: Op, layout: Layout, own: Layout) -> bool:
+        dim = self._stream_dim(op)
+        if dim is None:
+            return op.opcode != "load" or layout not in self._fragments or op.result in self._spread
+        if layout == own or own.register_count == 1:
+            return True
+        if layout in self._fragments or layout.run(dim) % min(self._width(op, dim), own.run(dim)):
+            return False
+        stretch = layout.run(dim)
+        for digit in sorted(layout.threads[:LANE_DIGITS], key=lambda digit: digit.stride):
+            if digit.dim == dim and digit.stride == stretch:
+                stretch *= digit.size
+        itemsize = op.operands[0].dtype.itemsize
+        # Rows shorter than a sector share it with their neighbours, which only the access's own layout keeps together.
+        wanted = min(2 * _SECTOR_BYTES // itemsize, max(layout.shape[dim], _SECTOR_BYTES // itemsize))
+        return stretch >= wanted and layout.run(dim) * itemsize <= 2 * _SECTOR_BYTES
+
+    def _stream_dim(self, op: Op) -> int | None:
+        """The dimension along which the access is contiguous, unless it is a load that will be broadcast."""
+        pointer = op.operands[0]
+        if op.opcode == "load" and op.result in self._spread:
+            return None
+        fact = self.facts[pointer]
+        dims = [dim for dim, size in enumerate(pointer.shape) if size > 1 and fact.contiguity(dim) > 1]
+        return max(reversed(dims), key=lambda dim: min(fact.contiguity(dim), pointer.shape[dim]), default=None)
+
+    def _width(self, op: Op, dim: int) -> int:
+        pointer = op.operands[0]
+        widest = widest_access(op, self.arch) // pointer.dtype.itemsize
+        return min(self.facts[pointer].aligned_run(dim), widest)
+
+    def _blocked_along(self, shape: Shape, dim: int) -> Layout:
+        if (shape, dim) not in self._blocked:
+            accesses = self._streams.get((shape, dim), [])
+            narrowest = min((op.operands[0].dtype.itemsize for op in accesses), default=4)
+            # The narrowest type wants a whole vector, as far as the other accesses allow.
+            wanted = max((self._width(op, dim) for op in accesses), default=1)
+            run = min([wanted, *(self._longest_run(op, dim) for op in (*accesses, *self._strided[shape]))])
+            self._blocked[shape, dim] = blocked_layout(self.team, shape, dim, run, narrowest, self._usage[shape])
+        return self._blocked[shape, dim]
+
+    def _longest_run(self, op: Op, dim: int) -> int:
+        """A longer one would spread each of the access's instructions over sectors that it uses little of."""
+        pointer = op.operands[0]
+        itemsize, step = pointer.dtype.itemsize, abs(self.facts[pointer].runs[dim].step)
+        if self._stream_dim(op) == dim:
+            # L2 takes half a sector as slowly as a whole one, which matters where stores are much of the work.
+            fills_sectors = op.opcode == "store" and itemsize <= 4 and not self._usage[pointer.shape].folds
+            return (VECTOR_BYTES if fills_sectors else _SECTOR_BYTES) // itemsize
+        if step < 2 or step * itemsize >= CACHE_LINE_BYTES:
+            return UNBOUNDED
+        return 2 if op.opcode == "load" and 2 * step * itemsize <= _STRIDED_LOAD_BYTES else 1
+
+    def _merged(self, values: Iterable[Value]) -> tuple[Layout, ...]:
+        found = dict.fromkeys(layout for value in values for layout in self[value])
+        return tuple(sorted(found, key=lambda layout: layout not in self._fragments))
+
+    def _visit(self, block: Block) -> None:
+        for op in block.ops:
+            if op.opcode in CONTROL_FLOW:
+                self._visit_control_flow(op)
+            elif op.opcode == "wait_dots":
+                self._homes.update({result: (group_layout(self.team, result.shape),) for result in op.results})
+            elif op.results and op.results[0].shape:
+                homes = self._derive(op)
+                self._homes.update(dict.fromkeys(op.results, homes))
+
+    def _visit_control_flow(self, op: Op) -> None:
+        """A loop's values live where its body makes them, so the body is seen once before they have a home."""
+        for _ in range(1 if op.opcode == "if" else 2):
+            for region in op.regions:
+                self._visit(region)
+            sources = defaultdict(list)
+            for source, target in reversed(list(value_flows(op))):
+                sources[target].append(source)
+            self._homes.update({target: self._merged(values)[:1] for target, values in sources.items()})
+
+    def _derive(self, op: Op) -> tuple[Layout, ...]:
+        shape, merged = op.results[0].shape, self._merged(op.operands)
+        match op.opcode:
+            case "load" if self._stream_dim(op) is not None and self.for_access(op, ()).register_count > 1:
+                return (self.for_access(op, merged),)
+            case "load":
+                return merged
+            case "atomic" | "atomic_cas":
+                return (self.for_access(op, merged),)
+            case "dot" | "group_dot":
+                return (self.dots[op].total,)
+            case "reduce":
+                return (self.first(op.operands, op.operands[0].shape).without(op.attributes["axis"]),)
+            case "scan":
+                return (self.first(op.operands, shape),)
+            case "gather":
+                return (self.first(op.operands[1:], shape),)
+            case "expand_dims":
+                return tuple(layout.with_axis(op.attributes["axis"]) for layout in merged)
+            case "permute":
+                return tuple(layout.permuted(op.attributes["order"]) for layout in merged)
+            case "reshape":
+                reshaped = tuple(found for layout in merged if (found := layout.reshaped(shape)))
+                return reshaped or ((self.plain(shape),) if merged else ())
+            case "join":
+                return tuple(layout.with_axis(len(shape) - 1, 2) for layout in merged)
+            case "split":
+                return tuple(layout.without(len(shape)) for layout in merged)
+        return merged if OPS[op.opcode].elementwise else ()
+
+
+def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
+    """The values that reach one of `ends` element by element."""
+    found = set(ends)
+    for op in reversed(ops):
+        passes_on = OPS[op.opcode].elementwise or op.opcode in (*_VIEWS, "load", "wait_dots")
+        if passes_on and not found.isdisjoint(op.results):
+            found.update(op.operands)
+    return found
+
+
+def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
+    folds: dict[Shape, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    broadcasts: dict[Shape, set[Shape]] = defaultdict(set)
+    scanned: dict[Shape, set[int]] = defaultdict(set)
+    busiest: dict[Shape, int] = defaultdict(int)
+
+    def visit(block: Block, trips: int) -> None:
+        for op in block.ops:
+            for value in op.operands:
+                busiest[value.shape] = max(busiest[value.shape], trips)
+            if op.opcode == "scan":
+                scanned[op.operands[0].shape].add(op.attributes["axis"])
+            if op.opcode in ("reduce", "scan"):
+                folds[op.operands[0].shape][op.attributes["axis"]] += trips * len(op.operands)
+            elif op.opcode == "broadcast" and op.operands[0].shape:
+                broadcasts[op.result.shape].add(op.operands[0].shape)
+            elif op.opcode in CONTROL_FLOW:
+                for region in op.regions:
+                    visit(region, trips if op.opcode == "if" else trips * _TRIPS)
+
+    visit(body, 1)
+    usage: dict[Shape, Usage] = defaultdict(Usage)
+    for shape, trips in busiest.items():
+        weights = {axis: count / trips for axis, count in folds[shape].items()}
+        usage[shape] = Usage(weights, sorted(broadcasts[shape]), scanned[shape])
+    return usage

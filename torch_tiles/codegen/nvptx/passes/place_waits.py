@@ -1,0 +1,161 @@
+"""Waits for asynchronous dots and copies as late as can be, and frees each buffer after its last use.
+
+    s = group_dot(Q, K[slot])
+    d = group_dot(G, V[slot])
+    s = wait_dots(s, pending=1)           the second dot runs on during the exponentials
+    p = exp(s)
+
+A dot's result is used only through a wait, or as the accumulator of another dot. In a pipelined loop, last dots that
+only accumulate run on into the next trip. That trip waits for them, and passes a barrier, before it refills the slot
+that they read. If it read their results too, the assembler would run every dot of the kernel in turn.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torch_tiles.codegen.analysis.facts import Facts
+from torch_tiles.codegen.nvptx.layouts.shared import Buffer
+from torch_tiles.codegen.nvptx.passes.rewriting import Writer, buffers_of, replace_uses, within
+from torch_tiles.ir import Block, Effect, Op, Value, effect_of
+
+_CONTROL_FLOW = ("for", "while", "if")
+
+
+@dataclass
+class _Running:
+    result: Value | None  # None once another dot accumulates on it
+    buffers: set[Buffer]
+
+
+def place_waits(body: Block, facts: Facts) -> None:
+    _Waits(facts, body.use_counts()).place(body)
+
+
+def _first_accumulator(value: Value) -> Value:
+    while value.producer is not None and value.producer.opcode == "group_dot":
+        value = value.producer.operands[2]
+    return value
+
+
+def _trades_accumulators(body: Block) -> bool:
+    """Whether a loop's dot adds to one carried value and gives another. LLVM may then move running registers."""
+    if not body.ops or body.ops[-1].opcode != "yield":
+        return False
+    pairs = zip(
+        reversed(body.arguments), map(_first_accumulator, reversed(body.yielded)), reversed(body.yielded), strict=False
+    )
+    return any(first not in (own, last) and first in body.arguments for own, first, last in pairs)
+
+
+def _take_turns(body: Block) -> None:
+    """Where one dot feeds another, a group that gets ahead at the first computes during the other group's dots."""
+    dots = [op for op in body.ops if op.opcode == "group_dot"]
+    if any("a" not in dot.attributes for dot in dots[1:]):
+        dots[0].attributes["takes_turns"] = True
+
+
+class _Waits:
+    def __init__(self, facts: Facts, uses: Counter[Value]) -> None:
+        self.facts, self.uses = facts, uses
+
+    def place(self, block: Block, may_overrun: bool = False) -> list[Value]:
+        """Gives the yielded values that are left running."""
+        self._release_buffers(block)
+        self._wait_for_copies(block)
+        running: list[_Running] = []
+        at, moves_registers = 0, _trades_accumulators(block)
+        while at < len(block.ops):
+            op = block.ops[at]
+            last = may_overrun and op.opcode == "yield"
+            if last and all(self._accumulates_in_place(block, each.result) for each in running if each.result):
+                break
+            if count := self._must_finish(op, running):
+                results = [each.result for each in running[:count] if each.result]
+                running = running[count:]
+                self._wait(block, at, results, len(running))
+                at += 1
+            if op.opcode == "group_dot" and moves_registers:
+                op.attributes["waits"] = True
+            elif op.opcode == "group_dot":
+                for each in running:
+                    each.result = None if each.result is op.operands[2] else each.result
+                running.append(_Running(op.result, buffers_of(op)))
+            elif op.opcode == "for" and op.attributes.get("pipelined"):
+                if overrunning := self.place(op.regions[0], may_overrun=True):
+                    self._overrun(op, overrunning)
+                else:
+                    _take_turns(op.regions[0])
+            elif op.opcode in _CONTROL_FLOW:
+                for region in op.regions:
+                    self.place(region)
+            at += 1
+        return [each.result for each in running if each.result]
+
+    def _reads(self, op: Op, value: Value | None) -> bool:
+        """Whether the op needs the value to be finished."""
+        if value is None or not any(value in inner.operands for inner in within(op)):
+            return False
+        return not (op.opcode == "group_dot" and op.operands[2] is value and self.uses[value] == 1)
+
+    def _must_finish(self, op: Op, running: list[_Running]) -> int:
+        """How many of the oldest dots. They finish in order."""
+        if op.opcode in (*_CONTROL_FLOW, "yield"):
+            return len(running)
+        freed = op.attributes["buffer"] if op.opcode == "release" else None
+        needed = [at for at, each in enumerate(running) if freed in each.buffers or self._reads(op, each.result)]
+        return needed[-1] + 1 if needed else 0
+
+    def _wait(self, block: Block, at: int, values: list[Value], pending: int) -> None:
+        wait = Writer(self.facts, block.ops[at].location).op("wait_dots", *values, pending=pending)
+        replace_uses(block.ops[at:], dict(zip(values, wait.results, strict=True)))
+        block.ops.insert(at, wait)
+
+    def _accumulates_in_place(self, body: Block, result: Value) -> bool:
+        """Whether only dots lead from a carried value to its next, so that nothing moves or reads its registers."""
+        if body.yielded.count(result) != 1:
+            return False
+        argument = body.arguments[1 + body.yielded.index(result)]
+        return _first_accumulator(result) is argument and self.uses[argument] == 1
+
+    def _overrun(self, loop: Op, yielded: list[Value]) -> None:
+        """Wait for a loop's last dots in its next trip. The loop itself waits for them on its way out."""
+        (body,) = loop.regions
+        places = [body.yielded.index(value) for value in yielded]
+        arriving = [body.arguments[1 + place] for place in places]
+        refill = next(op for op in body.ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1)
+        started = 0
+        for at, op in enumerate(body.ops):
+            if op is refill or op.opcode in _CONTROL_FLOW:
+                self._wait(body, at, arriving, started)
+                break
+            if op.opcode == "group_dot":
+                started += 1
+                arriving = [value for value in arriving if value is not op.operands[2]]
+        body.ops.insert(body.ops.index(refill), Writer(self.facts, loop.location).op("barrier"))
+        loop.attributes["running"] = places
+
+    def _release_buffers(self, block: Block) -> None:
+        held = [op.attributes["buffer"] for op in block.ops if op.opcode == "allocate"]
+        for at in reversed(range(len(block.ops) if held else 0)):
+            touched, writer = buffers_of(block.ops[at]), Writer(self.facts, block.ops[at].location)
+            for buffer in [buffer for buffer in held if buffer in touched]:
+                held.remove(buffer)
+                writer.op("release", buffer=buffer)
+            block.ops[at + 1 : at + 1] = writer.ops
+
+    def _wait_for_copies(self, block: Block) -> None:
+        """For those outside rings: before their first use, and before any write that could change their source."""
+        ops: list[Op] = []
+        copying: set[Buffer] = set()
+        for op in block.ops:
+            waits = bool(copying) and bool(copying & buffers_of(op) or effect_of(op) & Effect.WRITE)
+            wait = [Writer(self.facts, op.location).op("wait_copies", pending=0)] if waits else []
+            # A pipelined loop's first wait covers all older copies, but the loop may have no trip.
+            ops += [op, *wait] if op.attributes.get("pipelined") else [*wait, op]
+            if waits:
+                copying.clear()
+            if op.opcode == "copy" and op.attributes["buffer"].slots == 1:
+                copying.add(op.attributes["buffer"])
+        block.ops = ops

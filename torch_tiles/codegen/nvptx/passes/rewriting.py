@@ -1,0 +1,68 @@
+"""What the passes before the choice of layouts share: copying ops, and making new scalar ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch_tiles.codegen.analysis.facts import Fact, Facts, Runs
+from torch_tiles.codegen.nvptx.layouts.shared import Buffer, Factor
+from torch_tiles.errors import Location
+from torch_tiles.ir import Block, DType, Op, Value, make_op
+
+
+def copy_op(op: Op, copies: dict[Value, Value]) -> Op:
+    """A copy that reads the copies of its operands, where they have any. Its results join `copies`."""
+    operands = [copies.get(operand, operand) for operand in op.operands]
+    regions = [copy_block(region, copies) for region in op.regions]
+    copy = Op(op.opcode, operands, dict(op.attributes), regions, op.location)
+    copy.results = [Value(result.type, copy) for result in op.results]
+    copies.update(zip(op.results, copy.results, strict=True))
+    return copy
+
+
+def copy_block(block: Block, copies: dict[Value, Value]) -> Block:
+    arguments = [Value(argument.type) for argument in block.arguments]
+    copies.update(zip(block.arguments, arguments, strict=True))
+    return Block(arguments, [copy_op(op, copies) for op in block.ops])
+
+
+def within(op: Op) -> Iterator[Op]:
+    """The op, and those of its regions."""
+    return Block([], [op]).walk()
+
+
+def blocks_of(block: Block) -> Iterator[Block]:
+    yield block
+    for op in list(block.walk()):
+        yield from op.regions
+
+
+def replace_uses(ops: Sequence[Op], replacements: dict[Value, Value]) -> None:
+    for op in Block([], list(ops)).walk():
+        op.operands = [replacements.get(operand, operand) for operand in op.operands]
+
+
+def buffers_of(op: Op) -> set[Buffer]:
+    """Those that the op or its regions touch."""
+    named = [value for inner in within(op) for value in inner.attributes.values()]
+    return {each.buffer if isinstance(each, Factor) else each for each in named if isinstance(each, Buffer | Factor)}
+
+
+class Writer:
+    """Collects new ops, of whose results nothing is known."""
+
+    def __init__(self, facts: Facts, location: Location | None) -> None:
+        self.facts, self.location = facts, location
+        self.ops: list[Op] = []
+
+    def op(self, opcode: str, *operands: Value, **attributes: Any) -> Op:
+        self.ops.append(op := make_op(opcode, operands, self.location, **attributes))
+        self.facts.update({result: Fact((Runs(),) * len(result.shape)) for result in op.results})
+        return op
+
+    def value(self, opcode: str, *operands: Value, **attributes: Any) -> Value:
+        return self.op(opcode, *operands, **attributes).result
+
+    def constant(self, number: int, dtype: DType) -> Value:
+        return self.value("constant", value=float(number) if dtype.is_floating() else dtype.wrap(number), dtype=dtype)

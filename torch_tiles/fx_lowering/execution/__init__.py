@@ -1,0 +1,1 @@
+"""Runs a compiled graph: guards, allocation, launches and CUDA graphs."""

@@ -1,0 +1,123 @@
+"""Decides at each call between replaying a recording, making one, and running the program normally."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cache
+from itertools import compress
+from typing import Any
+
+import torch
+
+from torch_tiles.fx_lowering.collector import collector_paused
+from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
+from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import Traffic
+from torch_tiles.runtime.launch.addresses import address_reader
+from torch_tiles.torch_internals import capturing
+
+MOST_RECORDINGS = 128  # of one program: one for each size, and for each layer that it serves
+MEMORY_SHARE = 1 / 4  # of a device, that all recordings together may hold
+_MOST_SIGHTINGS = 4096
+
+_lock = threading.RLock()  # one capture at a time, and no replay before the last one's outputs are copied
+
+
+class _Device:
+    """Recordings that lend nothing share one pool of memory, so no two may run at once, even on different streams."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.gpu = capturing.Gpu(device)
+        self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
+        self.stream: Any = None  # of the last replay
+
+    def take_turn(self, recording: Recording) -> None:
+        stream = self.gpu.current_stream()
+        for earlier in (self.stream, recording.stream):
+            if earlier is not stream and earlier is not None:
+                stream.wait_stream(earlier)
+        self.stream = recording.stream = stream
+
+
+_device_state = cache(_Device)
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(f"torch_tiles runs a graph without CUDA graphs: {reason}", stacklevel=1)
+
+
+class Replayer:
+    """Sizes and addresses that come a second time are rehearsed. The third time captures, and from then on replays."""
+
+    def __init__(self, traffic: Traffic, run: Callable[[list[Any]], Any], peak_bytes: int) -> None:
+        self.traffic, self.run, self.peak_bytes = traffic, run, peak_bytes
+        self.recordings: dict[Hashable, Recording] = {}
+        self._addresses, in_place = address_reader(), set(traffic.in_place)
+        self._is_in_place = [place in in_place for place in range(len(traffic.program.inputs))]
+        self._failed = False
+        self._sightings: set[Hashable] = set()
+        with _lock:
+            self._device = _device_state(*traffic.devices)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        traffic, device = self.traffic, self._device
+        if device.gpu.is_capturing():
+            return self.run(inputs)
+        key = (
+            self._addresses(*compress(inputs, self._is_in_place)),
+            *[repr(inputs[place]) for place in traffic.numbers],
+            *[(inputs[place].shape, inputs[place].stride()) for place in traffic.shaped],
+        )
+        with _lock:
+            recording = self.recordings.get(key)
+            if recording is None and self._should_record(key, inputs):
+                recording = self.recordings[key] = Recording(traffic, inputs)
+            if recording is not None:
+                device.take_turn(recording)
+                if recording.graph is None and threading.current_thread() not in recording.rehearsed_by:
+                    return recording.rehearse(self.run, inputs)
+                if (recording.graph is not None or self._capture(key, inputs)) and not recording.is_busy():
+                    return recording.replay(inputs)
+        return self.run(inputs)
+
+    def _should_record(self, key: Hashable, inputs: list[Any]) -> bool:
+        if self._failed:
+            return False
+        if len(self.recordings) >= MOST_RECORDINGS:
+            _warn(f"it has been recorded for {MOST_RECORDINGS} other sizes or sets of parameters")
+            return False
+        if key not in self._sightings:
+            if len(self._sightings) >= _MOST_SIGHTINGS:
+                self._sightings.clear()
+            self._sightings.add(key)
+            return False
+        saved = [inputs[place].data_ptr() for place in self.traffic.saved]
+        if saved and all(each.lent_addresses.isdisjoint(saved) for each in self._device.recordings):
+            return False  # its forward graph ran normally, so these addresses need not come again
+        return self._has_room()
+
+    def _has_room(self) -> bool:
+        held = sum(each.reserved_bytes for each in self._device.recordings)
+        if not (fits := held + self.peak_bytes <= MEMORY_SHARE * self._device.gpu.total_bytes):
+            _warn(f"recordings may hold only {MEMORY_SHARE:.0%} of the GPU's memory")
+        return fits
+
+    def _capture(self, key: Hashable, inputs: list[Any]) -> bool:
+        device, recording = self._device, self.recordings[key]
+        if not self._has_room():
+            del self.recordings[key]
+            return False
+        # Another graph's temporaries could lie where this one keeps what it lends.
+        sharers = [] if self.traffic.lent else [each.graph for each in device.recordings if not each.traffic.lent]
+        try:
+            with collector_paused():  # destroying an old CUDA graph would end the capture
+                recording.capture(device.gpu, self.run, inputs, sharers[0] if sharers else None)
+        except RuntimeError as error:
+            self._failed = True
+            del self.recordings[key]
+            _warn(f"its capture failed: {error}")
+            return False
+        device.recordings.add(recording)
+        return True

@@ -1,0 +1,153 @@
+"""The kernels that compute one nest, planned and written for given sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import linecache
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+
+import torch_tiles.language as tl
+from torch_tiles.fx_lowering.execution.tuning import fastest
+from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
+from torch_tiles.fx_lowering.loops.index import Quotient
+from torch_tiles.fx_lowering.loops.program import Buffer, Nest
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.plans.footprint import Footprint
+from torch_tiles.fx_lowering.plans.neighbours import neighbours
+from torch_tiles.fx_lowering.plans.plan import Plan
+from torch_tiles.fx_lowering.plans.planner import choose_plan, row_fits
+from torch_tiles.fx_lowering.plans.stages import Stage, halves, needs_wide_indices, stage_for, with_online_softmax
+from torch_tiles.fx_lowering.plans.thresholds import budget_of
+from torch_tiles.fx_lowering.source.bundle import write_bundle
+from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
+from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
+from torch_tiles.settings import cache_dir
+
+ALIGNMENT = 16
+PRELUDE = """import torch_tiles as tt
+import torch_tiles.language as tl
+from torch_tiles.kernels import blocks, relay, series
+from torch_tiles.language.extra import cuda, libdevice
+
+"""
+
+
+@cache
+def _kernel_function(text: str, name: str) -> JITFunction:
+    """Kernels with the same source, as in the layers of a model, are one function and compile once."""
+    source = f"{PRELUDE}\n{text}"
+    file = cache_dir().absolute() / "sources" / f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
+    with contextlib.suppress(OSError):  # only profilers read it
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.write_text(source, encoding="utf-8")
+    path = str(file)
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    namespace: dict[str, Any] = {"__name__": name}
+    exec(compile(source, path, "exec"), namespace)
+    return namespace[name]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel at given sizes."""
+
+    source: KernelSource
+    plan: Plan
+    sizes: SizeValues
+    programs: int
+    workspace: tuple[Buffer, ...] = ()
+
+    @property
+    def options(self) -> Options:
+        return Options(self.plan.num_warps, self.plan.num_ctas, enable_fp_fusion=False)
+
+    def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
+        function, parameters = self._described(misaligned)
+        return function.specialize(parameters, self.options, target)
+
+    def start_compiling(self, target: Target) -> None:
+        function, parameters = self._described(misaligned=False)
+        function.start_specializing(parameters, self.options, target)
+
+    def _described(self, misaligned: bool) -> tuple[JITFunction, dict[str, Parameter]]:
+        source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
+        parameters = [Parameter(name, integer, _divisor(self.sizes(size))) for name, size in source.sizes.items()]
+        for name, buffer in source.buffers.items():
+            divisor = buffer.dtype.itemsize if misaligned and not buffer.aligned else ALIGNMENT
+            alone = not any(other.aliases for other in source.buffers.values())
+            parameters.append(Parameter(name, tl.pointer_type(dtype_of(buffer.dtype)), divisor, alone))
+        parameters += [Parameter(name, dtype_of(scalar.dtype)) for name, scalar in source.scalars.items()]
+        function = _kernel_function(source.text(commented=False), source.name)
+        return function, {parameter.name: parameter for parameter in parameters}
+
+
+def _divisor(number: int) -> int:
+    return min(number & -number or ALIGNMENT, ALIGNMENT)
+
+
+class NestKernels:
+    def __init__(self, nest: Nest, settings: Settings) -> None:
+        self.nest, self.symbols = nest, _symbols_of(nest)
+        self._prepared = cache(lambda is_gpu: with_online_softmax(with_pieces_unrolled(nest, is_gpu)))
+        # Made-up data could fail a check, or send a scatter astray.
+        self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
+        self._written: dict[tuple[Nest, Plan], tuple[Stage, KernelSource]] = {}
+        self._tuned: dict[tuple[Nest, Plan, Target], Plan] = {}
+        self._halves = cache(halves)
+
+    def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        if self.nest.bundle is not None:
+            template, members = self.nest.bundle.template, self.nest.bundle.members
+            total = sum(math.prod(axis.size for axis in member.axes) for member in members)
+            plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
+            source, programs = write_bundle(self.nest, plan)
+            return [Launch(source, plan, sizes, programs)]
+        whole = self._prepared(budget_of(target).is_gpu)
+        nests, footprint = [whole], Footprint.of(whole, sizes)
+        if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
+            nests = self._halves(whole, footprint.column_axes)
+        return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
+
+    def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:
+        """The launch that follows `plan`, and any that finish its work."""
+        if (nest, plan) not in self._written:
+            stage = stage_for(nest, plan)
+            self._written[nest, plan] = stage, write_kernel(stage, plan)
+        stage, source = self._written[nest, plan]
+        before, after = (
+            [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
+            for nests in (stage.prepare, [stage.finish] if stage.finish else [])
+        )
+        return [*before, Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *after]
+
+    def _best(self, nest: Nest, target: Target, sizes: SizeValues) -> Plan:
+        plan = _plan_for(nest, target, sizes)
+        can_time = self._tunes and nest.device.type == "cuda" and target == Target.for_device(nest.device)
+        if can_time and (nest, plan, target) not in self._tuned and not torch.cuda.is_current_stream_capturing():
+            plans = neighbours(plan)
+            candidates = [self.planned(nest, other, target, sizes) for other in plans]
+            self._tuned[nest, plan, target] = plans[fastest(candidates, target, nest.device)]
+        return self._tuned.get((nest, plan, target), plan)
+
+
+def _plan_for(nest: Nest, target: Target, sizes: SizeValues) -> Plan:
+    return replace(choose_plan(Footprint.of(nest, sizes), target), wide=needs_wide_indices(nest, sizes))
+
+
+def _symbols_of(nest: Nest) -> list[sympy.Symbol]:
+    sizes = [axis.size for axis in nest.axes]
+    pending = [expr.index for expr in nest.exprs if expr.index is not None]
+    while pending:
+        index = pending.pop()
+        sizes += [index.constant, *index.terms.values()]
+        sizes += [atom.divisor if isinstance(atom, Quotient) else atom.size for atom in index.terms]
+        pending += [atom.numerator for atom in index.terms if isinstance(atom, Quotient)]
+    return sorted({symbol for size in sizes if type(size) is not int for symbol in size.free_symbols}, key=str)

@@ -1,0 +1,136 @@
+"""A compiled ATen graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from types import FunctionType
+from typing import Any
+
+from torch import fx
+
+from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
+from torch_tiles.fx_lowering.collector import collector_paused
+from torch_tiles.fx_lowering.execution import pickling
+from torch_tiles.fx_lowering.execution.cuda_graphs.replayer import Replayer
+from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import Traffic
+from torch_tiles.fx_lowering.execution.host import HostCode, write_admission, write_host
+from torch_tiles.fx_lowering.execution.layout_guards import refuse_dual_tensors
+from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead
+from torch_tiles.fx_lowering.execution.signature import signature
+from torch_tiles.fx_lowering.fusion import fuse
+from torch_tiles.fx_lowering.loop_passes.memory import MemoryPlan, plan_memory
+from torch_tiles.fx_lowering.loops.program import Call, Nest, Program, buffers_in
+from torch_tiles.fx_lowering.lowering.graph import lower_graph
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.reproduce import InternalError, blamed_on
+from torch_tiles.torch_internals import autograd, compilation, hosting
+
+
+class CompiledGraph:
+    """Takes its inputs as one list, which it empties so that each can be freed after its last use."""
+
+    _graph: fx.GraphModule | None = None  # for a script that reproduces a fault
+
+    def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
+        self._graph = graph
+        try:
+            with blamed_on("compiling a graph"):
+                self._compile(graph, settings)
+        except InternalError as error:
+            error.add_script(graph, settings)
+            raise
+
+    def _compile(self, graph: fx.GraphModule, settings: Settings) -> None:
+        role = autograd.role_of(graph)
+        with compilation.outside_tracing():
+            program = lower_graph(graph, settings)
+            fuse(program)
+            _mark_library_results_aligned(program)
+            memory = plan_memory(program, list(buffers_in([program.inputs[place] for place in role.saved_inputs])))
+        self._start(program, memory, role, settings)
+
+    def dumps(self) -> bytes:
+        return pickling.dumps(self.program, self.memory, self.role, self.settings)
+
+    @classmethod
+    def loads(cls, data: bytes) -> CompiledGraph:
+        graph = cls.__new__(cls)
+        graph._start(*pickling.loads(data))
+        return graph
+
+    def _start(self, program: Program, memory: MemoryPlan, role: autograd.Role, settings: Settings) -> None:
+        self.program, self.memory, self.role, self.settings = program, memory, role, settings
+        self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
+        compilation.mark_boxed(self)
+        if role.kind != "backward":  # which may never be called
+            _ = self._run
+
+    @cached_property
+    def schedules(self) -> dict[Nest, Schedule]:
+        """Nests that differ only in their buffers share one."""
+        distinct: dict[Hashable, Schedule] = {}
+        schedules = {}
+        with compilation.outside_tracing(), collector_paused():
+            for nest in (step for step in self.program.steps if isinstance(step, Nest)):
+                if (key := signature(nest)) not in distinct:
+                    distinct[key] = Schedule(nest, self.settings)
+                schedules[nest] = distinct[key]
+            compile_ahead(distinct.values(), self.program.hints, f"the {self.role.kind} graph's kernels")
+        return schedules
+
+    @cached_property
+    def _host(self) -> HostCode:
+        return write_host(self.program, self.schedules, self.memory.taken)
+
+    @cached_property
+    def _admit(self) -> Callable[[list[Any]], Any]:
+        return write_admission(self.program).run
+
+    @property
+    def source(self) -> str:
+        return self._host.source
+
+    @cached_property
+    def why_not_captured(self) -> str | None:
+        return self._traffic.why_not_captured()
+
+    @cached_property
+    def _traffic(self) -> Traffic:
+        return Traffic(self.program, self.role)
+
+    @cached_property
+    def _run(self) -> Callable[[list[Any]], Any]:
+        if self.settings.cuda_graphs and self.why_not_captured is None:
+            return Replayer(self._traffic, self._host.run, self.memory.peak_bytes)
+        return self._host.run
+
+    @cached_property
+    def _run_profiled(self) -> Callable[[list[Any]], Any]:
+        """The same code, in which each launch is an event for `torch.profiler`."""
+        if not isinstance(run := self._run, FunctionType):
+            return run
+        names = run.__globals__
+        profiled = {name: ProfiledSchedule(value) for name, value in names.items() if isinstance(value, Schedule)}
+        return FunctionType(run.__code__, {**names, **profiled})
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if hosting.is_in_dual_level():
+            refuse_dual_tensors(inputs)
+        try:
+            run = self._run_profiled if hosting.is_profiling() else self._run
+            if self.role.kind != "backward":
+                return run(inputs)
+            with hosting.without_autocast():  # nothing guards how a backward graph is called
+                return run(self._admit(inputs))
+        except InternalError as error:  # some kernels are compiled on first need
+            error.add_script(self._graph, self.settings)
+            raise
+
+
+def _mark_library_results_aligned(program: Program) -> None:
+    """They come straight from the allocator, so no launch need look at their addresses."""
+    for step in program.steps:
+        if isinstance(step, Call) and step.is_library:
+            for buffer in buffers_in(step.result):
+                buffer.aligned = not buffer.aliases

@@ -1,0 +1,96 @@
+"""Binds a nest's kernels to the sizes and the device of a launch, compiling them on first need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+
+from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
+from torch_tiles.fx_lowering.loops.program import Nest
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.progress import with_progress
+from torch_tiles.fx_lowering.reproduce import blamed_on
+from torch_tiles.runtime import Target
+from torch_tiles.torch_internals import hosting
+
+_MOST_REMEMBERED_SIZES = 4096
+FEWEST_FOR_WORKERS = 8  # distinct kernels; fewer compile in the time that a worker process takes to start
+
+
+class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
+    """Maps (target, misaligned, *sizes) to a function of the nest's tensors and scalars."""
+
+    def __init__(self, nest: Nest, settings: Settings) -> None:
+        super().__init__()
+        self.nest, self.kernels = nest, NestKernels(nest, settings)
+        self.symbols, self.launches = self.kernels.symbols, self.kernels.launches
+
+    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
+        target, misaligned, *values = key
+        sizes, device = SizeValues(dict(zip(self.symbols, values, strict=True))), self.nest.device
+        with blamed_on(f"compiling {self.nest.name}", self.nest.origins):
+            launches = self.launches(target or Target.for_device(device), sizes)
+            kernels = [launch.compile(target or Target.for_device(device), bool(misaligned)) for launch in launches]
+        bound = [
+            partial(kernel.launcher(device), launch.programs, 1, 1, *map(sizes, launch.source.sizes.values()))
+            for kernel, launch in zip(kernels, launches, strict=True)
+        ]
+        if len(self) >= _MOST_REMEMBERED_SIZES:
+            self.clear()
+        run = self[key] = self._sequence(launches, bound, sizes)
+        return run
+
+    def _sequence(self, launches: list[Launch], bound: list[Any], sizes: SizeValues) -> Callable[..., None]:
+        workspace = [buffer for launch in launches for buffer in launch.workspace]
+        known = [*self.nest.buffers, *self.nest.scalars, *workspace]
+        places = {value: place for place, value in enumerate(known)}
+        picks = [
+            [places[v] for v in (*each.source.buffers.values(), *each.source.scalars.values())] for each in launches
+        ]
+        if picks == [list(range(len(known)))]:
+            return bound[0]
+        allocators = [
+            partial(torch.empty, tuple(map(sizes, b.shape)), dtype=b.dtype, device=b.device) for b in workspace
+        ]
+
+        def run(*arguments: Any) -> None:
+            values = [*arguments, *(allocate() for allocate in allocators)]
+            for launch, pick in zip(bound, picks, strict=True):
+                launch(*[values[place] for place in pick])
+
+        return run
+
+
+def compile_ahead(schedules: Collection[Schedule], hints: Mapping[sympy.Symbol, int], activity: str) -> None:
+    """Compile the kernels that the first call will need, so that they are generated and assembled side by side."""
+    known = [schedule for schedule in schedules if all(symbol in hints for symbol in schedule.symbols)]
+    planned = []
+    for schedule in with_progress(known, f"planning {activity}"):
+        nest, target = schedule.nest, Target.for_device(schedule.nest.device)
+        with blamed_on(f"compiling {nest.name}", nest.origins):
+            for launch in schedule.launches(target, SizeValues(hints)):
+                planned.append((nest, launch, target))
+                if len(known) >= FEWEST_FOR_WORKERS:
+                    launch.start_compiling(target)
+    for nest, launch, target in with_progress(planned, f"compiling {activity}"):
+        with blamed_on(f"compiling {nest.name}", nest.origins):
+            launch.compile(target)
+
+
+class ProfiledSchedule:
+    """A schedule whose launches appear in `torch.profiler` under the nest's name."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._name = schedule, schedule.nest.name
+
+    def __getitem__(self, key: tuple[Any, ...]) -> Callable[..., None]:
+        return partial(self._launch, self._schedule[key])
+
+    def _launch(self, run: Callable[..., None], *arguments: Any) -> None:
+        with hosting.profiler_event(self._name):
+            run(*arguments)
