@@ -46,9 +46,10 @@ def gpu(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def temporary_cache(tmp_path_factory):
+def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path_factory.mktemp("kernel-cache")))
+        patch.setenv("TORCH_TILES_VERIFY", "1")
         yield
 
 

@@ -21,6 +21,17 @@ def cache_limit() -> int:
     return int(value) << 20
 
 
+def dump_dir() -> Path | None:
+    """Where every stage of every graph and kernel is written."""
+    chosen = os.environ.get("TORCH_TILES_DUMP")
+    return Path(chosen).expanduser() if chosen else None
+
+
+def verifies_passes() -> bool:
+    """Whether the IR is verified after every pass, and not only where a pipeline ends."""
+    return os.environ.get("TORCH_TILES_VERIFY", "") not in ("", "0")
+
+
 def emulated_arch() -> str | None:
     """The architecture that TORCH_TILES_EMULATE asks for: 1 means sm_90."""
     value = os.environ.get("TORCH_TILES_EMULATE", "")

@@ -11,18 +11,9 @@ from typing import Literal
 
 import torch
 
-from torch_tiles import settings
+from torch_tiles import devices, settings
 from torch_tiles.errors import LaunchError
 
-# Multiprocessors, shared bytes of a block and L2 bytes of each architecture's best-known card.
-_REFERENCE_CARDS = {
-    80: (108, 163 << 10, 40 << 20),  # A100
-    86: (84, 99 << 10, 6 << 20),  # A40
-    89: (142, 99 << 10, 96 << 20),  # L40S
-    90: (132, 227 << 10, 50 << 20),  # H100
-    100: (148, 227 << 10, 126 << 20),  # B200
-    120: (170, 99 << 10, 96 << 20),  # RTX 5090
-}
 _EMULATED_ARCHS = ("sm_80", "sm_90")
 _TYPICAL_CORE_L2_BYTES = 1 << 20
 
@@ -34,6 +25,15 @@ class Target:
     multiprocessors: int  # PyTorch's threads on a CPU
     shared_bytes: int  # the most that one block may use
     l2_bytes: int
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether its code is PTX. The emulator runs exactly what a GPU would."""
+        return self.kind != "cpu"
+
+    @property
+    def architecture(self) -> devices.Architecture:
+        return devices.architecture(self.arch)
 
     @staticmethod
     def for_device(device: torch.device) -> Target:
@@ -49,10 +49,11 @@ class Target:
         """The target called "cpu", or "sm_90" and the like, whether or not this machine has one."""
         if name == "cpu":
             return _cpu_target()
-        archs = {f"sm_{arch}": arch for arch in _REFERENCE_CARDS}
+        archs = {str(arch): arch for arch in devices.ARCHITECTURES}
         if name not in archs:
             raise ValueError(f"unknown target {name!r}; the targets are cpu, {', '.join(archs)}")
-        return Target("cuda", archs[name], *_REFERENCE_CARDS[archs[name]])
+        arch = archs[name]
+        return Target("cuda", arch.number, arch.multiprocessors, arch.shared_bytes, arch.l2_bytes)
 
     def __str__(self) -> str:
         return {"cpu": "cpu", "cuda": f"sm_{self.arch}", "emulator": f"emulated sm_{self.arch}"}[self.kind]
@@ -67,7 +68,7 @@ def _cpu_target() -> Target:
 def _gpu_target(index: int) -> Target:
     card = torch.cuda.get_device_properties(index)
     arch = card.major * 10 + card.minor
-    if torch.version.hip or arch < 80:
+    if torch.version.hip or arch < devices.ARCHITECTURES[0].number:
         raise LaunchError(f"cuda:{index} is a {card.name}; kernels need an NVIDIA GPU of sm_80 (Ampere) or newer")
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Target("cuda", arch, card.multi_processor_count, shared_bytes, card.L2_cache_size)

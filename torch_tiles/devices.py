@@ -1,0 +1,81 @@
+"""What is known of each device: the one table that the planner, the code generator and the runtime read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_tiles.errors import CompilationError
+
+WARP_SIZE = 32
+VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment that is worth knowing
+SECTOR_BYTES = 32  # the least that a GPU's caches move
+MAX_THREADS = 1024  # in a block
+MAX_REGISTERS = 255  # of a thread
+MULTIPROCESSOR_REGISTERS = 65536  # one block may have them all
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    """A GPU's instruction set and limits. Its best-known card stands in for a GPU that this machine lacks."""
+
+    number: int  # 90 for sm_90
+    ptx_version: int  # the oldest that has all we emit for it
+    shared_bytes: int  # that one block can have
+    resident_threads: int  # on a multiprocessor
+    max_cluster: int  # blocks, past the portable 8 where a whole card allows it
+    multiprocessors: int  # of the best-known card
+    l2_bytes: int  # of the same
+
+    @property
+    def has_fp8_conversions(self) -> bool:
+        return self.number >= 89
+
+    @property
+    def has_fp8_mma(self) -> bool:
+        """Elsewhere `mma.sync` lacks fp8, or widens it more slowly than we do."""
+        return self.number in (89, 120, 121)
+
+    @property
+    def has_bf16_arithmetic(self) -> bool:
+        """Atomic adds of bf16 came with it."""
+        return self.number >= 90
+
+    @property
+    def has_vector_atomics(self) -> bool:
+        return self.number >= 90
+
+    @property
+    def has_bulk_copies(self) -> bool:
+        """The tensor memory accelerator (TMA), which also prefetches."""
+        return self.number >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Later GPUs dropped the instruction."""
+        return self.number == 90
+
+    def __str__(self) -> str:
+        return f"sm_{self.number}"
+
+
+_KIB, _MIB = 1 << 10, 1 << 20
+ARCHITECTURES = (
+    Architecture(80, 80, 163 * _KIB, 2048, 1, 108, 40 * _MIB),  # A100
+    Architecture(86, 80, 99 * _KIB, 1536, 1, 84, 6 * _MIB),  # A40
+    Architecture(87, 80, 163 * _KIB, 1536, 1, 16, 4 * _MIB),  # Jetson AGX Orin
+    Architecture(89, 84, 99 * _KIB, 1536, 1, 142, 96 * _MIB),  # L40S
+    Architecture(90, 84, 227 * _KIB, 2048, 16, 132, 50 * _MIB),  # H100
+    Architecture(100, 86, 227 * _KIB, 2048, 16, 148, 126 * _MIB),  # B200
+    Architecture(103, 88, 227 * _KIB, 2048, 16, 148, 126 * _MIB),  # B300
+    Architecture(110, 90, 227 * _KIB, 1536, 8, 20, 32 * _MIB),  # Jetson AGX Thor
+    Architecture(120, 87, 99 * _KIB, 1536, 8, 170, 96 * _MIB),  # RTX 5090
+    Architecture(121, 88, 99 * _KIB, 1536, 8, 48, 24 * _MIB),  # GB10
+)
+
+
+def architecture(number: int) -> Architecture:
+    """A GPU that is not listed runs the PTX of the newest one before it."""
+    older = [each for each in ARCHITECTURES if each.number <= number]
+    if not older:
+        raise CompilationError(f"sm_{number} is too old: kernels need {ARCHITECTURES[0]} or newer")
+    return older[-1]
