@@ -221,7 +221,7 @@ def copy(form):
     return code, ["b64"] * count, ["b64"] * 2
 
 
-def mailbox(form):
+def mbarrier(form):
     """The whole life of one mbarrier for each thread."""
     label = f"poll_{form.name.split('.')[1]}"
     code = f"""mbarrier.init.shared.b64 [in_shared], 1; mbarrier.arrive.expect_tx.shared.b64 %d0, [in_shared], 0;
@@ -252,7 +252,7 @@ TEMPLATES = {
     "ldmatrix": load_matrices,
     "stmatrix": store_matrices,
     "cp": lambda form: around(f"{form.name} [in_global], 16") if "prefetch" in form.name else copy(form),
-    "mbarrier": mailbox,
+    "mbarrier": mbarrier,
     "lop3": lambda form: (
         "".join(f"lop3.b32 z{index}, a0, a1, a2, {table};" for index, table in enumerate((0, 0xEA, 0x96, 0x1B, 0xFF))),
         ["b32"] * 5,

@@ -87,7 +87,7 @@ class Batch:
         return np.zeros(self.size, np.int64)
 
     @cached_property
-    def mailboxes(self) -> Array:
+    def mbarriers(self) -> Array:
         """The state of an mbarrier at each 8 bytes of shared memory."""
         return np.zeros((4, self.memory.shared.data.size // 8), np.int64)
 

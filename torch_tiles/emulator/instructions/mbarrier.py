@@ -19,16 +19,16 @@ if TYPE_CHECKING:
     from torch_tiles.emulator.batch import Batch
 
 OBJECT_BYTES = 8
-# The rows of `Batch.mailboxes`: what this phase still awaits, its parity, and each phase's arrivals (0 if not set up).
+# The rows of `Batch.mbarriers`: what this phase still awaits, its parity, and each phase's arrivals (0 if not set up).
 ARRIVALS, BYTES, PARITY, COUNT = range(4)
 
 
 def _objects(batch: Batch, instruction: Instruction, space: str, operand: int = 0, fresh: bool = False) -> Array:
-    """Give the column of `Batch.mailboxes` that each running thread names."""
+    """Give the column of `Batch.mbarriers` that each running thread names."""
     access = Access(instruction, "use of an mbarrier", space, OBJECT_BYTES)
     (place,) = batch.memory.locate(access, addresses_of(batch, instruction, operand), batch.threads)
     columns = place.offsets // OBJECT_BYTES
-    if not fresh and not (ready := batch.mailboxes[COUNT, columns] > 0).all():
+    if not fresh and not (ready := batch.mbarriers[COUNT, columns] > 0).all():
         raise Fault("an mbarrier is used before mbarrier.init", batch.threads[ready.argmin()])
     return columns
 
@@ -44,9 +44,9 @@ def _signal(batch: Batch, columns: Array, releases: bool) -> None:
 
 def _advance(batch: Batch, columns: Array) -> None:
     """Start the next phase of each object that awaits nothing more."""
-    complete = np.unique(columns[~batch.mailboxes[:PARITY, columns].any(axis=0)])
-    batch.mailboxes[PARITY, complete] ^= 1
-    batch.mailboxes[ARRIVALS, complete] = batch.mailboxes[COUNT, complete]
+    complete = np.unique(columns[~batch.mbarriers[:PARITY, columns].any(axis=0)])
+    batch.mbarriers[PARITY, complete] ^= 1
+    batch.mbarriers[ARRIVALS, complete] = batch.mbarriers[COUNT, complete]
     _signal(batch, columns, releases=True)
 
 
@@ -57,9 +57,9 @@ def _initialize(form: Form, instruction: Instruction) -> Step:
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
         columns = _objects(batch, instruction, "shared", fresh=True)
-        batch.mailboxes[:, columns] = 0
+        batch.mbarriers[:, columns] = 0
         count = batch.read_running(instruction.inputs[1], TYPES["u32"])
-        batch.mailboxes[ARRIVALS, columns] = batch.mailboxes[COUNT, columns] = count
+        batch.mbarriers[ARRIVALS, columns] = batch.mbarriers[COUNT, columns] = count
 
     return step
 
@@ -70,7 +70,7 @@ def _invalidate(form: Form, instruction: Instruction) -> Step:
 
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
-        batch.mailboxes[COUNT, _objects(batch, instruction, "shared")] = 0
+        batch.mbarriers[COUNT, _objects(batch, instruction, "shared")] = 0
 
     return step
 
@@ -87,8 +87,8 @@ def _expect(form: Form, instruction: Instruction) -> Step:
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
         columns = _objects(batch, instruction, "shared")
-        np.add.at(batch.mailboxes[BYTES], columns, batch.read_running(instruction.inputs[1], TYPES["s32"]))
-        np.subtract.at(batch.mailboxes[ARRIVALS], columns, 1)
+        np.add.at(batch.mbarriers[BYTES], columns, batch.read_running(instruction.inputs[1], TYPES["s32"]))
+        np.subtract.at(batch.mbarriers[ARRIVALS], columns, 1)
         batch.write(instruction.outputs[0], np.zeros(1, np.uint64))  # The token is opaque.
         _advance(batch, columns)
 
@@ -106,7 +106,7 @@ def _send(form: Form, instruction: Instruction) -> Step:
             batch.poison.store(place, instruction.inputs[2:], access.width)
         deposit(batch, access, place, batch.read_running(instruction.inputs[2], UNSIGNED[access.width]))
         columns = _objects(batch, instruction, "shared::cluster", operand=1)
-        np.subtract.at(batch.mailboxes[BYTES], columns, access.width)
+        np.subtract.at(batch.mbarriers[BYTES], columns, access.width)
         batch.ordering.tick(instruction)
         _advance(batch, columns)
 
@@ -116,7 +116,7 @@ def _send(form: Form, instruction: Instruction) -> Step:
 def _complete(batch: Batch, instruction: Instruction, waiting: Array) -> Array:
     offsets = batch.read_all(instruction.inputs[0], TYPES["s32"]) + instruction.offsets[0] - SHARED_START
     columns = (np.arange(batch.size) // batch.block_size * batch.memory.shared.stride + offsets) // OBJECT_BYTES
-    parity, count = batch.mailboxes[PARITY:].take(columns, axis=1, mode="clip")
+    parity, count = batch.mbarriers[PARITY:].take(columns, axis=1, mode="clip")
     return waiting & ((parity != batch.read_all(instruction.inputs[1], TYPES["u32"])) | (count == 0))
 
 
