@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.blocks import BLOCKS
+from benchmarks.kernels import measure_bandwidth
 from benchmarks.model_zoo import MODELS, Workload, by_name
-from benchmarks.timing import DEVICE
+from benchmarks.timing import DEVICE, use_side_stream
 
 _SECONDS_IN_TURN = 0.1
 _OUTPUT_SAMPLE, _GRADIENT_SAMPLE = 1 << 20, 1 << 12
@@ -29,7 +31,7 @@ class Job:
     def __init__(self, model_name: str, backend: str, options: argparse.Namespace) -> None:
         torch.manual_seed(0)
         with torch.device(DEVICE):
-            build = MODELS.get(model_name)
+            build = (MODELS | BLOCKS).get(model_name)
             self.work: Workload = (
                 build() if build else by_name(model_name, options.batch, options.length, options.train)
             )
@@ -40,8 +42,12 @@ class Job:
         self.is_random = _set_dropout(self.work.model, not options.no_dropout) and self.work.train
         if self.backend == "fp32":
             torch.backends.cudnn.allow_tf32 = False
-            inputs = {name: x.float() if x.is_floating_point() else x for name, x in self.work.inputs.items()}
-            self.work = Workload(self.work.model.float(), inputs, self.work.train)
+            inputs = {name: _in_fp32(x) for name, x in self.work.inputs.items()}
+            self.work = self.work._replace(model=self.work.model.float(), inputs=inputs, autocast=False)
+        elif backend == "inductor:gpt-fast":  # its best for decoding: one-row products become tuned reductions
+            self.model = torch.compile(
+                self.model, options={"triton.cudagraphs": True, "coordinate_descent_tuning": True}
+            )
         elif self.backend != "eager":
             self.model = torch.compile(self.model, backend=_backend_named(self.backend), mode=mode or None)
 
@@ -51,13 +57,16 @@ class Job:
         work = self.work
         if work.train:
             work.model.zero_grad()
+            for tensor in work.inputs.values():
+                tensor.grad = None
         with torch.set_grad_enabled(work.train), torch.autocast(DEVICE, torch.bfloat16, work.autocast):
             first = model(**work.inputs)[0]
         if work.train:
-            (first.float().square().mean() if first.dim() else first).backward()
+            first.backward(first.detach() if first.dim() else None)
         return first.detach()
 
     def seconds(self, steps: int) -> float:
+        self.work.reset()
         synchronize()
         start = time.perf_counter()
         for _ in range(steps):
@@ -66,6 +75,7 @@ class Job:
         return (time.perf_counter() - start) / steps
 
     def first_call(self) -> dict[str, Any]:
+        self.work.reset()
         synchronize()
         start = time.perf_counter()
         output = self.step(self.model)
@@ -73,7 +83,8 @@ class Job:
         result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
         if not self.is_random:
             result["samples"] = {"distance": _sample([output], _OUTPUT_SAMPLE)}
-            if gradients := [p.grad for p in self.work.model.parameters() if p.grad is not None]:
+            leaves = [*self.work.model.parameters(), *self.work.inputs.values()]
+            if gradients := [leaf.grad for leaf in leaves if leaf.grad is not None]:
                 result["samples"]["gradient_distance"] = _sample(gradients, _GRADIENT_SAMPLE)
                 gradients.clear()
         self._free_memory()
@@ -115,16 +126,24 @@ class Job:
             result["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
         if on_gpu and self.options.soak:
             before = torch.cuda.memory_reserved()
-            self.seconds(self.options.soak)
+            for _ in range(self.options.soak):
+                self.seconds(1)
             result["growth_mib"] = (torch.cuda.memory_reserved() - before) / 2**20
+        if self.work.flops:
+            result["tflops"] = self.work.flops / result["step_ms"] / 1e9
         if self.options.profile:
             result["notes"] = "\n".join([self._kernel_profile(), *_unfused_ops(self.backend)])
+        if self.work.nbytes:
+            use_side_stream()
+            result["floor_share"] = self.work.nbytes / measure_bandwidth()[1] / (1e3 * result["step_ms"])
         self._free_memory()
         return result
 
     def _kernel_profile(self) -> str:
+        self.work.reset()
         with torch.profiler.profile() as profile:
-            self.seconds(1)
+            self.step(self.model)
+            synchronize()
         microseconds, launches = Counter[str](), Counter[str]()
         for event in profile.events():
             if event.device_type.name.lower() == DEVICE and not event.is_user_annotation:
@@ -136,6 +155,10 @@ class Job:
         for name, spent in microseconds.most_common(self.options.profile):
             lines.append(f"{spent / total:6.1%} {spent:9.0f} µs {launches[name]:4} x {name[:110]}")
         return "\n".join(lines)
+
+
+def _in_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
 def _set_dropout(model: torch.nn.Module, wanted: bool) -> bool:

@@ -12,6 +12,9 @@ class Workload(NamedTuple):
     inputs: dict[str, Any]
     train: bool = False
     autocast: bool = False
+    flops: int = 0  # of the products that the maths needs
+    nbytes: int = 0  # of the weights and cache that a step must read
+    reset: Callable[[], None] = lambda: None  # puts back state that steps use up
 
 
 def _tokens(batch: int, length: int, train: bool = False, vocabulary: int = 30000) -> dict[str, Any]:
@@ -19,7 +22,7 @@ def _tokens(batch: int, length: int, train: bool = False, vocabulary: int = 3000
     return {"input_ids": ids, "labels": ids} if train else {"input_ids": ids}
 
 
-def _llama(layers: int) -> torch.nn.Module:
+def llama(layers: int) -> torch.nn.Module:
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = hf.LlamaConfig(vocab_size=128256, num_hidden_layers=layers, use_cache=False, **sizes)
     return hf.LlamaForCausalLM(config).bfloat16()
@@ -41,11 +44,11 @@ def _vit_infer() -> Workload:
 
 MODELS: dict[str, Callable[[], Workload]] = {
     "gpt2_train": _gpt2_train,
-    "llama_train": lambda: Workload(_llama(4), _tokens(4, 2048, True), True),
+    "llama_train": lambda: Workload(llama(4), _tokens(4, 2048, True), True),
     "resnet50_train": _resnet50_train,
     "vit_infer": _vit_infer,
     "bert_latency": lambda: Workload(hf.BertModel(hf.BertConfig()).bfloat16(), _tokens(1, 128)),
-    "llama_latency": lambda: Workload(_llama(16), _tokens(1, 8)),
+    "llama_latency": lambda: Workload(llama(16), _tokens(1, 8)),
 }
 
 

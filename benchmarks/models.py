@@ -1,4 +1,4 @@
-"""Time whole Hugging Face models (random weights) under each backend, side by side.
+"""Time whole Hugging Face models (random weights), or the pieces in blocks.py, under each backend, side by side.
 
     python -m benchmarks.models [MODEL ...] [--backends eager aot_eager inductor inductor:reduce-overhead tiles]
 
@@ -31,6 +31,8 @@ _UNFUSED = (*_UNCOMPILED, "aot_eager")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_TILES_CACHE_DIR", "CUDA_CACHE_PATH")
 _COLUMNS = {
     "step_ms": ("Step, ms", ".2f"),
+    "tflops": ("TFLOP/s", ".0f"),
+    "floor_share": ("Of the floor", ".0%"),
     "first_call_s": ("First call, s", ".1f"),
     "own_compile_s": ("Own compile, s", ".1f"),
     "warm_call_s": ("Warm first call, s", ".1f"),
@@ -183,7 +185,12 @@ def comparisons(results: Results) -> list[str]:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("models", nargs="*", default=DEFAULT_MODELS, help=f"{', '.join(DEFAULT_MODELS)}, or any Hugging Face name")
+    add(
+        "models",
+        nargs="*",
+        default=DEFAULT_MODELS,
+        help=f"{', '.join(DEFAULT_MODELS)}, a block, or any Hugging Face name",
+    )
     add("--backends", nargs="+", default=["eager", "aot_eager", "inductor", "tiles"], help="NAME or NAME:MODE")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="first calls at a time")
     add("--warm", nargs="*", default=["tiles"], metavar="BACKEND", help="also time their first call with full caches")
