@@ -14,14 +14,14 @@ from tests.fx_lowering.models import MODELS, on_device
 from torch_tiles.fx_lowering import backend
 from torch_tiles.fx_lowering.execution import module
 from torch_tiles.fx_lowering.options import Settings
-from torch_tiles.runtime import Target
+from torch_tiles.runtime import Target, cache
 
 
 @pytest.fixture
 def lowerings(monkeypatch, tmp_path):
-    """Fills with the graphs that are lowered. Only the folder of graphs is new, so kernels compile once."""
+    """Fills with the graphs that are lowered. The folder is new, but kernels are still in memory."""
     seen, lower = [], module.lower_graph
-    monkeypatch.setattr(backend, "cache_dir", lambda: tmp_path)
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(module, "lower_graph", lambda graph, *rest: (seen.append(graph), lower(graph, *rest))[1])
     return seen
 
@@ -70,7 +70,7 @@ def test_a_change_is_a_miss(change, lowerings, monkeypatch):
     x = torch.randn(1, 2, 8, 8)
     compiled(attend)(x)
     torch.compiler.reset()
-    monkeypatch.setattr(backend, "COMPILER_DIGEST", change.get("digest", backend.COMPILER_DIGEST))
+    monkeypatch.setattr(cache, "COMPILER_DIGEST", change.get("digest", cache.COMPILER_DIGEST))
     with change.get("context", contextlib.nullcontext)():
         compiled(attend, options=change.get("options"))(change.get("prepare", torch.clone)(x))
     assert len(lowerings) == 2
@@ -117,12 +117,13 @@ def test_sizes_that_break_a_guard_are_a_miss(function, lowerings):
         assert len(lowerings) == lowered
 
 
-def test_a_damaged_entry_is_a_miss(lowerings, tmp_path):
-    check(torch.sin, torch.randn(4))
-    (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
+@pytest.mark.parametrize("share", [0.0, 0.3, 0.6, 0.99])
+def test_an_entry_that_is_damaged_anywhere_is_a_miss(share, lowerings, tmp_path):
+    check(torch.sin, torch.randn(4, requires_grad=True))
+    (entry,) = (tmp_path / "graphs").iterdir()
     data = bytearray(entry.read_bytes())
-    data[data.index(b"_data") + 100] ^= 1
+    data[int(share * len(data))] ^= 1
     entry.write_bytes(data)
     torch.compiler.reset()
-    check(torch.sin, torch.randn(4))
-    assert len(lowerings) == 2
+    check(torch.sin, torch.randn(4, requires_grad=True))
+    assert len(lowerings) == 4

@@ -1,4 +1,5 @@
 import runpy
+import sys
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.runtime.samples import Matrix, axpy, blocks, increment, scaled_copy
 from torch_tiles.errors import ResourceError
-from torch_tiles.runtime import bench, tuning
+from torch_tiles.runtime import bench, progress
 
 CONFIGS = [tt.Config({"BLOCK": 32}, num_warps=1), tt.Config({"BLOCK": 64}), tt.Config({"BLOCK": 128})]
 
@@ -107,10 +108,11 @@ def test_configurations_that_do_not_fit_are_skipped(ptx_device):
 
 
 def test_slow_tuning_shows_progress(timings, monkeypatch, capsys):
-    monkeypatch.setattr(tuning, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     timings += [1, 2, 3]
     tuned()[blocks](torch.zeros(8), 8)
-    assert "autotuning increment: timing 3/3 (num_warps=4" in capsys.readouterr().err
+    assert "tuning increment, 2 of 3" in capsys.readouterr().err
 
 
 def test_an_untuned_kernel_can_be_captured_in_a_cuda_graph(gpu):

@@ -138,7 +138,12 @@ def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
 
 def test_eviction_takes_every_kind_of_entry_and_nothing_else(folder, monkeypatch):
     digest = "0123456789abcdef" * 4
-    ours = [f"graphs/{digest}/entry", "sources/add_0123456789ab.py", f"cubin/partial-x1/{digest}", f"plans/{digest}"]
+    ours = [
+        f"graphs/{digest}/entry",
+        "sources/add_0123456789ab.py",
+        f"cubin/partial-x1/{digest}",
+        f"graphs/{digest[::-1]}",
+    ]
     theirs = {"notes.txt", "sources/main.py", "graphs/loss/plot.png", f"objects/{digest}"}
     for name in (*ours, *theirs):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

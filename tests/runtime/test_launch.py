@@ -127,6 +127,19 @@ def test_specialisation_can_be_turned_off():
     assert on_one[(1,)](out, 16) is on_one[(1,)](out, 3) is not on_one[(1,)](out, 1)
 
 
+def test_a_launch_can_pass_the_divisors_that_the_backend_does():
+    out, exact = torch.zeros(8, dtype=torch.int32), tt.jit(specialize_on_divisor=["out", "value"])(put.fn)
+    for start, value, divisors in [
+        (0, 24, [16, 8]),
+        (0, 40, [16, 8]),
+        (0, 6, [16, 2]),
+        (2, 6, [8, 2]),
+        (1, 6, [4, 2]),
+    ] * 2:
+        assert [parameter.divisor for parameter in exact[(1,)](out[start:], value).parameters] == divisors
+        assert out[start] == value
+
+
 def test_a_misaligned_view_gets_its_own_code(device):
     x = torch.zeros(513, device=device)
     assert described(increment[(1,)](x, 512, 512))["x"].divisor == 16

@@ -18,8 +18,7 @@ from torch_tiles.fx_lowering.graph_passes.outputs import hide_outputs, restore_o
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.runtime import Target
-from torch_tiles.runtime.cache import COMPILER_DIGEST
-from torch_tiles.settings import cache_dir
+from torch_tiles.runtime.cache import load, store
 from torch_tiles.torch_internals import autograd, compilation, hosting
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.caching import GraphCache
@@ -41,8 +40,8 @@ def _cache_for(graph: fx.GraphModule, settings: Settings) -> GraphCache:
     gpus = sorted({value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}, key=str)
     targets = [Target.for_device(device) for device in (torch.device("cpu"), *gpus)]
     # The code may say only "cuda", which is another GPU in each process of a job.
-    key = repr((COMPILER_DIGEST, settings, targets, gpus, gpus and torch.backends.cudnn.version()))
-    return GraphCache(cache_dir() / "graphs", key, CompiledGraph.dumps, CompiledGraph.loads)
+    key = repr((settings, targets, gpus, gpus and torch.backends.cudnn.version()))
+    return GraphCache(key, CompiledGraph.dumps, CompiledGraph.loads, partial(load, "graphs"), partial(store, "graphs"))
 
 
 def through_autograd(

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map
 
 from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.loops.program import Origin
@@ -19,6 +18,7 @@ from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.runtime import Target
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.ops import tree_map
 
 _MOST_ORIGINS = 6
 _SCRIPT = '''"""Compiles a graph that the tiles backend failed on. Its tensors hold zeros."""

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, Parameter, PointerType, types
 from torch_tiles.language.constants import constexpr, unwrap
 from torch_tiles.language.frontend import KnownInteger
 
-ALIGNMENT = 16  # the widest access in bytes, and the divisor that integers are tested for
+# The rule of specialisation: what the compiler is told divides an integer or an address, for each remainder.
+Divisors = tuple[int, ...]
+EXACT_DIVISORS = tuple(math.gcd(remainder, VECTOR_BYTES) for remainder in range(VECTOR_BYTES))
+ALIGNED_OR_NOT = tuple(divisor if divisor == VECTOR_BYTES else 1 for divisor in EXACT_DIVISORS)
+NO_DIVISORS = (1,) * VECTOR_BYTES
 
 _DTYPES = {
     torch.bool: types.int1,
@@ -36,6 +42,10 @@ _DTYPES = {
 _SHORT_NAMES = {"float": types.float32} | {
     dtype.name.replace("uint", "u").replace("int", "i"): dtype for dtype in _DTYPES.values()
 }
+
+
+def divisor_of(number: int) -> int:
+    return EXACT_DIVISORS[number % VECTOR_BYTES]
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -98,7 +108,7 @@ def tensors_among(values: Mapping[str, Any]) -> dict[str, torch.Tensor | Reinter
 
 def scalar_annotation(annotation: Any) -> DType | None:
     """The type that an annotation fixes: tl.int64, or as in Triton also `float`, "i64" and "fp64"."""
-    if isinstance(annotation, str):  # which any is under `from __future__ import annotations`
+    if isinstance(annotation, str):  # as every annotation is under `from __future__ import annotations`
         name = annotation.strip("'\"").rpartition(".")[2]
         annotation = _SHORT_NAMES.get(name) or getattr(types, name, None)
     if annotation is float:
@@ -114,13 +124,12 @@ class Formal:
     is_constexpr: bool
     annotation: DType | None
     on_value: bool  # whether an integer equal to 1 becomes a constant
-    on_alignment: bool
+    divisors: Divisors
 
     def describe(self, value: Any) -> Any:
         """The Parameter or constant that the front end gets for this argument."""
         if isinstance(value, torch.Tensor | Reinterpreted):
-            aligned = self.on_alignment and self._address(value) % ALIGNMENT == 0
-            return Parameter(self.name, self.pointer_type(value), ALIGNMENT if aligned else 1)
+            return Parameter(self.name, self.pointer_type(value), self.divisors[self._address(value) % VECTOR_BYTES])
         if isinstance(value, tuple | list):
             items = (replace(self, name=f"{self.name}[{i}]").describe(item) for i, item in enumerate(value))
             return getattr(type(value), "_make", tuple)(items)
@@ -131,7 +140,7 @@ class Formal:
             return Parameter(self.name, dtype)
         if self.on_value and value == 1:
             return KnownInteger(1, dtype)
-        return Parameter(self.name, dtype, ALIGNMENT if self.on_alignment and value % ALIGNMENT == 0 else 1)
+        return Parameter(self.name, dtype, self.divisors[cast(int, value) % VECTOR_BYTES])
 
     def key(self, value: Any) -> Hashable:
         """Differs whenever `describe` or a device does."""

@@ -1,15 +1,22 @@
-"""Timing a function that launches kernels."""
+"""Timing functions that launch kernels, and choosing the fastest."""
 
 from __future__ import annotations
 
+import logging
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from torch_tiles.runtime import cache
+from torch_tiles.runtime.progress import with_progress
+from torch_tiles.runtime.target import Target
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "min": min,
     "max": max,
@@ -79,3 +86,27 @@ def do_bench(
         return _SUMMARIES[return_mode](samples)
     results = np.quantile(samples, quantiles).tolist()
     return results[0] if len(results) == 1 else results
+
+
+def fastest(
+    name: str,
+    key: object,
+    device: torch.device,
+    candidates: Sequence[T],
+    compiles: Callable[[T], object],
+    milliseconds: Callable[[T], float],
+) -> T | None:
+    """The choice is kept on disk. None if no candidate compiles, or during a capture, when nothing can be timed."""
+    is_gpu = device.type == "cuda"
+    key = key, torch.cuda.get_device_name(device) if is_gpu else Target.for_device(device)
+    if (winner := cache.load("autotune", key)) is None:
+        if is_gpu and torch.cuda.is_current_stream_capturing():
+            return None
+        # Compiling all of them first lets them assemble side by side.
+        places = [i for i in with_progress(range(len(candidates)), f"compiling {name}") if compiles(candidates[i])]
+        times = {i: milliseconds(candidates[i]) for i in with_progress(places, f"tuning {name}")}
+        if not times:
+            return None
+        _log.info("%s: milliseconds of each candidate: %s", name, times)
+        cache.store("autotune", key, winner := min(times, key=times.__getitem__))
+    return candidates[winner]

@@ -1,11 +1,17 @@
-"""The disk cache. An entry is written whole or not at all, and one that fails its checksum is a miss."""
+"""The disk cache. An entry is written whole or not at all, and one that fails its checksum is a miss.
+
+Listing the folder is slow, so writers only add to a tally, and the one that fills it deletes the entries that were used
+longest ago. No lock is needed: an entry that vanishes is a miss, and two processes that evict pick the same entries.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import pickle
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +20,15 @@ from typing import Any, TypeVar
 import llvmlite
 
 from torch_tiles import settings
-from torch_tiles.runtime import eviction
 
 T = TypeVar("T")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_BLOCK_BYTES = 4096  # what the smallest file takes
+_TALLY_SHARE = 16  # of the limit
+# Only these are ours. The folder is the user's choice, and may hold other files.
+_KINDS = ("autotune", "cpu", "cubin", "graphs", "ptx", "sources")
+_ENTRY = re.compile(r"(partial-\w+/)?([0-9a-f]{64}|\w+_[0-9a-f]{12}\.py)|[0-9a-f]{64}/[^/]+")
+_log = logging.getLogger(__name__)
 
 
 def _compiler_digest() -> str:
@@ -50,19 +61,23 @@ def load(kind: str, key: object) -> Any:
     with contextlib.suppress(OSError):
         os.utime(path)  # marks it as used
     checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    return pickle.loads(payload) if checksum == _checksum(path, payload) else None
+    if checksum == _checksum(path, payload):
+        return pickle.loads(payload)
+    _log.info("%s fails its checksum", path)
+    return None
 
 
 def store(kind: str, key: object, value: object) -> None:
-    """Keep `value` if the folder takes it. A full or read-only one only costs the next process a compilation."""
     path, payload = _path_of(kind, key), pickle.dumps(value)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as folder:
-            partial = Path(folder, path.name)
-            partial.write_bytes(_checksum(path, payload) + payload)
-            os.replace(partial, path)
-        eviction.count_write(path.parent.parent, _CHECKSUM_BYTES + len(payload), settings.cache_limit())
+    _write(path, _checksum(path, payload) + payload)
+
+
+def store_source(name: str, source: str) -> str:
+    """The path of a file with a generated kernel's source, for profilers. We never read it back."""
+    path = settings.cache_dir().absolute() / "sources" / f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
+    if not os.path.exists(path):
+        _write(path, source.encode())
+    return str(path)
 
 
 def cached(kind: str, key: object, compute: Callable[[], T]) -> T:
@@ -71,3 +86,45 @@ def cached(kind: str, key: object, compute: Callable[[], T]) -> T:
         value = compute()
         store(kind, key, value)
     return value
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as folder:
+            Path(folder, path.name).write_bytes(data)
+            os.replace(Path(folder, path.name), path)
+        _count_write(path.parent.parent, len(data))
+    except OSError as error:  # a full or read-only folder only costs the next process a compilation
+        _log.info("cannot keep %s: %s", path, error)
+
+
+def _blocks(size: int) -> int:
+    return -(-size // _BLOCK_BYTES)
+
+
+def _count_write(root: Path, size: int) -> None:
+    tally, limit = root / "blocks-written", _blocks(settings.cache_limit())
+    with tally.open("ab") as file:  # a byte for each block; appends from several processes all count
+        file.write(bytes(_blocks(size)))
+        is_full = file.tell() > limit // _TALLY_SHARE
+    if is_full:
+        tally.unlink(missing_ok=True)
+        _evict(root, room=limit - limit // _TALLY_SHARE)
+
+
+def _evict(root: Path, room: int) -> None:
+    entries = []
+    for kind in _KINDS:
+        for parent, _, names in os.walk(root / kind):  # unlike rglob, it bears folders that vanish
+            for path in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if _ENTRY.fullmatch(path.relative_to(root / kind).as_posix()):
+                        entries.append(((status := path.stat()).st_mtime_ns, _blocks(status.st_size), path))
+    for _, blocks, path in sorted(entries, reverse=True):
+        room -= blocks
+        if room < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
+                if path.parent.parent != root:
+                    path.parent.rmdir()

@@ -76,11 +76,11 @@ class CompiledKernel:
 
     def launcher(self, device: torch.device) -> launchers.Launcher:
         """`launch(grid_x, grid_y, grid_z, *run_time_arguments)` on the current stream. It checks no argument."""
-        return self._launchers_on(device).for_tensors
+        return self._launchers_on(device)[0]
 
     def address_launcher(self, device: torch.device) -> launchers.Launcher | None:
         """The same with addresses in place of tensors, or None for the emulator."""
-        make = self._launchers_on(device).make_for_addresses
+        _, make = self._launchers_on(device)
         return make() if make else None
 
     def __repr__(self) -> str:
@@ -92,16 +92,15 @@ class CompiledKernel:
         index = None
         if device.type == "cuda":
             index = torch.cuda.current_device() if device.index is None else device.index
-        if index not in self._launchers:
-            self._launchers[index] = self._make_launchers(index)
-        return self._launchers[index]
-
-    def _make_launchers(self, gpu_index: int | None) -> launchers.Launchers:
-        if gpu_index is not None:
-            return launchers.cuda_launcher(self._code, self._cubin.result().image, self.parameters, gpu_index)
-        if self.target.kind == "emulator":
-            return launchers.emulator_launcher(self._code, self.parameters, self._forges_pointers)
-        return launchers.cpu_launcher(self._code, self.parameters)
+        if index in self._launchers:
+            return self._launchers[index]
+        if index is not None:
+            made = launchers.cuda_launcher(self._code, self._cubin.result().image, self.parameters, index)
+        elif self.target.kind == "emulator":
+            made = launchers.emulator_launcher(self._code, self.parameters, self._forges_pointers)
+        else:
+            made = launchers.cpu_launcher(self._code, self.parameters)
+        return self._launchers.setdefault(index, made)
 
     @property
     def _gpu_code(self) -> Any:

@@ -22,8 +22,8 @@ from torch_tiles.ir import DType, types
 from torch_tiles.language.constants import constexpr, unwrap
 from torch_tiles.language.context import StaticAssertionError
 from torch_tiles.runtime.arguments import Reinterpreted, constant_key, flattened
+from torch_tiles.runtime.binder import OPTION_DEFAULTS
 from torch_tiles.runtime.grid import padded_grid
-from torch_tiles.runtime.launch.binder import OPTION_DEFAULTS
 from torch_tiles.torch_internals import compilation, launching
 
 if TYPE_CHECKING:

@@ -26,7 +26,7 @@ def next_power_of_2(number: int) -> int:
 
 def checked_grid(grid: Any) -> tuple[int, int, int]:
     """Three extents, from the one to three that a user gave."""
-    if type(grid) is tuple and 0 < len(grid) <= 3:
+    if type(grid) is tuple and 0 < len(grid) <= 3:  # the usual case, tested with no call
         x, y, z = (*grid, 1, 1)[:3]
         if type(x) is type(y) is type(z) is int and 0 <= x < 2**31 and 0 <= y < 2**16 and 0 <= z < 2**16:
             return x, y, z

@@ -18,14 +18,21 @@ from torch_tiles.ir import Options, Parameter
 from torch_tiles.language.function import DSLFunction
 from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import workers
-from torch_tiles.runtime.arguments import Formal, constant_key, scalar_annotation, tensors_among
+from torch_tiles.runtime.arguments import (
+    ALIGNED_OR_NOT,
+    EXACT_DIVISORS,
+    NO_DIVISORS,
+    Formal,
+    constant_key,
+    scalar_annotation,
+    tensors_among,
+)
+from torch_tiles.runtime.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.compiled import CompiledKernel
-from torch_tiles.runtime.launch.aliasing import distinct_parameters, make_starter
-from torch_tiles.runtime.launch.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.options import check_keywords, checked_options
 from torch_tiles.runtime.target import Target, emulation
-from torch_tiles.runtime.trace import Trace
+from torch_tiles.runtime.trace import Trace, make_starter
 from torch_tiles.torch_internals.launching import never_traced
 
 
@@ -39,6 +46,7 @@ class JITFunction(Launchable, DSLFunction):
         fn: Callable[..., Any],
         do_not_specialize: Iterable[str | int] = (),
         do_not_specialize_on_alignment: Iterable[str | int] = (),
+        specialize_on_divisor: Iterable[str | int] = (),
     ) -> None:
         DSLFunction.__init__(self, fn)
         Launchable.__init__(self, self.name)
@@ -47,14 +55,15 @@ class JITFunction(Launchable, DSLFunction):
         self.arg_names = list(parameters)
         self.defaults = {name: p.default for name, p in parameters.items() if p.default is not inspect.Parameter.empty}
         any_value = self._names_of(do_not_specialize)
-        any_alignment = any_value | self._names_of(do_not_specialize_on_alignment)
+        divisors = dict.fromkeys(self._names_of(specialize_on_divisor), EXACT_DIVISORS)
+        divisors |= dict.fromkeys(any_value | self._names_of(do_not_specialize_on_alignment), NO_DIVISORS)
         self.formals = [
             Formal(
                 name,
                 is_constexpr=name in self.constexpr_names,
                 annotation=scalar_annotation(parameter.annotation),
                 on_value=name not in any_value,
-                on_alignment=name not in any_alignment,
+                divisors=divisors.get(name, ALIGNED_OR_NOT),
             )
             for name, parameter in parameters.items()
         ]
@@ -81,7 +90,7 @@ class JITFunction(Launchable, DSLFunction):
         trace = self.trace_for(values)
         if not isinstance(target, Target):
             target = Target.for_device(self.device_of(values)) if target is None else Target.parse(target)
-        return trace.kernel(distinct_parameters(trace, values), target)
+        return trace.kernel_for(values, target)
 
     def specialize(self, arguments: Mapping[str, Any], options: Options, target: Target) -> CompiledKernel:
         """Compile from descriptions alone: a Parameter for each run-time argument and a value for each constant."""
@@ -150,7 +159,7 @@ class JITFunction(Launchable, DSLFunction):
         start = make_starter(trace, self.arg_names, device)
         if key is None or (device.type == "cuda" and device.index is None):  # with no tensor, a key names no GPU
             return Prepared(trace.is_stale, start, self._binder.general)
-        kernel = trace.kernel(distinct_parameters(trace, values), Target.for_device(device))
+        kernel = trace.kernel_for(values, Target.for_device(device))
         self._binder.prepared[key] = Prepared(trace.is_stale, start, self._binder.shortcut(key, values, trace, kernel))
         return self._binder.prepared[key]
 
@@ -174,27 +183,20 @@ class JITFunction(Launchable, DSLFunction):
         known: dict[str | int, str] = {key: name for i, name in enumerate(self.arg_names) for key in (i, name)}
         for key in (chosen := list(chosen)):
             if key not in known:  # Triton ignores it, so ported kernels have them
-                warnings.warn(f"{self.name} has no parameter {key!r} to leave unspecialised", stacklevel=4)
+                warnings.warn(f"{self.name} has no parameter {key!r}, which @tt.jit names", stacklevel=4)
         return {known[key] for key in chosen if key in known}
 
 
 @overload
 def jit(fn: Callable[..., Any]) -> JITFunction: ...
 @overload
-def jit(
-    *,
-    do_not_specialize: Iterable[str | int] = (),
-    do_not_specialize_on_alignment: Iterable[str | int] = (),
-    debug: bool | None = None,
-    noinline: bool | None = None,
-    repr: Callable[..., str] | None = None,
-    launch_metadata: Callable[..., Any] | None = None,
-) -> Callable[[Callable[..., Any]], JITFunction]: ...
-def jit(
+def jit(**keywords: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def jit(  # type: ignore[misc]
     fn: Callable[..., Any] | None = None,
     *,
     do_not_specialize: Iterable[str | int] = (),
     do_not_specialize_on_alignment: Iterable[str | int] = (),
+    specialize_on_divisor: Iterable[str | int] = (),
     debug: bool | None = None,
     noinline: bool | None = None,
     repr: Callable[..., str] | None = None,
@@ -203,12 +205,8 @@ def jit(
     """Make a function of the tile language launchable.
 
     A kernel is compiled anew when an integer argument becomes or stops being 1 or a multiple of 16, and when a tensor
-    becomes or stops being aligned to 16 bytes. The two lists, of names or positions, turn that off.
-    The other keywords, from Triton, change nothing: asserts are always on, helpers always inline, and a kernel has its
-    function's name.
+    becomes or stops being aligned to 16 bytes. Two lists, of names or positions, turn that off, and
+    `specialize_on_divisor` also tells multiples of 2, 4 and 8 apart. The other keywords, from Triton, change nothing.
     """
-
-    def decorate(fn: Callable[..., Any]) -> JITFunction:
-        return JITFunction(fn, do_not_specialize, do_not_specialize_on_alignment)
-
-    return decorate if fn is None else decorate(fn)
+    lists = (do_not_specialize, do_not_specialize_on_alignment, specialize_on_divisor)
+    return (lambda function: JITFunction(function, *lists)) if fn is None else JITFunction(fn, *lists)

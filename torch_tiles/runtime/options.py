@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch_tiles.devices import MAX_REGISTERS, MAX_THREADS, WARP_SIZE
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import Options
 
 _ACCEPTED: dict[str, Sequence[int]] = {
-    "num_warps": range(1, 33),
+    "num_warps": range(1, MAX_THREADS // WARP_SIZE + 1),
     "num_ctas": (1, 2, 4, 8, 16),
     "num_stages": range(17),
-    "maxnreg": range(16, 256),
+    "maxnreg": range(16, MAX_REGISTERS + 1),
     "enable_fp_fusion": (False, True),
 }
-# Triton's switches that ask for nothing that a launch here lacks, when they have these values.
+# Triton's options, each with the values that are accepted and ignored.
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("debug", "sanitize_overflow", "enable_reflect_ftz", "launch_pdl"), (None, False, True)),
     "launch_cooperative_grid": (None, False),

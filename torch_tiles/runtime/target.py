@@ -94,12 +94,8 @@ class _EmulationState:
 
     def __init__(self) -> None:
         arch = settings.emulated_arch()
-        self.default = _emulation_of(arch, None) if arch else None
-        self.current = self.default
-        self.entered: dict[object, Emulation] = {}
-
-    def update(self) -> None:
-        self.current = [self.default, *self.entered.values()][-1]
+        self.current = _emulation_of(arch, None) if arch else None
+        self.entered: dict[object, Emulation | None] = {"environment": self.current}
 
 
 emulation = _EmulationState()
@@ -112,10 +108,9 @@ def emulate(arch: str | int = "sm_90", step_limit: int | None = None) -> Iterato
     A launch that takes more than `step_limit` steps raises KernelFault.
     """
     token = object()  # blocks in different threads may end in any order
-    emulation.entered[token] = _emulation_of(arch, step_limit)
-    emulation.update()
+    emulation.current = emulation.entered[token] = _emulation_of(arch, step_limit)
     try:
         yield
     finally:
         del emulation.entered[token]
-        emulation.update()
+        emulation.current = [*emulation.entered.values()][-1]

@@ -1,19 +1,26 @@
-"""What the front end made of a kernel for one set of argument types and constants."""
+"""A kernel traced for one set of argument types and constants, and its compiled forms for how its tensors overlap."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
+
+import torch
 
 from torch_tiles import ir
 from torch_tiles.ir.passes import optimize
 from torch_tiles.ir.provenance import accessed_parameters
 from torch_tiles.language.frontend import Built, build_ir
 from torch_tiles.language.function import DSLFunction
+from torch_tiles.runtime.arguments import tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel, generate_ahead
+from torch_tiles.runtime.launch.builtin import define
+from torch_tiles.runtime.launch.launchers import Launcher
 from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 
@@ -30,11 +37,27 @@ class Trace:
             frozenset(self.parameters[i].name for i in accessed_parameters(built.function, effect))
             for effect in (ir.Effect.READ, ir.Effect.WRITE)
         )
-        self.forges_pointers = forges_pointers(built.function)
+        # A pointer made from a number may point anywhere, and then none is distinct.
+        self._pointers = [] if forges_pointers(built.function) else [p.name for p in self.parameters if p.type.is_ptr()]
+        self.conflicts = [pair for pair in itertools.combinations(self._pointers, 2) if self.written.intersection(pair)]
         self._unused: ir.Function | None = built.function  # code generation rewrites the IR, so each use needs its own
         self._kernels: dict[tuple[frozenset[str], Target], CompiledKernel] = {}
         self._started: dict[tuple[frozenset[str], Target], tuple[ir.Function, Future[Any] | None]] = {}
         self._lock = threading.Lock()
+
+    def distinct(self, overlapping: Sequence[bool]) -> frozenset[str]:
+        """The pointers that are distinct, given which of the pairs in `conflicts` overlap."""
+        return frozenset(self._pointers).difference(*itertools.compress(self.conflicts, overlapping))
+
+    def kernel_for(self, values: dict[str, Any], target: Target) -> CompiledKernel:
+        """Whole storages count, as a kernel may reach past a view."""
+
+        def overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
+            return -a.nbytes() < a.data_ptr() - b.data_ptr() < b.nbytes() and a.device.type != "meta"
+
+        tensors = tensors_among(values)
+        overlapping = [overlap(tensors[a].untyped_storage(), tensors[b].untyped_storage()) for a, b in self.conflicts]
+        return self.kernel(self.distinct(overlapping), target)
 
     def kernel(self, distinct: frozenset[str], target: Target) -> CompiledKernel:
         with self._lock:
@@ -60,3 +83,23 @@ class Trace:
         built = build_ir(*self._inputs)
         optimize(built.function)
         return built
+
+
+def make_starter(trace: Trace, names: list[str], device: torch.device) -> Callable[..., CompiledKernel]:
+    """`start(x, y, z, *arguments)`, in the order of `names`. It unrolls `Trace.kernel_for`, then launches."""
+    target, position = Target.for_device(device), {parameter.name: i for i, parameter in enumerate(trace.parameters)}
+    passed = [re.sub(r"^[^[]+", lambda name: f"a{names.index(name[0])}", each) for each in position]  # a3, or a3[0]
+
+    class Variants(dict[tuple[bool, ...], tuple[CompiledKernel, Launcher]]):
+        def __missing__(self, overlapping: tuple[bool, ...]) -> tuple[CompiledKernel, Launcher]:
+            kernel = trace.kernel(trace.distinct(overlapping), target)
+            return self.setdefault(overlapping, (kernel, kernel.launcher(device)))
+
+    pairs = [(position[a], position[b]) for a, b in trace.conflicts]
+    body = [
+        f"storage = {passed[i]}.untyped_storage(); start{i} = storage.data_ptr(); end{i} = start{i} + storage.nbytes()"
+        for i in sorted({i for pair in pairs for i in pair})
+    ]
+    overlaps = "".join(f"start{i} < end{j} and start{j} < end{i}, " for i, j in pairs)
+    body += [f"kernel, launch = variants[({overlaps})]", f"launch(x, y, z, {', '.join(passed)})", "return kernel"]
+    return define("start", ["x", "y", "z", *(f"a{i}" for i in range(len(names)))], body, {"variants": Variants()})

@@ -1,28 +1,27 @@
-"""`@tt.autotune`: time each configuration once for a key, and keep the fastest."""
+"""Decorators that choose a kernel's arguments: `@tt.autotune` by timing, and `@tt.heuristics` by rule."""
 
 from __future__ import annotations
 
 import ast
 import inspect
-import sys
-import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from torch_tiles.errors import LaunchError, ResourceError
+from torch_tiles.errors import CompilationError, LaunchError, ResourceError
 from torch_tiles.language.context import StaticAssertionError
-from torch_tiles.runtime import bench, cache
+from torch_tiles.runtime import bench
 from torch_tiles.runtime.arguments import Reinterpreted, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import Launchable
 from torch_tiles.runtime.target import Target, emulation
 from torch_tiles.torch_internals.launching import never_traced
 
-_QUIET_SECONDS = 2.0  # tuning that takes longer reports its progress
+Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 _PRUNING_KEYS = ("early_config_prune", "perf_model", "top_k")
 
 
@@ -105,18 +104,17 @@ class Autotuner(Launchable):
     def _choose(self, key: Hashable, grid: Any, values: dict[str, Any]) -> Config:
         device, configs = self.base.device_of(values), self._pruned(values)
         target = Target.for_device(device)
-        if target.kind == "emulator" or len(configs) == 1:  # emulated time says nothing about a GPU's
-            return self.cache.setdefault(key, next(self._fitting(configs, values, target)))
-        hardware = torch.cuda.get_device_name(device) if target.kind == "cuda" else target
-        settings = [str(config) for config in configs]
-        disk_key = (ast.dump(self.base.definition()), settings, key, hardware)
-        if (index := cache.load("autotune", disk_key)) is None:
-            if target.kind == "cuda" and torch.cuda.is_current_stream_capturing():
-                return next(self._fitting(configs, values, target))  # nothing can be timed during a capture
-            index = configs.index(self._fastest(configs, grid, values, device))
-            cache.store("autotune", disk_key, index)
-        # A choice from disk may predate a change to a helper, and no longer fit.
-        return self.cache.setdefault(key, next(self._fitting([configs[index], *configs], values, target)))
+
+        def fits(config: Config) -> bool:
+            return self._refusal(config, values, target) is None
+
+        if target.kind != "emulator" and len(configs) > 1:  # emulated time says nothing about a GPU's
+            disk_key = ast.dump(self.base.definition()), list(map(str, configs)), key
+            time = partial(self._milliseconds, grid, values, device)
+            if (best := bench.fastest(self.base.name, disk_key, device, configs, fits, time)) is None:
+                return self._first_fitting(configs, values, target)
+            configs.insert(0, best)  # a choice from disk may predate a change to a helper, and no longer fit
+        return self.cache.setdefault(key, self._first_fitting(configs, values, target))
 
     def _pruned(self, values: dict[str, Any]) -> list[Config]:
         early_prune, model, top_k = map(self.prune_configs_by.get, _PRUNING_KEYS)
@@ -128,67 +126,53 @@ class Autotuner(Launchable):
             del configs[max(1, int(top_k * len(self.configs)) if isinstance(top_k, float) else top_k) :]
         return configs
 
-    def _fitting(self, configs: Iterable[Config], values: dict[str, Any], target: Target) -> Iterator[Config]:
-        """Compile each configuration, and yield those that the target has room for and the kernel accepts."""
-        refusal, any_fits = None, False
+    def _refusal(self, config: Config, values: dict[str, Any], target: Target) -> CompilationError | None:
+        """Why the target has no room for the configuration, or the kernel does not accept it."""
+        try:
+            self.base.compile_for(self.fn.candidates({**values, **config.all_kwargs()})[0], target)
+        except (ResourceError, StaticAssertionError) as error:
+            return error
+        return None
+
+    def _first_fitting(self, configs: list[Config], values: dict[str, Any], target: Target) -> Config:
         for config in configs:
-            try:
-                self.base.compile_for(self.fn.candidates({**values, **config.all_kwargs()})[0], target)
-            except (ResourceError, StaticAssertionError) as error:
-                refusal = error
-            else:
-                any_fits = True
-                yield config
-        if refusal and not any_fits:
-            raise type(refusal)(f"no configuration fits; the last: {refusal.message}", refusal.location, refusal.hint)
+            if (refusal := self._refusal(config, values, target)) is None:
+                return config
+            error = type(refusal)(f"no configuration fits; the last: {refusal.message}", refusal.location, refusal.hint)
+        raise error
 
-    def _fastest(self, configs: list[Config], grid: Any, values: dict[str, Any], device: torch.device) -> Config:
-        started = time.monotonic()
-
-        def with_progress(action: str, configs: list[Config]) -> Iterator[Config]:
-            for number, config in enumerate(configs, 1):
-                if time.monotonic() - started > _QUIET_SECONDS:
-                    print(f"autotuning {self.base.name}: {action} {number}/{len(configs)} ({config})", file=sys.stderr)
-                yield config
-
-        # Compiling all of them first lets them assemble side by side.
-        fitting = list(self._fitting(with_progress("compiling", configs), values, Target.for_device(device)))
-        storages = [tensor.untyped_storage() for tensor in self._updated_in_place(fitting, values)]
-        originals = [storage.clone() for storage in storages]
+    def _milliseconds(self, grid: Any, values: dict[str, Any], device: torch.device, config: Config) -> float:
+        tuned = {**values, **config.all_kwargs()}
+        originals = [(x.untyped_storage(), x.untyped_storage().clone()) for x in self._updated_in_place(tuned)]
 
         def reset() -> None:
-            for storage, original in zip(storages, originals, strict=True):
+            for storage, original in originals:
                 storage.copy_(original)
             for tensor in _named(self.reset_to_zero, values).values():
                 tensor.detach().zero_()
 
-        def trial(config: Config) -> None:
+        def trial() -> None:
             reset()
             if self.pre_hook:
-                self.pre_hook({**values, **config.all_kwargs()})
+                self.pre_hook(dict(tuned))
             self._run(config, grid, values)
             if self.post_hook:
-                self.post_hook({**values, **config.all_kwargs()}, exception=None)
-
-        def milliseconds(config: Config) -> float:
-            if self.do_bench:
-                return self.do_bench(lambda: trial(config), quantiles=(0.5, 0.2, 0.8))[0]
-            return bench.do_bench(lambda: trial(config), self.warmup, self.rep, return_mode="median", device=device)
+                self.post_hook(dict(tuned), exception=None)
 
         try:
-            return min(with_progress("timing", fitting), key=milliseconds)
+            if self.do_bench:
+                return self.do_bench(trial, quantiles=(0.5, 0.2, 0.8))[0]
+            return bench.do_bench(trial, self.warmup, self.rep, return_mode="median", device=device)
         finally:
             reset()
 
-    def _updated_in_place(self, configs: list[Config], values: dict[str, Any]) -> list[Any]:
+    def _updated_in_place(self, values: dict[str, Any]) -> list[Any]:
         """The tensors that trial runs would spoil: those listed, and those whose storage is read and written."""
         tensors, names = tensors_among(values), set(_named(self.restore_value, values))
         address = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
-        for config in configs:
-            for candidate in self.fn.candidates({**values, **config.all_kwargs()}):
-                trace = self.base.trace_for(candidate)
-                read = {address[name] for name in trace.read & address.keys()}
-                names |= {name for name in trace.written if address.get(name) in read}
+        for trace in map(self.base.trace_for, self.fn.candidates(values)):
+            read = {address[name] for name in trace.read & address.keys()}
+            names |= {name for name in trace.written if address.get(name) in read}
         return [tensors[name] for name in names.difference(_named(self.reset_to_zero, values))]
 
 
@@ -232,16 +216,33 @@ def autotune(
     `warmup` and `rep` are the milliseconds spent on each configuration, unless `do_bench` times it instead.
     `use_cuda_graph` and `cache_results` are accepted for kernels ported from Triton, and change nothing.
     """
-    return lambda kernel: Autotuner(
-        kernel,
-        list(configs) or [Config({})],
-        key,
-        prune_configs_by or {},
-        reset_to_zero or (),
-        restore_value or (),
-        pre_hook,
-        post_hook,
-        5 if warmup is None else warmup,
-        25 if rep is None else rep,
-        do_bench,
+    choices, pruning = list(configs) or [Config({})], prune_configs_by or {}
+    warmup, rep = 5 if warmup is None else warmup, 25 if rep is None else rep
+    return lambda fn: Autotuner(
+        fn, choices, key, pruning, reset_to_zero or (), restore_value or (), pre_hook, post_hook, warmup, rep, do_bench
     )
+
+
+class Heuristics(Launchable):
+    def __init__(self, fn: Launchable, rules: Rules) -> None:
+        if not isinstance(fn, Launchable):
+            raise TypeError("@tt.heuristics goes above @tt.jit")
+        super().__init__(fn.base.name)
+        self.fn, self.base, self.arg_names, self.rules = fn, fn.base, fn.arg_names, dict(rules)
+
+    @never_traced
+    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> CompiledKernel:
+        return self.fn.launch(grid, **self._completed(self.base.bind(arguments, keywords)))
+
+    def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
+        return self.fn.candidates(self._completed(dict(values)))
+
+    def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        for name, rule in self.rules.items():
+            values[name] = rule(values)
+        return values
+
+
+def heuristics(values: Rules) -> Callable[[Launchable], Heuristics]:
+    """Give each named argument the result of its function, which gets the other arguments in a dict."""
+    return lambda kernel: Heuristics(kernel, values)

@@ -10,16 +10,20 @@ import contextlib
 import functools
 import os
 import pickle
-import subprocess
+import select
 import sys
 import threading
+import types
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from subprocess import DEVNULL, PIPE, Popen
+from typing import TYPE_CHECKING, Any
 
-from torch_tiles import ir
+if TYPE_CHECKING:  # this file is also the workers' program, which must start without importing the package
+    from torch_tiles import ir
 
 _MOST_WORKERS = 8  # more would wait for the front end, which feeds them
+_IDLE_SECONDS = 60
 _own = threading.local()  # each thread of the pool talks to one process
 
 
@@ -42,16 +46,15 @@ def generate_later(function: ir.Function, arch: int, libdevice: Path | None) -> 
     return _pool().submit(_ask, pickle.dumps((function, arch, libdevice)))
 
 
-def _start() -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py"))]
+def _start() -> Popen[bytes]:
+    command = [sys.executable, "-P", __file__]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    pipe = subprocess.PIPE
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
+    process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment)
     atexit.register(_stop, process, os.getpid())
     return process
 
 
-def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
+def _stop(process: Popen[bytes], owner: int) -> None:
     if os.getpid() == owner:
         with contextlib.suppress(BrokenPipeError), process:
             process.kill()
@@ -66,3 +69,22 @@ def _ask(request: bytes) -> Any:
         return pickle.load(_own.process.stdout)
     except (OSError, EOFError, pickle.UnpicklingError):
         return None
+
+
+def _serve() -> None:
+    """IR in on standard input, PTX out on standard output, until the worker fails or idles."""
+    # The package's own __init__ imports PyTorch, which takes seconds and which code generation does without.
+    package = sys.modules["torch_tiles"] = types.ModuleType("torch_tiles")
+    package.__path__ = [str(Path(__file__).parent.parent)]
+    from torch_tiles.codegen import nvptx
+    from torch_tiles.codegen.nvptx.libdevice import PATH_VARIABLE
+
+    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
+        function, arch, libdevice = pickle.load(sys.stdin.buffer)
+        os.environ[PATH_VARIABLE] = str(libdevice or "")
+        pickle.dump(nvptx.compile_function(function, arch), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()

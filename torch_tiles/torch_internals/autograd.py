@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from torch_tiles.torch_internals import caching, fakes, in_place
+from torch_tiles.torch_internals import caching, patches
 from torch_tiles.torch_internals.compilation import memory_identity
 
 Kind = Literal["inference", "forward", "backward"]
@@ -83,9 +83,9 @@ def aot_compile(
 
     def trace(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         with (
-            fakes.corrected(),
-            in_place.keeping_strides(),
-            caching.using_cache(cache, load) if cache else nullcontext(),
+            patches.applied("tracing"),
+            patches.applied("caching", replace(cache, load=load)) if cache else nullcontext(),
+            patches.applied("settings", caching.SETTINGS if cache else {}),
         ):
             function = aot_module_simplified(
                 module,

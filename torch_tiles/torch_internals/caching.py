@@ -1,20 +1,13 @@
-"""Keeps compiled graphs in AOTAutograd's cache, so that a later process skips its tracing too.
-
-The key is made here. PyTorch's own hashes all of its source and Triton's binary, and imports Inductor's code
-generators, which takes seconds; and it leaves out settings that decide which attention kernel is traced.
-"""
+"""Keeps compiled graphs as entries of AOTAutograd's cache, so that a later process skips its tracing too."""
 
 from __future__ import annotations
 
 import hashlib
 import pickle
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -30,10 +23,16 @@ from torch_tiles.torch_internals.compilation import outside_tracing, storage_ide
 
 @dataclass(frozen=True)
 class GraphCache:
-    folder: Path
     key: str  # all that the compiler's results depend on, beyond the graph and PyTorch's own state
     dump: Callable[[Any], bytes]
     load: Callable[[bytes], Any]
+    read: Callable[[str], list[bytes] | None]  # the entries under a key, which differ in their guards
+    write: Callable[[str, list[bytes]], None]
+
+
+# An entry is saved whole, so its backward graph cannot wait for the first backward pass.
+SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+_loader: ContextVar[Callable[[bytes], Any]] = ContextVar("loader")  # of the entry that was read last
 
 
 class Cacheable(OutputCode):
@@ -48,16 +47,13 @@ class Cacheable(OutputCode):
 
     def prepare_for_serialization(self) -> None:
         try:
-            self._data = zlib.compress(self._dump(self._compiled), 1)  # whose checksum makes a damaged entry a miss
+            self._data = self._dump(self._compiled)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise autograd_cache.BypassAOTAutogradCache(f"the graph calls what cannot be saved: {error}") from error
         del self._compiled, self._dump
 
     def post_compile(self, *unused: Any, **also_unused: Any) -> None:
-        self._compiled = _loaders[-1](zlib.decompress(self._data))
-
-
-_loaders: list[Callable[[bytes], Any]] = []  # Dynamo compiles one graph at a time
+        self._compiled = _loader.get()(self._data)
 
 
 def is_cacheable(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -110,12 +106,8 @@ def _described(value: Any) -> Any:
     return value.dtype, value.device, layout, value.requires_grad, value.is_leaf, value.is_inference()
 
 
-def _guards(info: Any) -> str | None:
-    """What an entry's sizes must satisfy.
-
-    PyTorch's own version leaves out brackets, so that one `or` voids the guards before it. It also drops each guard
-    that names a size which was later fixed.
-    """
+def guards_of(pytorchs: Any, cache: GraphCache, info: Any) -> str | None:
+    """What an entry's sizes must satisfy."""
     if (shapes := autograd_cache.AOTAutogradCache._get_shape_env()) is None:
         return None
     sizes = info.forward_symints
@@ -126,37 +118,25 @@ def _guards(info: Any) -> str | None:
     return " and ".join(f"({condition})" for condition in conditions) or None
 
 
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with outside_tracing():
-            return function(*args, **kwargs)
+def key_of(pytorchs: Any, cache: GraphCache, graph: Any, inputs: Any, aot_config: Any, *_: Any, **__: Any) -> Any:
+    for module in graph.modules():
+        for node in module.graph.nodes:  # PyTorch refuses a method of a node without one, and our passes add such
+            node.meta.setdefault("example_value", None)
+        autograd_cache.check_cacheable(module)
+    code = [(name, module.code) for name, module in graph.named_modules()]
+    facts = (cache.key, code, list(map(_described, inputs)), aot_config.static_input_indices, _tracing_state())
+    return hashlib.sha256(ascii(facts).encode()).hexdigest(), []
 
-    return call
+
+def write_entry(pytorchs: Any, cache: GraphCache, key: str, content: bytes) -> None:
+    cache.write(key, [*(cache.read(key) or []), content])
 
 
-@contextmanager
-def using_cache(cache: GraphCache, load: Callable[[bytes], Any]) -> Iterator[None]:
-    def key_of(graph: Any, inputs: Sequence[Any], aot_config: Any, *unused: Any, **also_unused: Any) -> Any:
-        for module in graph.modules():
-            for node in module.graph.nodes:  # PyTorch refuses a method of a node without one, and our passes add such
-                node.meta.setdefault("example_value", None)
-            autograd_cache.check_cacheable(module)
-        code = [(name, module.code) for name, module in graph.named_modules()]
-        facts = (cache.key, code, list(map(_described, inputs)), aot_config.static_input_indices, _tracing_state())
-        return hashlib.sha256(ascii(facts).encode()).hexdigest(), []
+def read_entries(pytorchs: Any, cache: GraphCache, local: bool, remote: Any, key: str) -> Iterator[Any]:
+    _loader.set(cache.load)
+    return ((pickle.loads(content), content, True) for content in cache.read(key) or [])
 
-    entries = autograd_cache.AOTAutogradCache
-    _loaders.append(load)
-    try:
-        with (
-            # An entry is saved whole, so its backward graph cannot wait for the first backward pass.
-            config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
-            mock.patch.object(autograd_cache, "autograd_cache_key", key_of),
-            mock.patch.object(entries, "generate_guards_expression", _guards),
-            mock.patch.object(entries, "_get_tmp_dir", lambda: str(cache.folder)),
-            # An entry holds the traced backward graph, whose constants may have to be copied from or to a GPU.
-            mock.patch.multiple(entries, save=_untraced(entries.save), _lookup=_untraced(entries._lookup)),
-        ):
-            yield
-    finally:
-        _loaders.pop()
+
+def with_real_tensors(pytorchs: Any, cache: GraphCache, *args: Any, **kwargs: Any) -> Any:
+    with outside_tracing():
+        return pytorchs(*args, **kwargs)

@@ -17,7 +17,7 @@ def identity_of(storage: torch.UntypedStorage) -> int:
 
 
 class Gpu:
-    """All that replaying asks of a device."""
+    """All that CUDA graphs ask of a device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -8,29 +8,22 @@ given `y.stride()` would read the wrong elements.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, PythonFunctionalizeAPI
+from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 aten = torch.ops.aten
-_PYTORCHS: Any = FunctionalTensorMode.__torch_dispatch__
 
 
-def keeping_strides() -> AbstractContextManager[Any]:
-    return mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
-
-
-def _dispatch(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+def keep_strides(pytorchs: Any, mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
     given = dict(enumerate(args)) | (kwargs or {})
     places = [place for place in _written(op) if _is_strided(given.get(place))]
     if not places or all(map(is_contiguous_or_false, filter(_is_strided, given.values()))):
-        return _PYTORCHS(mode, op, types, args, kwargs)
+        return pytorchs(mode, op, types, args, kwargs)
     # A view with gaps is taken afresh from its base, which keeps its strides.
     changed = {place: given[place] for place in places if is_non_overlapping_and_dense_or_false(given[place])}
     api: Any = PythonFunctionalizeAPI(mode)
@@ -38,7 +31,7 @@ def _dispatch(mode: Any, op: Any, types: Any, args: Sequence[Any] = (), kwargs: 
     # Stand-ins take the change first, since passing it on to a view's base may already need the strides.
     given |= {place: FunctionalTensor(torch._to_functional_tensor(old), mode) for place, old in before.items()}
     args, kwargs = tuple(given[i] for i in range(len(args))), {key: given[key] for key in kwargs or {}}
-    result = _PYTORCHS(mode, op, types, args, kwargs)
+    result = pytorchs(mode, op, types, args, kwargs)
     for place, tensor in changed.items():
         if (after := api.unwrap_tensors(given[place])) is not before[place]:
             api.replace(tensor, _laid_out_like(after, before[place]))

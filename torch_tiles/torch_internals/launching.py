@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,11 +14,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # A tensor's Python object holds its at::Tensor first, and a pointer to that is the C interface's handle.
 TENSOR_HANDLE_OFFSET = object.__basicsize__
+CLASS_OFFSET = object.__basicsize__ - 8  # every object's header ends with a pointer to its class
 
 
-def tensor_library() -> ctypes.CDLL:
-    """Where to look up the `aoti_torch_` functions, PyTorch's stable C interface to tensors."""
-    return ctypes.CDLL(torch._C.__file__)
+@functools.cache
+def tensor_library() -> ctypes.CDLL | None:
+    """Where PyTorch's stable C interface, `aoti_torch_*`, is found. None unless the offsets above are true."""
+    probe = torch.empty(0, device="cpu")
+    found = [ctypes.c_void_p.from_address(id(probe) + at).value for at in (CLASS_OFFSET, TENSOR_HANDLE_OFFSET)]
+    if found == [id(type(probe)), probe._cdata]:
+        return ctypes.CDLL(torch._C.__file__)
+    warnings.warn("this PyTorch lays out tensors in a way we do not know, so launches take longer", stacklevel=1)
+    return None
 
 
 def current_stream_getter() -> Callable[[int], int]:

@@ -9,12 +9,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
+from torch.utils import _pytree
 
 OpOverload = torch._ops.OpOverload
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 _LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 
 
@@ -178,18 +179,21 @@ def unless_data_decides(decomposition: Callable[..., Any]) -> Callable[..., Any]
 
 def min_cut_partitioner(fusible: Iterable[Any], recomputable: Iterable[Any]) -> Callable[..., Any]:
     """PyTorch's partitioner, told which ops this backend fuses and which it recomputes."""
-    from torch._functorch import config, partitioners
+    from torch._functorch import partitioners
     from torch.utils.checkpoint import CheckpointPolicy
+
+    from torch_tiles.torch_internals import patches
+
+    def extend(ops: Any) -> Any:
+        fused = ops.fusible_ops | type(ops.fusible_ops)(op.overloadpacket for op in fusible)
+        return replace(ops, fusible_ops=fused, recomputable_ops=ops.recomputable_ops | type(fused)(recomputable))
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         for node in joint.graph.nodes:
             if "recompute" in node.meta and is_random(node.target) and node.target.namespace == "torch_tiles":
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # a kept seed gives the same numbers again
-        ops = partitioners.get_default_op_list()
-        fused = ops.fusible_ops | type(ops.fusible_ops)(op.overloadpacket for op in fusible)
-        ours = replace(ops, fusible_ops=fused, recomputable_ops=ops.recomputable_ops | type(fused)(recomputable))
         # Its search for common subexpressions would import Inductor's lowerings.
-        with config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: ours):
+        with patches.applied("settings", {"cse": False}), patches.applied("partitioning", extend):
             return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     return partition

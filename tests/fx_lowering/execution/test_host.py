@@ -16,12 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, check, compiled, copies, observe
 from tests.fx_lowering.spying import spied
-from torch_tiles.fx_lowering import progress
 from torch_tiles.fx_lowering.execution import pages, schedule
 from torch_tiles.fx_lowering.execution.host import write_host
 from torch_tiles.fx_lowering.lowering.graph import lower_graph
 from torch_tiles.fx_lowering.options import Settings
-from torch_tiles.runtime import workers
+from torch_tiles.runtime import progress, workers
 from torch_tiles.torch_internals import hosting
 
 

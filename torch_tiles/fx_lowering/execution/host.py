@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import CompilationError
-from torch_tiles.fx_lowering.execution.launches import ALIGNMENT
 from torch_tiles.fx_lowering.execution.layout_guards import admit, conform, refuse_size
 from torch_tiles.fx_lowering.execution.pages import HUGE_PAGE_BYTES, empty_on_huge_pages
 from torch_tiles.fx_lowering.execution.schedule import Schedule
@@ -203,7 +203,7 @@ class _Writer:
         schedule = self.schedules[nest]
         # Nothing guards where an input starts, so its alignment is looked at each time.
         addresses = [f"{buffer}.data_ptr()" for buffer in nest.buffers if not buffer.aligned]
-        misaligned = f"({' | '.join(addresses)}) % {ALIGNMENT}" if addresses else "0"
+        misaligned = f"({' | '.join(addresses)}) % {VECTOR_BYTES}" if addresses else "0"
         key = ["cpu_target" if nest.device.type == "cpu" else "None", misaligned, *map(self._code, schedule.symbols)]
         arguments = map(self._code, [*nest.buffers, *(scalar.detail for scalar in nest.scalars)])
         self.lines.append(f"{self._global(schedule, nest.name)}[{', '.join(key)}]({', '.join(arguments)})")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import linecache
 import math
 from dataclasses import dataclass, replace
@@ -14,7 +12,8 @@ import sympy
 import torch
 
 import torch_tiles.language as tl
-from torch_tiles.fx_lowering.execution.tuning import fastest
+from torch_tiles.devices import VECTOR_BYTES
+from torch_tiles.fx_lowering.execution.tuning import fastest_plan
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
@@ -29,9 +28,9 @@ from torch_tiles.fx_lowering.plans.thresholds import budget_of
 from torch_tiles.fx_lowering.source.bundle import write_bundle
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
-from torch_tiles.settings import cache_dir
+from torch_tiles.runtime.arguments import divisor_of
+from torch_tiles.runtime.cache import store_source
 
-ALIGNMENT = 16
 PRELUDE = """import torch_tiles as tt
 import torch_tiles.language as tl
 from torch_tiles.kernels import blocks, relay, series
@@ -44,11 +43,7 @@ from torch_tiles.language.extra import cuda, libdevice
 def _kernel_function(text: str, name: str) -> JITFunction:
     """Kernels with the same source, as in the layers of a model, are one function and compile once."""
     source = f"{PRELUDE}\n{text}"
-    file = cache_dir().absolute() / "sources" / f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
-    with contextlib.suppress(OSError):  # only profilers read it
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.write_text(source, encoding="utf-8")
-    path = str(file)
+    path = store_source(name, source)
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     namespace: dict[str, Any] = {"__name__": name}
     exec(compile(source, path, "exec"), namespace)
@@ -79,18 +74,14 @@ class Launch:
 
     def _described(self, misaligned: bool) -> tuple[JITFunction, dict[str, Parameter]]:
         source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
-        parameters = [Parameter(name, integer, _divisor(self.sizes(size))) for name, size in source.sizes.items()]
+        parameters = [Parameter(name, integer, divisor_of(self.sizes(size))) for name, size in source.sizes.items()]
         for name, buffer in source.buffers.items():
-            divisor = buffer.dtype.itemsize if misaligned and not buffer.aligned else ALIGNMENT
+            divisor = buffer.dtype.itemsize if misaligned and not buffer.aligned else VECTOR_BYTES
             alone = not any(other.aliases for other in source.buffers.values())
             parameters.append(Parameter(name, tl.pointer_type(dtype_of(buffer.dtype)), divisor, alone))
         parameters += [Parameter(name, dtype_of(scalar.dtype)) for name, scalar in source.scalars.items()]
         function = _kernel_function(source.text(commented=False), source.name)
         return function, {parameter.name: parameter for parameter in parameters}
-
-
-def _divisor(number: int) -> int:
-    return min(number & -number or ALIGNMENT, ALIGNMENT)
 
 
 class NestKernels:
@@ -134,7 +125,7 @@ class NestKernels:
         if can_time and (nest, plan, target) not in self._tuned and not torch.cuda.is_current_stream_capturing():
             plans = neighbours(plan)
             candidates = [self.planned(nest, other, target, sizes) for other in plans]
-            self._tuned[nest, plan, target] = plans[fastest(candidates, target, nest.device)]
+            self._tuned[nest, plan, target] = plans[fastest_plan(candidates, target, nest.device)]
         return self._tuned.get((nest, plan, target), plan)
 
 

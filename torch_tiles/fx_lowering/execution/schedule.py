@@ -13,9 +13,9 @@ from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.options import Settings
-from torch_tiles.fx_lowering.progress import with_progress
 from torch_tiles.fx_lowering.reproduce import blamed_on
 from torch_tiles.runtime import Target
+from torch_tiles.runtime.progress import with_progress
 from torch_tiles.torch_internals import hosting
 
 _MOST_REMEMBERED_SIZES = 4096

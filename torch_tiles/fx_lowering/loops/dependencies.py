@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, Step, buffers_in
+from torch_tiles.torch_internals.ops import tree_leaves
 
 
 def memories(buffers: Iterable[Buffer]) -> list[Buffer]:

@@ -10,11 +10,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Access, Expr, Rewriter, position, postorder
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, SizeValues
+from torch_tiles.torch_internals.ops import tree_leaves
 
 _BLAND_OPS = ("to_copy", "convert_element_type", "clone", "copy", "scalar_tensor", "full", "lift_fresh_copy")
 

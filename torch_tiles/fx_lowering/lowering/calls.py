@@ -7,7 +7,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Opaque, View
 from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
@@ -15,6 +14,7 @@ from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import is_library_call
 from torch_tiles.fx_lowering.lowering.values import NUMBERS, Lazy, number, symbols_in, why_not_plain
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.ops import tree_leaves, tree_map
 
 
 def for_host(cx: Context, tree: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
@@ -41,6 +40,7 @@ from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import internal_error
 from torch_tiles.torch_internals import autograd
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.ops import tree_leaves, tree_map
 
 _REMEMBERED_ORIGINS = 12
 

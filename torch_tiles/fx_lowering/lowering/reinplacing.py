@@ -19,12 +19,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size, product
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, UPDATES, aten, is_view
 from torch_tiles.fx_lowering.lowering.values import steps
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.ops import tree_leaves
 
 _TAKEN_BY: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,

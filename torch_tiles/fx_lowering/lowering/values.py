@@ -9,13 +9,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, compute_dtype, constant, load, position, where
 from torch_tiles.fx_lowering.loops.index import Index, axes_of, coordinates, strided
 from torch_tiles.fx_lowering.loops.program import Origin, View
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, as_size, product
 from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals.ops import tree_leaves
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -1,19 +1,18 @@
-"""Built-in Python functions written in LLVM IR, which cost a fraction of a call through ctypes."""
+"""Functions made at run time: in Python, so that a launch loops over nothing, and as built-ins from LLVM IR."""
 
 from __future__ import annotations
 
 import ctypes
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-import llvmlite.binding as llvm
+from llvmlite import binding
+from llvmlite import ir as ll
 
-from torch_tiles.codegen.llvm import initialize
+from torch_tiles.codegen.llvm import I8, I64, POINTER, call, initialize
 
-# CPython's calling conventions: (self, argument), and (self, array of arguments, count).
-ONE_ARGUMENT, POSITIONAL_ARGUMENTS = 0x08, 0x80
-CLASS_OFFSET = object.__basicsize__ - 8  # every object's header ends with a pointer to its class
+_METH_FASTCALL = 0x80  # CPython's calling convention (self, array of arguments, count)
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -22,25 +21,68 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def compile_builtin(source: str, convention: int, address_of: Callable[[str], int]) -> Callable[..., Any]:
-    """The source's `@method`. Other names that it does not define are CPython's if they begin with Py."""
-    defined = re.findall(r"define .*@(\w+)\(", source)
+def define(name: str, parameters: list[str], body: list[str], names: Mapping[str, Any]) -> Callable[..., Any]:
+    """Compile a function whose globals are `names`."""
+    source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+    namespace = dict(names)
+    exec(compile(source, f"<torch_tiles {name}>", "exec"), namespace)
+    return namespace[name]
 
-    def link(reference: re.Match[str]) -> str:
-        if (name := reference[1]) in defined:
-            return reference[0]
-        address = symbol_address(ctypes.pythonapi, name) if name.startswith("Py") else address_of(name)
-        return f"inttoptr (i64 {address} to ptr)"
 
-    initialize()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(re.sub(r"@(\w+)", link, source)), machine)
-    engine.finalize_object()
-    method = _MethodDefinition(b"method", engine.get_function_address("method"), convention, None)
-    # CPython reads the definition even while it frees the function at exit, so this reference is never dropped.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, method)))
-    new_function = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    return new_function(ctypes.addressof(method), None, None)
+class Builtin(ll.IRBuilder):
+    """Builds a function of positional arguments, which is far cheaper to call than one through ctypes."""
+
+    def __init__(self) -> None:
+        method = ll.Function(ll.Module(), ll.FunctionType(POINTER, [POINTER, POINTER, I64]), "method")
+        super().__init__(method.append_basic_block())
+        _, self.arguments, self.count = method.args
+
+    def c(self, name: str, result: ll.Type, *arguments: ll.Value) -> ll.Value:
+        """Call a C function."""
+        return call(self, name, result, *arguments)
+
+    def item(self, array: ll.Value, index: ll.Value | int, type_: ll.Type = I8) -> ll.Value:
+        return self.gep(array, [I64(index) if isinstance(index, int) else index], source_etype=type_)
+
+    def get(self, array: ll.Value, index: ll.Value | int, type_: ll.Type) -> ll.Value:
+        return self.load(self.item(array, index, type_), typ=type_)
+
+    def stack(self, type_: ll.Type, count: ll.Value | None = None) -> ll.Value:
+        memory = self.alloca(type_, count)
+        memory.type = POINTER
+        return memory
+
+    def leave_if(self, condition: ll.Value, result: Callable[[], ll.Value]) -> None:
+        with self.if_then(condition, likely=False):
+            self.ret(result())
+
+    @contextmanager
+    def loop(self, count: ll.Value) -> Iterator[ll.Value]:
+        before, test = self.block, self.append_basic_block()
+        self.branch(test)
+        self.position_at_end(test)
+        index = self.phi(I64)
+        index.add_incoming(I64(0), before)
+        with self.if_then(self.icmp_unsigned("<", index, count)):
+            yield index
+            index.add_incoming(self.add(index, I64(1)), self.block)
+            self.branch(test)
+
+    def finish(self, address_of: Callable[[str], int]) -> Callable[..., Any]:
+        """`address_of` finds the C functions that are not CPython's."""
+        initialize()
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(opt=1, jit=True)
+        engine = binding.create_mcjit_compiler(module := binding.parse_assembly(str(self.module)), machine)
+        for function in (each for each in module.functions if each.is_declaration):
+            name = function.name
+            address = symbol_address(ctypes.pythonapi, name) if name.startswith("Py") else address_of(name)
+            engine.add_global_mapping(function, address)
+        engine.finalize_object()
+        method = _MethodDefinition(b"method", engine.get_function_address("method"), _METH_FASTCALL, None)
+        # CPython reads the definition even while it frees the function at exit, so this reference is never dropped.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, method)))
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+        return signature(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), None, None)
 
 
 def symbol_address(library: ctypes.CDLL, name: str) -> int:

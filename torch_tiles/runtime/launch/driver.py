@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch_tiles.errors import LaunchError
 from torch_tiles.language.missing import no_attribute
@@ -14,8 +13,7 @@ _PORTABLE_CLUSTER_BLOCKS = 8
 _ENTRY_POINT_VERSION = 12000  # the launch stub calls the driver with the signatures of CUDA 12.0
 
 
-@dataclass(frozen=True, slots=True)
-class LoadedFunction:
+class LoadedFunction(NamedTuple):
     """Driver handles. Modules stay loaded for good, since a captured CUDA graph may outlive any Python object."""
 
     context: int
@@ -82,4 +80,4 @@ def load_function(image: bytes, name: str, device_index: int, shared_bytes: int,
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        raise no_attribute(__name__, name)
+        raise no_attribute("torch_tiles.runtime.driver", name)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torch_tiles.ir import ElementType, Parameter, types
 from torch_tiles.runtime.launch import driver
+from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.pointer_tables import listed_storages
-from torch_tiles.runtime.launch.source import define
 from torch_tiles.runtime.launch.stub import PACKET_HEADER, launch_stub
 from torch_tiles.runtime.target import emulation
 from torch_tiles.torch_internals import launching
@@ -22,13 +22,8 @@ if TYPE_CHECKING:
     from torch_tiles.codegen.nvptx import PtxKernel
 
 Launcher = Callable[..., None]
-
-
-class Launchers(NamedTuple):
-    for_tensors: Launcher
-    make_for_addresses: Callable[[], Launcher] | None  # the emulator needs the tensors, to know their storages
-
-
+# One that takes tensors, and a maker of one that takes addresses. The emulator has none: it needs the storages.
+Launchers = tuple[Launcher, Callable[[], Launcher] | None]
 _HALF_TYPES: dict[ElementType, torch.dtype] = {types.float16: torch.float16, types.bfloat16: torch.bfloat16}
 
 
@@ -58,7 +53,7 @@ def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool
         body = ["if x and y and z:", "    " + statement.format(arguments=", ".join(values))]
         return define("launch", ["x", "y", "z", *formals], body, names)
 
-    return Launchers(launcher(".data_ptr()"), lambda: launcher(""))
+    return launcher(".data_ptr()"), lambda: launcher("")
 
 
 def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int) -> Launchers:
@@ -113,4 +108,4 @@ def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter], forges
             step_limit=(current and current.step_limit) or emulator.DEFAULT_STEP_LIMIT,
         )
 
-    return Launchers(launch, None)
+    return launch, None

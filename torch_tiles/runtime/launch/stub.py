@@ -9,86 +9,48 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
 from torch_tiles.runtime.launch import driver
-from torch_tiles.runtime.launch.builtin import ONE_ARGUMENT, compile_builtin
+from torch_tiles.runtime.launch.builtin import Builtin
 
 # Context, function, stream; grid x, y, z; threads, shared bytes, argument count. Each argument follows in 8 bytes.
 PACKET_HEADER = "NNN6I"
+_HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 6)
 
-_SOURCE = """
-%Packet = type { ptr, ptr, ptr, i32, i32, i32, i32, i32, i32, [0 x i64] }
 
-; The driver blocks when its queue is full, so other Python threads may run meanwhile.
-define ptr @method(ptr %self, ptr %bytes) {
-  %packet = call ptr @PyBytes_AsString(ptr %bytes)
-  %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 @launch(ptr %packet)
-  call void @PyEval_RestoreThread(ptr %thread)
-  %wide = sext i32 %status to i64
-  %result = call ptr @PyLong_FromLongLong(i64 %wide)
-  ret ptr %result
-}
+def _launch(b: Builtin, packet: ll.Value) -> ll.Value:
+    """Emit the launch, and give the driver's status."""
+    header = b.load(packet, typ=_HEADER, align=1)
+    context, function, stream, x, y, z, threads, shared, count = (b.extract_value(header, i) for i in range(9))
+    pointers, current, status = b.stack(POINTER, count), b.stack(POINTER), b.stack(I32)
+    with b.loop(b.zext(count, I64)) as i:
+        b.store(b.item(b.item(packet, 1, _HEADER), i, I64), b.item(pointers, i, POINTER))
 
-define internal i32 @launch(ptr %packet) {
-entry:
-  %header = load %Packet, ptr %packet, align 1
-  %context = extractvalue %Packet %header, 0
-  %function = extractvalue %Packet %header, 1
-  %stream = extractvalue %Packet %header, 2
-  %x = extractvalue %Packet %header, 3
-  %y = extractvalue %Packet %header, 4
-  %z = extractvalue %Packet %header, 5
-  %threads = extractvalue %Packet %header, 6
-  %shared = extractvalue %Packet %header, 7
-  %count = extractvalue %Packet %header, 8
-  %slots = add i32 %count, 1
-  %arguments = alloca ptr, i32 %slots
-  %current.slot = alloca ptr
-  br label %point
+    def ask_driver(name: str, *arguments: ll.Value) -> None:
+        with b.if_then(b.icmp_unsigned("==", b.get(status, 0, I32), I32(0))):
+            b.store(b.c(name, I32, *arguments), status)
 
-point:
-  %i = phi i32 [0, %entry], [%next, %point]
-  %argument = getelementptr %Packet, ptr %packet, i32 0, i32 9, i32 %i
-  %slot = getelementptr ptr, ptr %arguments, i32 %i
-  store ptr %argument, ptr %slot
-  %next = add i32 %i, 1
-  %more = icmp ult i32 %next, %count
-  br i1 %more, label %point, label %ask
-
-ask:
-  %asked = call i32 @cuCtxGetCurrent(ptr %current.slot)
-  %ask.failed = icmp ne i32 %asked, 0
-  br i1 %ask.failed, label %done, label %compare
-
-compare:  ; a new thread has no context, and another device's may be current
-  %current = load ptr, ptr %current.slot
-  %foreign = icmp ne ptr %current, %context
-  br i1 %foreign, label %push, label %start
-
-push:
-  %pushed = call i32 @cuCtxPushCurrent(ptr %context)
-  %push.failed = icmp ne i32 %pushed, 0
-  br i1 %push.failed, label %done, label %start
-
-start:
-  %started = call i32 @cuLaunchKernel(ptr %function, i32 %x, i32 %y, i32 %z, i32 %threads, i32 1, i32 1,
-                                      i32 %shared, ptr %stream, ptr %arguments, ptr null)
-  br i1 %foreign, label %pop, label %done
-
-pop:
-  %popped = call i32 @cuCtxPopCurrent(ptr %current.slot)
-  %start.failed = icmp ne i32 %started, 0
-  %first.failure = select i1 %start.failed, i32 %started, i32 %popped
-  br label %done
-
-done:
-  %status = phi i32 [%asked, %ask], [%pushed, %push], [%started, %start], [%first.failure, %pop]
-  ret i32 %status
-}
-"""
+    b.store(context, current)
+    b.store(b.c("cuCtxGetCurrent", I32, current), status)
+    # A new thread has no context, and another device's may be current.
+    with b.if_then(is_foreign := b.icmp_unsigned("!=", b.get(current, 0, POINTER), context)):
+        ask_driver("cuCtxPushCurrent", context)
+    is_pushed = b.and_(is_foreign, b.icmp_unsigned("==", b.get(status, 0, I32), I32(0)))
+    ask_driver("cuLaunchKernel", function, x, y, z, threads, I32(1), I32(1), shared, stream, pointers, POINTER(None))
+    with b.if_then(is_pushed):
+        b.c("cuCtxPopCurrent", I32, current)
+    return b.get(status, 0, I32)
 
 
 @functools.cache
 def launch_stub() -> Callable[[bytes], int]:
     """The stub, as a built-in function that returns the driver's status."""
-    return compile_builtin(_SOURCE, ONE_ARGUMENT, driver.entry_point)
+    b = Builtin()
+    packet = b.c("PyBytes_AsString", POINTER, b.get(b.arguments, 0, POINTER))
+    thread = b.c("PyEval_SaveThread", POINTER)  # the driver blocks when its queue is full
+    status = _launch(b, packet)
+    b.c("PyEval_RestoreThread", VOID, thread)
+    b.ret(b.c("PyLong_FromLongLong", POINTER, b.sext(status, I64)))
+    return b.finish(driver.entry_point)

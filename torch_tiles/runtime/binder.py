@@ -15,13 +15,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import Options
 from torch_tiles.ir.types import int32, int64
-from torch_tiles.runtime.arguments import ALIGNMENT, Formal, constant_key, tensors_among
+from torch_tiles.runtime.arguments import (
+    ALIGNED_OR_NOT,
+    EXACT_DIVISORS,
+    NO_DIVISORS,
+    Formal,
+    constant_key,
+    tensors_among,
+)
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.grid import checked_grid
-from torch_tiles.runtime.launch.fingerprint import fingerprinter
-from torch_tiles.runtime.launch.source import define
+from torch_tiles.runtime.launch.builtin import define
+from torch_tiles.runtime.launch.tensor_readers import fingerprinter
 from torch_tiles.runtime.options import have_no_effect
 from torch_tiles.runtime.target import emulation
 from torch_tiles.runtime.trace import Trace
@@ -42,20 +50,27 @@ class Prepared(NamedTuple):
     shortcut: Launch
 
 
+def _integer_key(formal: Formal, index: int) -> str:
+    """The key of an argument that is an `int`."""
+    name, general = formal.name, f"_tt_key{index}({formal.name})"
+    if formal.is_constexpr or formal.annotation not in (None, int32, int64):
+        return name if formal.is_constexpr else general
+    divisor = f"{formal.divisors}[{name} % {VECTOR_BYTES}]"
+    known = f"(0 if {name} == 1 else {divisor})" if formal.on_value else divisor
+    return f"({known} if {-_ONE_DIGIT} <= {name} <= {_ONE_DIGIT} else {general})"
+
+
 def _key_expression(formal: Formal, index: int) -> str:
     """Python for a value that differs whenever `formal.describe` or the device does. Common types take no call."""
-    name = formal.name
+    name, general, integer = formal.name, f"_tt_key{index}({formal.name})", _integer_key(formal, index)
     if formal.is_constexpr:
-        return f"{name} if _tt_type({name}) is _tt_int else _tt_constant_key({name})"
-    general = f"_tt_key{index}({name})"
-    if formal.annotation:
-        return f"_tt_float if _tt_type({name}) is _tt_float else {general}"
+        return f"{integer} if _tt_type({name}) is _tt_int else _tt_constant_key({name})"
+    # Even where alignment is ignored it is in the key, since each fingerprint needs a shortcut of its own.
+    divisors = ALIGNED_OR_NOT if formal.divisors is NO_DIVISORS else formal.divisors
     return (
-        f"({name}.dtype, {name}.device, not {name}.data_ptr() % {ALIGNMENT})"
-        f" if (_tt_class := _tt_type({name})) in _tt_tensors"
-        f" else ({name} % {ALIGNMENT} and (1 if {name} == 1 else 2))"
-        f" if _tt_class is _tt_int and {-(2**31)} <= {name} < {2**31}"
-        f" else _tt_class if _tt_class in _tt_unspecialized else {general}"
+        f"({name}.dtype, {name}.device, {divisors}[{name}.data_ptr() % {VECTOR_BYTES}])"
+        f" if (_tt_class := _tt_type({name})) in _tt_tensors else {integer} if _tt_class is _tt_int"
+        f" else _tt_class if _tt_class {'is _tt_float' if formal.annotation else 'in _tt_unspecialized'} else {general}"
     )
 
 
@@ -121,10 +136,16 @@ class Binder:
             return f"_tt_value{len(helpers) - 1}"
 
         tests = ["not _tt_extra", f"_tt_emulation.current {'is' if key[-1] is None else '=='} {refer(key[-1])}"]
-        for formal, part, expected in zip(self._formals, self._key_parts, key, strict=False):
+        for i, (formal, part, expected) in enumerate(zip(self._formals, self._key_parts, key, strict=False)):
             name, value = formal.name, values[formal.name]
-            if name not in tensors:
-                tests.append(_scalar_test(formal, value) or f"{part} == {refer(expected)}")
+            if name not in tensors or formal.divisors is EXACT_DIVISORS:  # a fingerprint tells only aligned or not
+                if type(value) is int:
+                    same = f"{name} == {value} or {_integer_key(formal, i)} == {refer(expected)}"
+                    tests.append(f"_tt_type({name}) is _tt_int and ({same})")
+                else:
+                    tests.append(
+                        f"_tt_type({name}) is _tt_float" if expected is float else f"{part} == {refer(expected)}"
+                    )
                 if name in OPTION_DEFAULTS:
                     tests.append(f"{name} == {refer(value)}")
         # Binding a keyword takes time even when it is not given, so only unusual options get a parameter.
@@ -156,19 +177,6 @@ class Binder:
         parameters = ["_tt_grid", "/", *positional, "*_tt_extra", *keywords, "**_tt_unknown"]
         names = {f"_tt_{name}": value for name, value in (self._helpers | helpers).items()}
         return never_traced(define("launch", parameters, body, names))
-
-
-def _scalar_test(formal: Formal, value: Any) -> str | None:
-    """For the commonest arguments, a test that one has the same key as `value`, without building the key."""
-    name = formal.name
-    if type(value) is float and not formal.is_constexpr:
-        return f"_tt_type({name}) is _tt_float"
-    if type(value) is not int or formal.annotation not in (None, int32, int64) or not -(2**31) <= value < 2**31:
-        return None
-    if formal.is_constexpr or value == 1:
-        return f"_tt_type({name}) is _tt_int and {name} == {value}"
-    remainder = f"{name} % {ALIGNMENT} and {name} != 1" if value % ALIGNMENT else f"not {name} % {ALIGNMENT}"
-    return f"_tt_type({name}) is _tt_int and {remainder} and {-(2**31)} <= {name} < {2**31}"
 
 
 def _grid_lines(by_name: str) -> list[str]:

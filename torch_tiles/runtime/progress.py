@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import time
 from collections.abc import Collection, Iterator
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 QUIET_SECONDS = 2.0
+_log = logging.getLogger(__name__)
 
 
 def with_progress(items: Collection[T], activity: str) -> Iterator[T]:
@@ -20,6 +22,7 @@ def with_progress(items: Collection[T], activity: str) -> Iterator[T]:
                 print(f"\rtorch_tiles: {activity}, {done} of {len(items)}", end="", file=sys.stderr, flush=True)
                 shown = True
             yield item
+        _log.info("%s: %d in %.2f s", activity, len(items), time.monotonic() - start)
     finally:
         if shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)

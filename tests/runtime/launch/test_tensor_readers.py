@@ -1,11 +1,16 @@
-"""The one call that reads a launch's tensors, against asking each tensor from Python."""
+"""The calls that read many tensors at once, against asking each tensor from Python."""
 
+import array
 import itertools
 import sys
 
+import pytest
 import torch
 
-from torch_tiles.runtime.launch.fingerprint import fingerprinter
+import torch_tiles as tt
+from tests.runtime.samples import increment
+from torch_tiles.runtime.launch.tensor_readers import address_reader, fingerprinter
+from torch_tiles.torch_internals import launching
 
 
 def asked_in_python(written, tensors):
@@ -47,3 +52,49 @@ def test_no_reference_is_kept_or_lost():
     before = sys.getrefcount(x), sys.getrefcount(written)
     result = fingerprinter()(written, x, x)
     assert (sys.getrefcount(x), sys.getrefcount(written), sys.getrefcount(result)) == (*before, 2)
+
+
+class Marked(torch.nn.Parameter):
+    pass
+
+
+def addresses(*values):
+    return array.array("Q", address_reader()(*values)).tolist()
+
+
+@pytest.mark.parametrize("repeats", [0, 1, 3000])
+def test_each_tensor_gives_its_own_address(device, repeats):
+    x = torch.zeros(8, device=device)
+    tensors = [x, x[3:], x.view(torch.uint8)[1:], torch.nn.Parameter(x + 1), Marked(x + 2), x[:0]] * repeats
+    assert addresses(*tensors) == [tensor.data_ptr() for tensor in tensors]
+
+
+def test_what_is_no_tensor_gives_zero():
+    x = torch.zeros(2)
+    assert addresses(None, x, 7, "text") == [0, x.data_ptr(), 0, 0]
+
+
+def test_no_reference_is_kept():
+    x = torch.zeros(2)
+    before = sys.getrefcount(x)
+    result = address_reader()(x, x)
+    assert sys.getrefcount(x) == before and sys.getrefcount(result) == 2
+
+
+@pytest.fixture
+def unknown_layout(monkeypatch):
+    monkeypatch.setattr(launching, "TENSOR_HANDLE_OFFSET", launching.TENSOR_HANDLE_OFFSET + 8)
+    remembered = (launching.tensor_library, fingerprinter, address_reader)
+    for function in remembered:
+        function.cache_clear()
+    yield
+    for function in remembered:
+        function.cache_clear()
+
+
+def test_tensors_of_an_unknown_layout_are_read_in_python(unknown_layout):
+    x, kernel = torch.zeros(8), tt.jit(increment.fn)
+    with pytest.warns(UserWarning, match="launches take longer"):
+        for _ in range(3):
+            kernel[(1,)](x, 8, 8)
+    assert x.tolist() == [3] * 8 and addresses(x, None) == [x.data_ptr(), 0]
