@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> Tiling:
-    """The tile whose waves of programs end soonest, if a trip takes as long as its loads and its arithmetic."""
+    """The tile whose waves of programs end soonest, if an iteration takes as long as its loads and its arithmetic."""
     arch, multiprocessors, shared_bytes = device_limits(device)
     if dot_precision(dtype) == "ieee" or not arch:
         return Tiling(64, 64, 32, 4, 1)
@@ -43,7 +43,7 @@ def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> T
     for size in sizes[1:]:  # Dynamo cannot trace `min` with a key over symbolic sizes
         if duration(*size) < duration(rows, columns):
             rows, columns = size
-    # A small tile has little to do in a trip, so it takes longer steps to keep as many bytes on their way.
+    # A small tile has little to do in an iteration, so it takes longer steps to keep as many bytes on their way.
     step = _STEP_BYTES * (2 if rows * columns <= 64 * 64 and arch == 90 else 1)
     spare = arch == 90 and dtype.itemsize != 2  # a stage's worth, in which to transpose
     stages = min(_MOST_STAGES, shared_bytes // ((rows + columns) * step) - spare)

@@ -12,7 +12,7 @@ from tests.conftest import GPU
 from tests.fx_lowering.fake_gpu import FakeGpu
 from tests.fx_lowering.harness import assert_same, compiled, copies, observe
 from tests.fx_lowering.spying import spied
-from torch_tiles.fx_lowering.execution.cuda_graphs import replayer, static_tensors
+from torch_tiles.fx_lowering.execution.cuda_graphs import runner, static_tensors
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
 from torch_tiles.torch_internals import capturing
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:torch_tiles runs a graph without"
 
 @pytest.fixture(params=["fake", GPU])
 def where(request, monkeypatch):
-    monkeypatch.setattr(replayer, "_device_state", functools.cache(replayer._Device))
+    monkeypatch.setattr(runner, "_device_state", functools.cache(runner._Device))
     if request.param == "gpu":
         return "cuda"
     monkeypatch.setattr(capturing, "Gpu", FakeGpu)
@@ -142,7 +142,7 @@ def test_a_recording_made_in_inference_mode_serves_outside_it(where, replays):
 
 @pytest.mark.parametrize(("limit", "value", "message"), [("MOST_RECORDINGS", 2, "2 other"), ("MEMORY_SHARE", 0, "0%")])
 def test_sizes_beyond_a_limit_run_normally(limit, value, message, where, replays, monkeypatch):
-    monkeypatch.setattr(replayer, limit, value)
+    monkeypatch.setattr(runner, limit, value)
     fast = reduced(chain, dynamic=True)
     with pytest.warns(UserWarning, match=message):
         for size in [4, 8, 12, 16] * 3:
@@ -191,7 +191,7 @@ def test_explain_names_a_second_device(gpu):
     assert "No CUDA graph:\n  inference graph: it uses cpu and cuda:0" in str(report)
 
 
-def test_replays_on_different_streams_take_turns(gpu, replays):
+def test_replays_on_different_streams_wait_for_other_streamss(gpu, replays):
     fast, streams = reduced(chain), [torch.cuda.Stream() for _ in range(3)]
     inputs, results = [torch.randn(512, 512, device=gpu) / 20 for _ in range(30)], []
     torch.cuda.synchronize()

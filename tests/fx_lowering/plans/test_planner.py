@@ -65,11 +65,11 @@ PLANS = {
     "unrolled pairs": (lambda x: torch.stack((-x[:, 1::2], x[:, ::2]), -1).sum(0), [(20, 14)], "column * 2 + 1"),
     "streamed scan": (lambda x: x.abs().cumsum(-1), [(3, 2100)], "for start"),
     "column scan": (lambda x: x.abs().cumsum(0), [(300, 20)], "for start"),
-    "relayed scan": (lambda x: x.abs().cumsum(0), [(70000,)], "relay.before"),
-    "relayed ragged rows": (lambda x: (x * 9).long().cumsum(-1), [(2, 9001)], "relay.before"),
-    "relayed columns": (lambda x: x.double().logcumsumexp(0), [(1500, 20)], "relay.before"),
-    "relayed middle axis": (lambda x: x.cummax(1), [(2, 1100, 9)], "relay.before"),
-    "relayed scan of a broadcast": (lambda x, y: x.expand_as(y).cummin(0).values + y, [(1100, 1), (1100, 9)], "relay"),
+    "chained scan": (lambda x: x.abs().cumsum(0), [(70000,)], "relay.before"),
+    "chained ragged rows": (lambda x: (x * 9).long().cumsum(-1), [(2, 9001)], "relay.before"),
+    "chained columns": (lambda x: x.double().logcumsumexp(0), [(1500, 20)], "relay.before"),
+    "chained middle axis": (lambda x: x.cummax(1), [(2, 1100, 9)], "relay.before"),
+    "chained scan of a broadcast": (lambda x, y: x.expand_as(y).cummin(0).values + y, [(1100, 1), (1100, 9)], "relay"),
     "transpose": (lambda x, y: x + y.transpose(1, 2), [(2, 70, 50), (2, 50, 70)], "batch = "),
     "ragged transpose": (lambda x: x.T.contiguous(), [(131, 140)], "tl.arange(0, 128)"),
     "ragged pointwise rows": (lambda x, y: x * y, [(3, 2051), (3, 1)], "tl.multiple_of"),
@@ -116,7 +116,7 @@ def test_only_light_work_is_transposed_in_large_tiles(ptx_device, small_chip, fu
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("shape", "dims"), [((3, 5001), 1), ((701, 37), 0), ((3, 67, 2100), 1), ((9, 5, 301), (0, 2))])
-def test_a_cpu_folds_each_turn_of_a_plain_reduction(small_chip, shape, dims, dynamic):
+def test_a_cpu_folds_each_iteration_of_a_plain_reduction(small_chip, shape, dims, dynamic):
     def function(x):
         return x.sum(dims), (-x.abs() - 1).amax(dims), (x.abs() + 1).long().amin(dims), (x * 0 + 1).sum(dims)
 

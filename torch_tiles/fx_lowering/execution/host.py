@@ -13,7 +13,8 @@ import torch
 
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import CompilationError
-from torch_tiles.fx_lowering.execution.layout_guards import admit, conform, refuse_size
+from torch_tiles.fx_lowering.execution.launches import ALIGNMENT
+from torch_tiles.fx_lowering.execution.layout_guards import guard_input, refuse_size, with_layout
 from torch_tiles.fx_lowering.execution.pages import HUGE_PAGE_BYTES, empty_on_huge_pages
 from torch_tiles.fx_lowering.execution.schedule import Schedule
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
@@ -38,10 +39,10 @@ def write_host(program: Program, schedules: Mapping[Nest, Schedule], taken: Mapp
     return writer.finish()
 
 
-def write_admission(program: Program) -> HostCode:
+def write_layout_guards(program: Program) -> HostCode:
     """A function that changes a list of inputs to what the program was traced with."""
     writer = _Writer(program, {}, {})
-    writer.write_admission()
+    writer.write_layout_guards()
     return writer.finish()
 
 
@@ -53,8 +54,8 @@ class _Writer:
         self.globals: dict[str, Any] = {
             "torch": torch,
             "math": math,
-            "admit": admit,
-            "conform": conform,
+            "guard_input": guard_input,
+            "with_layout": with_layout,
             "refuse_size": refuse_size,
             "empty_strided": torch.empty_strided,
             "reinterpret": hosting.reinterpret_tensor,
@@ -77,14 +78,14 @@ class _Writer:
         exec(compile(source, "<tiles graph>", "exec"), self.globals)
         return HostCode(source, self.globals["run"])
 
-    def write_admission(self) -> None:
+    def write_layout_guards(self) -> None:
         self._inputs()
         for place, buffer in enumerate(self.program.inputs):
             if not isinstance(buffer, Buffer) or not buffer.plain or buffer not in self._last_use:
                 continue
             if sympy.Tuple(*buffer.shape, *buffer.strides).free_symbols <= self._defined:
                 self._check_size(buffer, "a tensor saved for the backward pass")
-                self.lines.append(f"inputs[{place}] = admit({buffer}, {self._layout(buffer)})")
+                self.lines.append(f"inputs[{place}] = guard_input({buffer}, {self._layout(buffer)})")
         self.lines.append("return inputs")
 
     def write_steps(self) -> None:
@@ -231,7 +232,7 @@ class _Writer:
                 if call.target is not aten.as_strided_scatter.default:  # whose storage may go on past the traced part
                     self._check_size(buffer, f"a result of {call.op_name}")
                 if buffer in self._kept or self._last_use[buffer] is not call:
-                    self.lines.append(f"{buffer} = conform({buffer}, {self._layout(buffer)})")
+                    self.lines.append(f"{buffer} = with_layout({buffer}, {self._layout(buffer)})")
 
     def _layout(self, buffer: Buffer) -> str:
         return f"{self._code(buffer.shape)}, {self._code(buffer.strides)}, {buffer.dtype}"

@@ -22,10 +22,16 @@ from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans.footprint import Footprint
 from torch_tiles.fx_lowering.plans.neighbours import neighbours
 from torch_tiles.fx_lowering.plans.plan import Plan
+from torch_tiles.fx_lowering.plans.planned_nest import (
+    PlannedNest,
+    apply_plan,
+    halves,
+    needs_wide_indices,
+    with_online_softmax,
+)
 from torch_tiles.fx_lowering.plans.planner import choose_plan, row_fits
-from torch_tiles.fx_lowering.plans.stages import Stage, halves, needs_wide_indices, stage_for, with_online_softmax
 from torch_tiles.fx_lowering.plans.thresholds import budget_of
-from torch_tiles.fx_lowering.source.bundle import write_bundle
+from torch_tiles.fx_lowering.source.horizontal import write_horizontal_kernel
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
 from torch_tiles.runtime.arguments import divisor_of
@@ -90,16 +96,16 @@ class NestKernels:
         self._prepared = cache(lambda is_gpu: with_online_softmax(with_pieces_unrolled(nest, is_gpu)))
         # Made-up data could fail a check, or send a scatter astray.
         self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
-        self._written: dict[tuple[Nest, Plan], tuple[Stage, KernelSource]] = {}
+        self._written: dict[tuple[Nest, Plan], tuple[PlannedNest, KernelSource]] = {}
         self._tuned: dict[tuple[Nest, Plan, Target], Plan] = {}
         self._halves = cache(halves)
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
-        if self.nest.bundle is not None:
-            template, members = self.nest.bundle.template, self.nest.bundle.members
+        if self.nest.horizontal is not None:
+            template, members = self.nest.horizontal.template, self.nest.horizontal.members
             total = sum(math.prod(axis.size for axis in member.axes) for member in members)
             plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
-            source, programs = write_bundle(self.nest, plan)
+            source, programs = write_horizontal_kernel(self.nest, plan)
             return [Launch(source, plan, sizes, programs)]
         whole = self._prepared(budget_of(target).is_gpu)
         nests, footprint = [whole], Footprint.of(whole, sizes)
@@ -110,14 +116,14 @@ class NestKernels:
     def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:
         """The launch that follows `plan`, and any that finish its work."""
         if (nest, plan) not in self._written:
-            stage = stage_for(nest, plan)
-            self._written[nest, plan] = stage, write_kernel(stage, plan)
-        stage, source = self._written[nest, plan]
+            planned = apply_plan(nest, plan)
+            self._written[nest, plan] = planned, write_kernel(planned, plan)
+        planned, source = self._written[nest, plan]
         before, after = (
             [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
-            for nests in (stage.prepare, [stage.finish] if stage.finish else [])
+            for nests in (planned.prepare, [planned.finish] if planned.finish else [])
         )
-        return [*before, Launch(source, plan, sizes, plan.programs(sizes), stage.workspace), *after]
+        return [*before, Launch(source, plan, sizes, plan.programs(sizes), planned.workspace), *after]
 
     def _best(self, nest: Nest, target: Target, sizes: SizeValues) -> Plan:
         plan = _plan_for(nest, target, sizes)

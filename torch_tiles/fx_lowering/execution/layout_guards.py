@@ -14,7 +14,7 @@ from torch_tiles.torch_internals import hosting
 Sizes = tuple[int, ...]
 
 
-def conform(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Any:
+def with_layout(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Any:
     """Libraries and hooks on saved tensors are free to choose another layout."""
     if tensor is None or (tensor.stride() == strides and tensor.dtype == dtype) or tensor.shape != shape:
         return tensor
@@ -26,7 +26,7 @@ def conform(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> An
     return result
 
 
-def admit(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Any:
+def guard_input(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Any:
     """An input of a backward graph. Autograd has gradients that are not what their memory holds, or that have none."""
     if tensor is None:
         return None
@@ -34,7 +34,7 @@ def admit(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Any:
         raise NotImplementedError("a compiled backward pass takes no batched gradients; call it once for each")
     if hosting.is_zero_tensor(tensor):
         tensor = torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
-    return conform(tensor.resolve_neg() if tensor.is_neg() else tensor, shape, strides, dtype)
+    return with_layout(tensor.resolve_neg() if tensor.is_neg() else tensor, shape, strides, dtype)
 
 
 def refuse_size(tensor: torch.Tensor, shape: Sizes, what: str) -> NoReturn:

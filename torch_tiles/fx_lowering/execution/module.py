@@ -12,9 +12,9 @@ from torch import fx
 from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution import pickling
-from torch_tiles.fx_lowering.execution.cuda_graphs.replayer import Replayer
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import Traffic
-from torch_tiles.fx_lowering.execution.host import HostCode, write_admission, write_host
+from torch_tiles.fx_lowering.execution.cuda_graphs.runner import CudaGraphRunner
+from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
+from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_layout_guards
 from torch_tiles.fx_lowering.execution.layout_guards import refuse_dual_tensors
 from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead
 from torch_tiles.fx_lowering.execution.signature import signature
@@ -84,8 +84,8 @@ class CompiledGraph:
         return write_host(self.program, self.schedules, self.memory.taken)
 
     @cached_property
-    def _admit(self) -> Callable[[list[Any]], Any]:
-        return write_admission(self.program).run
+    def _guard_layouts(self) -> Callable[[list[Any]], Any]:
+        return write_layout_guards(self.program).run
 
     @property
     def source(self) -> str:
@@ -93,16 +93,16 @@ class CompiledGraph:
 
     @cached_property
     def why_not_captured(self) -> str | None:
-        return self._traffic.why_not_captured()
+        return self._static_tensors.why_not_captured()
 
     @cached_property
-    def _traffic(self) -> Traffic:
-        return Traffic(self.program, self.role)
+    def _static_tensors(self) -> StaticTensors:
+        return StaticTensors(self.program, self.role)
 
     @cached_property
     def _run(self) -> Callable[[list[Any]], Any]:
         if self.settings.cuda_graphs and self.why_not_captured is None:
-            return Replayer(self._traffic, self._host.run, self.memory.peak_bytes)
+            return CudaGraphRunner(self._static_tensors, self._host.run, self.memory.peak_bytes)
         return self._host.run
 
     @cached_property
@@ -122,7 +122,7 @@ class CompiledGraph:
             if self.role.kind != "backward":
                 return run(inputs)
             with hosting.without_autocast():  # nothing guards how a backward graph is called
-                return run(self._admit(inputs))
+                return run(self._guard_layouts(inputs))
         except InternalError as error:  # some kernels are compiled on first need
             error.add_script(self._graph, self.settings)
             raise

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
-from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import bundle
+from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
 from torch_tiles.fx_lowering.loop_passes.split_reductions import split_reductions
 from torch_tiles.fx_lowering.loops.dependencies import predecessors, remove_dead_steps
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
@@ -45,7 +45,7 @@ def fuse(program: Program) -> None:
     remove_dead_steps(program)
     split_reductions(program)
     _Fuser(program).run()
-    bundle(program)
+    fuse_horizontally(program)
 
 
 class _Fuser:

@@ -14,7 +14,7 @@ import torch
 from torch_tiles.fx_lowering.loops.dependencies import predecessors
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, load
 from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened
-from torch_tiles.fx_lowering.loops.program import Buffer, Bundle, Nest, Program, Store
+from torch_tiles.fx_lowering.loops.program import Buffer, HorizontalFusion, Nest, Program, Store
 
 _MOST_ARGUMENTS = 256  # half of what a launch can pass
 _MOST_NEW_BYTES = 64 << 20  # results that may come to life early, or inputs that may die late
@@ -66,7 +66,7 @@ def _new_bytes(nest: Nest) -> int:
     return _numel(nest) * sum(buffer.dtype.itemsize for buffer in nest.writes() if buffer.owned)
 
 
-def bundle(program: Program) -> None:
+def fuse_horizontally(program: Program) -> None:
     steps, before = program.steps, predecessors(program.steps)
     after: list[list[int]] = [[] for _ in steps]
     alike: dict[Hashable, list[int]] = defaultdict(list)
@@ -103,5 +103,5 @@ def bundle(program: Program) -> None:
                 absorbed.update(list(members)[1:])
                 nests = tuple(members.values())
                 stores = tuple(store for nest in nests for store in nest.stores)
-                steps[first] = Nest(template.device, (), stores, template.origins, Bundle(template, nests))
+                steps[first] = Nest(template.device, (), stores, template.origins, HorizontalFusion(template, nests))
     program.steps = [steps[n] for n in sorted(range(len(steps)), key=places.__getitem__) if n not in absorbed]

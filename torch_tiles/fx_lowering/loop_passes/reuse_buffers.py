@@ -28,7 +28,7 @@ def reuse_buffers(program: Program, lifetimes: Lifetimes) -> dict[Buffer, Buffer
     least_bytes = max(in_use, default=0) * _LEAST_SHARE_IN_PLACE
     touched = [lifetimes.touched[step] for step in program.steps]
     for place, nest in enumerate(program.steps):
-        if not isinstance(nest, Nest) or nest.bundle:
+        if not isinstance(nest, Nest) or nest.horizontal:
             continue
         ending = [b for b in touched[place] if b in givers and spans[b][1] == place > spans[b][0]]
         ending = [buffer for buffer in ending if lifetimes.bytes[buffer] >= least_bytes]

@@ -13,8 +13,8 @@ from torch_tiles.fx_lowering.loops.folds import FOLDS, reduce
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Program, Step
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 from torch_tiles.fx_lowering.plans.footprint import Axes, Footprint
+from torch_tiles.fx_lowering.plans.planned_nest import through_memory
 from torch_tiles.fx_lowering.plans.planner import repays_a_launch
-from torch_tiles.fx_lowering.plans.stages import through_memory
 from torch_tiles.runtime import Target
 
 _SHORT_PIECE_BYTES = 256

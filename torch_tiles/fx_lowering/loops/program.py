@@ -83,7 +83,7 @@ class Nest:
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...] = ()
-    bundle: Bundle | None = None  # if set, the stores are those of its members, each under its own axes
+    horizontal: HorizontalFusion | None = None  # if set, the stores are those of its members, each under its own axes
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -130,7 +130,7 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class HorizontalFusion:
     """Independent nests that differ only in size, tensors and scalars, and so share a kernel."""
 
     template: Nest  # its buffers and scalars stand, in order, for each member's

@@ -37,8 +37,8 @@ def _changed(plan: Plan) -> Iterator[Plan]:
             others = []
             if dim.walk is not Walk.WHOLE and dim.block * scale >= (dim.alignment.vector if dim.alignment else 1):
                 others.append(replace(dim, block=int(dim.block * scale)))
-            if dim.relay * scale >= 2:
-                others.append(replace(dim, relay=int(dim.relay * scale)))
+            if dim.scan_group * scale >= 2:
+                others.append(replace(dim, scan_group=int(dim.scan_group * scale)))
             if dim.parts > 1:
                 others.append(replace(dim, parts=int(dim.parts * scale)))
             for other in others:

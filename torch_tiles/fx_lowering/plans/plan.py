@@ -36,7 +36,7 @@ class Dim:
     alignment: Alignment | None = None
     least: int = 0  # a symbolic size is at least this, so that most of the tile needs no mask
     in_runs: bool = False  # each part takes neighbouring blocks instead, which a CPU's prefetcher can follow
-    relay: int = 0  # for a scan spread over programs, the blocks in a group (see `kernels/relay.py`)
+    scan_group: int = 0  # for a scan spread over programs, the blocks in a group (see `kernels/relay.py`)
 
     @property
     def size(self) -> Size:
@@ -57,15 +57,17 @@ class Plan:
     num_ctas: int = 1
     wide: bool = False  # indices need 64 bits
     ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
-    folds_each_turn: bool = False  # the loop's reductions, all plain, keep a running result and not one for each lane
+    folds_each_iteration: bool = (
+        False  # the loop's reductions, all plain, keep a running result and not one for each lane
+    )
 
     @property
     def looped(self) -> Dim | None:
         return next((dim for dim in self.dims if dim.walk is Walk.LOOP), None)
 
     @property
-    def relayed(self) -> Dim | None:
-        return next((dim for dim in self.dims if dim.relay), None)
+    def chained(self) -> Dim | None:
+        return next((dim for dim in self.dims if dim.scan_group), None)
 
     def flat_index(self) -> Index:
         return flattened([axis for dim in self.dims for axis in dim.axes])

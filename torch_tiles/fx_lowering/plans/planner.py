@@ -16,7 +16,7 @@ _TRANSPOSE_SIDE = 64
 _SCATTERED_WORDS = 3  # an element of a row that lies in pieces also needs registers for its address and mask
 _LOOP_WARPS = 8
 _ROWS_FOLDED_AT_ONCE = 8  # for each read and write of the running results
-_LONG_LOOP_TURNS = 16
+_LONG_LOOP_ITERATIONS = 16
 _FEWEST_RELAYED_BLOCKS = 8  # a loop over fewer is done before a relay's slots are cleared
 _MOST_SLOTS_READ = 1024  # by one block
 
@@ -29,8 +29,8 @@ def choose_plan(footprint: Footprint, target: Target) -> Plan:
         plan = planner.rows_and_columns()
     else:
         plan = planner.rows() if footprint.order[-1] in footprint.row_axes else planner.columns(footprint.order)
-        plan = planner.relayed(plan) or plan
-    return replace(plan, ahead=planner.prefetch_distance(plan), folds_each_turn=planner.folds_each_turn)
+        plan = planner.chained(plan) or plan
+    return replace(plan, ahead=planner.prefetch_distance(plan), folds_each_iteration=planner.folds_each_iteration)
 
 
 def row_fits(footprint: Footprint, target: Target) -> bool:
@@ -83,7 +83,7 @@ def _plan(*dims: Dim, warps: int, num_ctas: int = 1) -> Plan:
 
 class _Planner(Tiler):
     @property
-    def folds_each_turn(self) -> bool:
+    def folds_each_iteration(self) -> bool:
         """A CPU keeps a loop's lanes in memory, and those of a tile's reduction in registers."""
         footprint = self.footprint
         if self.budget.is_gpu or not footprint.is_plain or len(footprint.folded) != 1:
@@ -205,17 +205,17 @@ class _Planner(Tiler):
             widest *= 4  # as for rows
         elif footprint.is_light and footprint.itemsize == 2 and self.narrowness(inner) == self.words == 1:
             # As many bytes in flight as with 32-bit elements, if each program's loop is still long.
-            tile *= 2 if self.total >= _LONG_LOOP_TURNS * budget.programs * 2 * tile else 1
+            tile *= 2 if self.total >= _LONG_LOOP_ITERATIONS * budget.programs * 2 * tile else 1
         columns = self.spread("column", inner, widest)
         block = max(1, tile // columns.block // (1 if budget.is_gpu else 2))
-        if self.folds_each_turn:
+        if self.folds_each_iteration:
             block = max(block, _ROWS_FOLDED_AT_ONCE)
         rows = self.looped("row", outer, block, (columns,), budget.programs)
         return _plan(
             rows, columns, warps=self.warps(rows, columns, per_thread=self.per_thread // self.narrowness(inner))
         )
 
-    def relayed(self, streamed: Plan) -> Plan | None:
+    def chained(self, streamed: Plan) -> Plan | None:
         """A scan with too few rows to fill a GPU. Each block gets a program, which hands its total on."""
         footprint, budget, loop = self.footprint, self.budget, streamed.looped
         if not budget.is_gpu or footprint.reduces or loop is None:
@@ -236,7 +236,7 @@ class _Planner(Tiler):
         ):
             return None
         group = min(floor_power_of_2(budget.programs // neighbours), _MOST_SLOTS_READ // rows.block)
-        chain = Dim(loop.name, loop.axes, height, alignment=loop.alignment, relay=max(2, group))
+        chain = Dim(loop.name, loop.axes, height, alignment=loop.alignment, scan_group=max(2, group))
         dims = (rows, chain) if loop is streamed.dims[-1] else (chain, rows)
         return _plan(*dims, warps=self.warps(*dims, per_thread=2 * self.per_thread))
 

@@ -11,15 +11,19 @@ from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Axis, Gathered, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.sizes import Size, as_size, exact_quotient, product
 from torch_tiles.fx_lowering.plans.plan import Dim, Plan, Walk
-from torch_tiles.fx_lowering.plans.stages import Stage
+from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
 from torch_tiles.fx_lowering.source.body import AND, ATOM, COMPARISON, PRODUCT, SUM, UNARY, Body, Code, infix
 
 
 class Geometry:
-    def __init__(self, plan: Plan, stage: Stage, program: Code, body: Body, value_of: Callable[[Expr], Code]) -> None:
-        self.plan, self.part, self.head, self.body, self.value_of = plan, stage.part, stage.head, body, value_of
+    def __init__(
+        self, plan: Plan, planned: PlannedNest, program: Code, body: Body, value_of: Callable[[Expr], Code]
+    ) -> None:
+        self.plan, self.part, self.head, self.body, self.value_of = plan, planned.part, planned.head, body, value_of
         self.looped = plan.looped
-        self.turn = Axis(1)  # marks a value that changes with each turn of the loop but is the same in all lanes
+        self.iteration = Axis(
+            1
+        )  # marks a value that changes with each iteration of the loop but is the same in all lanes
         self.tiled = [dim for dim in plan.dims if dim.block > 1]  # the others are scalars
         self.dtype = torch.int64 if plan.wide else torch.int32
         self.sizes: dict[Size, str] = {}  # the kernel's size parameters
@@ -41,7 +45,7 @@ class Geometry:
 
     def dims(self, axes: Iterable[Axis]) -> list[Dim]:
         """The dimensions along which a value over these axes has more than one element."""
-        found = {self.dim_of(axis) for axis in axes if axis not in (self.part, self.head, self.turn)}
+        found = {self.dim_of(axis) for axis in axes if axis not in (self.part, self.head, self.iteration)}
         if any(dim.alignment for dim in found):
             return self.tiled  # where a row starts depends on the row
         return [dim for dim in self.tiled if dim in found]
@@ -51,7 +55,7 @@ class Geometry:
         return [dim.block if dim in dims else 1 for dim in self.tiled] if dims else []
 
     def varies(self, axes: Iterable[Axis]) -> bool:
-        return self.looped is not None and any(axis in self.looped.axes or axis is self.turn for axis in axes)
+        return self.looped is not None and any(axis in self.looped.axes or axis is self.iteration for axis in axes)
 
     def is_ragged(self, dim: Dim) -> bool:
         return dim.block > 1 and (dim.alignment is not None or type(dim.size) is not int or dim.size % dim.block != 0)

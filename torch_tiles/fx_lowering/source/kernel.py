@@ -21,7 +21,7 @@ from torch_tiles.fx_lowering.loops.index import Axis, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
 from torch_tiles.fx_lowering.loops.sizes import Size
 from torch_tiles.fx_lowering.plans.plan import Dim, Plan
-from torch_tiles.fx_lowering.plans.stages import Stage
+from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
 from torch_tiles.fx_lowering.source.body import AND, ATOM, Body, Code, infix
 from torch_tiles.fx_lowering.source.geometry import Geometry
 from torch_tiles.fx_lowering.source.spelling import dtype_name, filled, literal, spell
@@ -62,8 +62,8 @@ class KernelSource:
         return "\n    ".join([f"@tt.jit\n{header}", *comments, *self.lines]) + "\n"
 
 
-def write_kernel(stage: Stage, plan: Plan, program: str = "tl.program_id(0)") -> KernelSource:
-    return _Writer(stage, plan, program).write()
+def write_kernel(planned: PlannedNest, plan: Plan, program: str = "tl.program_id(0)") -> KernelSource:
+    return _Writer(planned, plan, program).write()
 
 
 def _pointer_names(nest: Nest) -> dict[Buffer, str]:
@@ -77,13 +77,13 @@ def _pointer_names(nest: Nest) -> dict[Buffer, str]:
 
 
 class _Writer:
-    def __init__(self, stage: Stage, plan: Plan, program: str) -> None:
-        nest = self.nest = stage.nest
+    def __init__(self, planned: PlannedNest, plan: Plan, program: str) -> None:
+        nest = self.nest = planned.nest
         self.body = Body()
-        self.slots = stage.slots
+        self.slots = planned.slots
         self.pointers = _pointer_names(nest) | {slots: f"slots{n}" for n, slots in enumerate(self.slots.values())}
         self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
-        self.geometry = Geometry(plan, stage, Code(program), self.body, self.typed)
+        self.geometry = Geometry(plan, planned, Code(program), self.body, self.typed)
         self.looped = plan.looped
         self.uses = Counter(child for expr in nest.exprs for child in expr.children)
         self.uses.update(root for store in nest.stores for root in (store.value, store.mask))
@@ -127,7 +127,7 @@ class _Writer:
     def _pass(self, folds: list[Expr], stores: list[Store]) -> None:
         dim = self.looped
         assert dim is not None
-        running, in_lanes = (folds, []) if self.geometry.plan.folds_each_turn else ([], folds)
+        running, in_lanes = (folds, []) if self.geometry.plan.folds_each_iteration else ([], folds)
         keys = dict.fromkeys((fold.detail.kind, fold.operands) for fold in in_lanes)
         states = {key: self._initial_state(*key, dim) for key in keys}
         with self.geometry.loop():
@@ -149,7 +149,10 @@ class _Writer:
         initial, names = fold.initial(operands), [self.body.fresh(f"lane_{name}") for name in fold.names]
         # The first component of a larger state may be a count, which lanes share unless some are idle.
         shared = len(names) > 1 and not self.geometry.is_ragged(dim) and fold.neutral is None
-        spans = [frozenset([self.geometry.turn] if shared else dim.axes), *[frozenset(dim.axes)] * (len(names) - 1)]
+        spans = [
+            frozenset([self.geometry.iteration] if shared else dim.axes),
+            *[frozenset(dim.axes)] * (len(names) - 1),
+        ]
         for _ in names:
             state = tuple(map(_variable, names, initial, spans))
             spans = [span | after.axes for span, after in zip(spans, fold.step(state, operands), strict=True)]
@@ -293,8 +296,8 @@ class _Writer:
         code = operand = self._folded_operand(expr, masked=dim.alignment is not None)
         if dim in geometry.tiled:
             code = Code(f"tl.associative_scan({operand}, {geometry.tiled.index(dim)}, {combine})")
-        if dim.relay:
-            return Code(f"{combine}({self._relayed(expr, operand, dim)}, {code})")
+        if dim.scan_group:
+            return Code(f"{combine}({self._chained(expr, operand, dim)}, {code})")
         if dim is not self.looped:
             return code
         carry = self._carry(expr, dim)
@@ -303,15 +306,15 @@ class _Writer:
         return result
 
     def _carry(self, fold: Expr, dim: Dim) -> Code:
-        """A variable for what the loop's earlier turns come to."""
+        """A variable for what the loop's earlier iterations come to."""
         shape = self.geometry.shape(fold.axes - set(dim.axes))
         return self.body.assign("carry", filled(identity(fold.detail.kind, fold.dtype), shape))
 
     def _advance(self, carry: Code, fold: Expr, operand: Code, dim: Dim) -> None:
-        turn = self._reduced(fold.detail.kind, operand, dim, fold.axes - set(dim.axes))
-        self.body.add(f"{carry} = {_COMBINERS[fold.detail.kind]}({carry}, {turn})", varies=True)
+        part = self._reduced(fold.detail.kind, operand, dim, fold.axes - set(dim.axes))
+        self.body.add(f"{carry} = {_COMBINERS[fold.detail.kind]}({carry}, {part})", varies=True)
 
-    def _relayed(self, scan: Expr, operand: Code, dim: Dim) -> Code:
+    def _chained(self, scan: Expr, operand: Code, dim: Dim) -> Code:
         """What the programs with the row's earlier blocks come to."""
         geometry, kind, slots = self.geometry, scan.detail.kind, self.slots[scan]
         rows = [axis for other in geometry.plan.dims if other is not dim for axis in other.axes]
@@ -321,7 +324,7 @@ class _Writer:
         block, pitch = self.body.assign("block", geometry.block_of(dim)), geometry.size(slots.strides[0])
         own = f"{geometry.address(self.pointers[slots], flattened(rows) * slots.strides[1])} + {block} * {pitch}"
         named = [self.body.assign("total", total), self.body.assign("own_slots", own), geometry.mask(rows) or True]
-        arguments = [*named, block, pitch, dim.relay, _COMBINERS[kind], filled(identity(kind, scan.dtype))]
+        arguments = [*named, block, pitch, dim.scan_group, _COMBINERS[kind], filled(identity(kind, scan.dtype))]
         return self.body.assign("carry", f"relay.before({', '.join(map(str, arguments))})")
 
 

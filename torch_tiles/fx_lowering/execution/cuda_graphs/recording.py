@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import Traffic, extent
+from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors, extent
 from torch_tiles.torch_internals import capturing
 from torch_tiles.torch_internals.hosting import reinterpret_tensor as reinterpret
 from torch_tiles.torch_internals.hosting import versioned_view
@@ -39,17 +39,17 @@ def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], grou
 
 
 class Recording:
-    """Callers get copies of its outputs. What a forward graph saves for its backward is only lent."""
+    """Callers get copies of its outputs. What a forward graph saves for its backward stays in its static memory."""
 
-    def __init__(self, traffic: Traffic, inputs: list[Any]) -> None:
-        self.traffic, self.stream = traffic, None
+    def __init__(self, tensors: StaticTensors, inputs: list[Any]) -> None:
+        self.tensors, self.stream = tensors, None
         self.graph: Any = None
         self.reserved_bytes = 0
         self.rehearsed_by: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # libraries start in each anew
         with torch.inference_mode(False):  # later calls may come from outside it
             self._staged = [
                 torch.empty(extent(x.shape, x.stride()), dtype=x.dtype, device=x.device)
-                for x in (inputs[place] for place in traffic.copied_in)
+                for x in (inputs[place] for place in tensors.copied_in)
             ]
         self._staged_groups = _by_dtype(self._staged)
 
@@ -61,7 +61,7 @@ class Recording:
         self.rehearsed_by.add(threading.current_thread())
         self._views_of_inputs = [
             (place, source, None if out is given else _layout(out, given.storage_offset()))
-            for place, source in self.traffic.passed_through.items()
+            for place, source in self.tensors.passed_through.items()
             for out, given in [(outputs[place], staged[source])]
         ]
         return self._with_callers_inputs(outputs, inputs)
@@ -69,15 +69,17 @@ class Recording:
     def capture(self, gpu: capturing.Gpu, run: Callable[[list[Any]], Any], inputs: list[Any], sharing: Any) -> None:
         self.graph, outputs, reserved = gpu.capture(run, self._with_staged(inputs), sharing)
         self.reserved_bytes = reserved + sum(tensor.nbytes for tensor in self._staged)
-        self._outputs = [None if place in self.traffic.passed_through else x for place, x in enumerate(outputs)]
-        self._lent = [(place, outputs[place], _layout(outputs[place])[:2]) for place in self.traffic.lent]
-        self.lent_addresses = {tensor.data_ptr() for _, tensor, _ in self._lent}
+        self._outputs = [None if place in self.tensors.passed_through else x for place, x in enumerate(outputs)]
+        self._static_outputs = [
+            (place, outputs[place], _layout(outputs[place])[:2]) for place in self.tensors.static_outputs
+        ]
+        self.static_addresses = {tensor.data_ptr() for _, tensor, _ in self._static_outputs}
 
         # Outputs that share memory go on sharing it.
         numbers: dict[int, int] = {}
         self._wholes: list[torch.Tensor] = []
         self._copied: list[tuple[int, int, Layout]] = []
-        for place in self.traffic.copied_out:
+        for place in self.tensors.copied_out:
             tensor, storage = outputs[place], outputs[place].untyped_storage()
             if numbers.setdefault(capturing.identity_of(storage), len(numbers)) == len(self._wholes):
                 size = storage.nbytes() // tensor.itemsize
@@ -87,13 +89,13 @@ class Recording:
         self._views = [versioned_view if uses[number] > 1 else reinterpret for number in range(len(self._wholes))]
         self._whole_groups = _by_dtype(self._wholes)
 
-        self._lent_storages = [tensor.untyped_storage() for _, tensor, _ in self._lent]
-        self._lent_identities = list(map(capturing.identity_of, self._lent_storages))
-        self._own_holders = list(map(capturing.count_holders, self._lent_identities))
+        self._static_storages = [tensor.untyped_storage() for _, tensor, _ in self._static_outputs]
+        self._static_identities = list(map(capturing.identity_of, self._static_storages))
+        self._own_holders = list(map(capturing.count_holders, self._static_identities))
 
     def is_busy(self) -> bool:
         """Whether an earlier call's backward pass may yet need what a replay would overwrite."""
-        return list(map(capturing.count_holders, self._lent_identities)) != self._own_holders
+        return list(map(capturing.count_holders, self._static_identities)) != self._own_holders
 
     def replay(self, inputs: list[Any]) -> list[Any]:
         self._copy_in(inputs)
@@ -103,17 +105,17 @@ class Recording:
         outputs = self._outputs.copy()
         for place, number, layout in self._copied:
             outputs[place] = self._views[number](copies[number], *layout)
-        for place, tensor, (shape, strides) in self._lent:
+        for place, tensor, (shape, strides) in self._static_outputs:
             outputs[place] = reinterpret(tensor, shape, strides, 0)
         return self._with_callers_inputs(outputs, inputs)
 
     def _copy_in(self, inputs: list[Any]) -> None:
-        pairs = zip(self.traffic.copied_in, self._staged, strict=True)
+        pairs = zip(self.tensors.copied_in, self._staged, strict=True)
         _copy(self._staged, [reinterpret(inputs[p], flat.shape, (1,), 0) for p, flat in pairs], self._staged_groups)
 
     def _with_staged(self, inputs: list[Any]) -> list[Any]:
         staged = list(inputs)
-        for place, flat in zip(self.traffic.copied_in, self._staged, strict=True):
+        for place, flat in zip(self.tensors.copied_in, self._staged, strict=True):
             staged[place] = reinterpret(flat, inputs[place].shape, inputs[place].stride(), 0)
         return staged
 

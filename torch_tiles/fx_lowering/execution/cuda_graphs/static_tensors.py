@@ -25,7 +25,7 @@ def extent(shape: Any, strides: Any) -> Size:
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
-class Traffic:
+class StaticTensors:
     """Inputs and outputs are named by position."""
 
     def __init__(self, program: Program, role: Role) -> None:
@@ -48,8 +48,8 @@ class Traffic:
         outputs = {place: value.buffer for place, value in enumerate(program.outputs) if isinstance(value, View)}
         made = [place for place, b in outputs.items() if b not in places and b not in program.constants]
         self.passed_through = {place: places[b] for place, b in outputs.items() if b in places}
-        self.lent = [place for place in made if place >= len(program.outputs) - role.saved_outputs]
-        self.copied_out = [place for place in made if place not in self.lent]
+        self.static_outputs = [place for place in made if place >= len(program.outputs) - role.saved_outputs]
+        self.copied_out = [place for place in made if place not in self.static_outputs]
         self.devices = {buffer.device for buffer in used}
 
     def why_not_captured(self) -> str | None:

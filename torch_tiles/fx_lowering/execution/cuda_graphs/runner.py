@@ -14,8 +14,8 @@ import torch
 
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import Traffic
-from torch_tiles.runtime.launch.tensor_readers import address_reader
+from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
+from torch_tiles.runtime.launch.addresses import address_reader
 from torch_tiles.torch_internals import capturing
 
 MOST_RECORDINGS = 128  # of one program: one for each size, and for each layer that it serves
@@ -26,14 +26,14 @@ _lock = threading.RLock()  # one capture at a time, and no replay before the las
 
 
 class _Device:
-    """Recordings that lend nothing share one pool of memory, so no two may run at once, even on different streams."""
+    """Recordings with no static outputs share one pool of memory, so no two may run at once, even on different streams."""
 
     def __init__(self, device: torch.device) -> None:
         self.gpu = capturing.Gpu(device)
         self.recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self.stream: Any = None  # of the last replay
 
-    def take_turn(self, recording: Recording) -> None:
+    def wait_for_other_streams(self, recording: Recording) -> None:
         stream = self.gpu.current_stream()
         for earlier in (self.stream, recording.stream):
             if earlier is not stream and earlier is not None:
@@ -48,34 +48,34 @@ def _warn(reason: str) -> None:
     warnings.warn(f"torch_tiles runs a graph without CUDA graphs: {reason}", stacklevel=1)
 
 
-class Replayer:
+class CudaGraphRunner:
     """Sizes and addresses that come a second time are rehearsed. The third time captures, and from then on replays."""
 
-    def __init__(self, traffic: Traffic, run: Callable[[list[Any]], Any], peak_bytes: int) -> None:
-        self.traffic, self.run, self.peak_bytes = traffic, run, peak_bytes
+    def __init__(self, tensors: StaticTensors, run: Callable[[list[Any]], Any], peak_bytes: int) -> None:
+        self.tensors, self.run, self.peak_bytes = tensors, run, peak_bytes
         self.recordings: dict[Hashable, Recording] = {}
-        self._addresses, in_place = address_reader(), set(traffic.in_place)
-        self._is_in_place = [place in in_place for place in range(len(traffic.program.inputs))]
+        self._addresses, in_place = address_reader(), set(tensors.in_place)
+        self._is_in_place = [place in in_place for place in range(len(tensors.program.inputs))]
         self._failed = False
         self._sightings: set[Hashable] = set()
         with _lock:
-            self._device = _device_state(*traffic.devices)
+            self._device = _device_state(*tensors.devices)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        traffic, device = self.traffic, self._device
+        tensors, device = self.tensors, self._device
         if device.gpu.is_capturing():
             return self.run(inputs)
         key = (
             self._addresses(*compress(inputs, self._is_in_place)),
-            *[repr(inputs[place]) for place in traffic.numbers],
-            *[(inputs[place].shape, inputs[place].stride()) for place in traffic.shaped],
+            *[repr(inputs[place]) for place in tensors.numbers],
+            *[(inputs[place].shape, inputs[place].stride()) for place in tensors.shaped],
         )
         with _lock:
             recording = self.recordings.get(key)
             if recording is None and self._should_record(key, inputs):
-                recording = self.recordings[key] = Recording(traffic, inputs)
+                recording = self.recordings[key] = Recording(tensors, inputs)
             if recording is not None:
-                device.take_turn(recording)
+                device.wait_for_other_streams(recording)
                 if recording.graph is None and threading.current_thread() not in recording.rehearsed_by:
                     return recording.rehearse(self.run, inputs)
                 if (recording.graph is not None or self._capture(key, inputs)) and not recording.is_busy():
@@ -93,8 +93,8 @@ class Replayer:
                 self._sightings.clear()
             self._sightings.add(key)
             return False
-        saved = [inputs[place].data_ptr() for place in self.traffic.saved]
-        if saved and all(each.lent_addresses.isdisjoint(saved) for each in self._device.recordings):
+        saved = [inputs[place].data_ptr() for place in self.tensors.saved]
+        if saved and all(each.static_addresses.isdisjoint(saved) for each in self._device.recordings):
             return False  # its forward graph ran normally, so these addresses need not come again
         return self._has_room()
 
@@ -109,8 +109,12 @@ class Replayer:
         if not self._has_room():
             del self.recordings[key]
             return False
-        # Another graph's temporaries could lie where this one keeps what it lends.
-        sharers = [] if self.traffic.lent else [each.graph for each in device.recordings if not each.traffic.lent]
+        # Another graph's temporaries could lie where this one keeps its static outputs.
+        sharers = (
+            []
+            if self.tensors.static_outputs
+            else [each.graph for each in device.recordings if not each.tensors.static_outputs]
+        )
         try:
             with collector_paused():  # destroying an old CUDA graph would end the capture
                 recording.capture(device.gpu, self.run, inputs, sharers[0] if sharers else None)

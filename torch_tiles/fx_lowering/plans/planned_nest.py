@@ -20,14 +20,14 @@ _NARROW_LIMIT = 2**31 - 2**26  # leaves room for the lanes of a last, partly idl
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlannedNest:
     nest: Nest
     part: Axis | None = None  # which of the programs sharing the looped dimension this is
     head: Axis | None = None  # by how many elements the row's tile starts early
     prepare: tuple[Nest, ...] = ()  # make the shifted copies, and clear the slots
     finish: Nest | None = None  # merges the parts
     workspace: tuple[Buffer, ...] = ()
-    slots: Mapping[Expr, Buffer] = field(default_factory=dict)  # through which each scan is relayed
+    slots: Mapping[Expr, Buffer] = field(default_factory=dict)  # through which each scan is chained
 
 
 def needs_wide_indices(nest: Nest, sizes: SizeValues) -> bool:
@@ -57,7 +57,7 @@ def halves(nest: Nest, column: tuple[Axis, ...]) -> list[Nest]:
     return [replace(nest, stores=by_column), replace(nest, stores=tuple(s for s in nest.stores if s not in by_column))]
 
 
-def stage_for(nest: Nest, plan: Plan) -> Stage:
+def apply_plan(nest: Nest, plan: Plan) -> PlannedNest:
     looped = plan.looped
 
     def spelt_out(expr: Expr) -> Expr:
@@ -77,29 +77,29 @@ def stage_for(nest: Nest, plan: Plan) -> Stage:
         nest = nest.rewritten(narrowed)
     if any(spelt_out(fold) is not fold for fold in nest.folds):
         nest = nest.rewritten(spelt_out)
-    stage = _split(nest, plan, looped) if looped and looped.parts > 1 else Stage(nest)
-    stage = _with_shifted_copies(stage, plan.dims[-1]) if plan.dims else stage
-    return _with_slots(stage, plan.relayed) if plan.relayed else stage
+    planned = _split(nest, plan, looped) if looped and looped.parts > 1 else PlannedNest(nest)
+    planned = _with_shifted_copies(planned, plan.dims[-1]) if plan.dims else planned
+    return _with_slots(planned, plan.chained) if plan.chained else planned
 
 
-def _with_slots(stage: Stage, dim: Dim) -> Stage:
+def _with_slots(planned: PlannedNest, dim: Dim) -> PlannedNest:
     """Each scan gets zeroed memory of [block][row][word]."""
-    nest, blocks = stage.nest, as_size(floor_divide(dim.size + dim.slack + dim.block - 1, dim.block))
-    slots, clearing = {}, list(stage.prepare)
+    nest, blocks = planned.nest, as_size(floor_divide(dim.size + dim.slack + dim.block - 1, dim.block))
+    slots, clearing = {}, list(planned.prepare)
     for scan in nest.folds:
         shape = (blocks, product(axis.size for axis in nest.axes if axis not in dim.axes), scan.dtype.itemsize // 4)
         slots[scan] = Buffer("slots", torch.int64, nest.device, shape, contiguous_strides(shape))
         word = Axis(product(shape))
         zeros = Store(slots[scan], Index.of(word), constant(0, torch.int64), (word,))
         clearing.append(Nest(nest.device, (word,), (zeros,), (Origin("", "clear", ""),)))
-    return replace(stage, prepare=tuple(clearing), workspace=(*stage.workspace, *slots.values()), slots=slots)
+    return replace(planned, prepare=tuple(clearing), workspace=(*planned.workspace, *slots.values()), slots=slots)
 
 
-def _with_shifted_copies(stage: Stage, row: Dim) -> Stage:
+def _with_shifted_copies(planned: PlannedNest, row: Dim) -> PlannedNest:
     """Copy h of a shared vector starts h elements past a boundary, just as a row with that head does."""
     if row.alignment is None or not row.alignment.shifted:
-        return stage
-    nest, head = stage.nest, Axis(row.alignment.vector)
+        return planned
+    nest, head = planned.nest, Axis(row.alignment.vector)
     pitch = as_size(head.size * ((row.size + 2 * head.size) // head.size))
     index, shape = flattened(row.axes) + Index.of(head) * (pitch + 1), (head.size, pitch)
     copies = {a: Buffer("shifted", a.buffer.dtype, nest.device, shape, (pitch, 1)) for a in row.alignment.shifted}
@@ -109,8 +109,8 @@ def _with_shifted_copies(stage: Stage, row: Dim) -> Stage:
         return load(copies[expr.detail], index, *expr.operands) if expr.op == "load" and expr.detail in copies else expr
 
     prepare = Nest(nest.device, (head, *row.axes), stores, (Origin("", "shift", ""),))
-    workspace = (*stage.workspace, *copies.values())
-    return replace(stage, nest=nest.rewritten(from_copy), head=head, prepare=(prepare,), workspace=workspace)
+    workspace = (*planned.workspace, *copies.values())
+    return replace(planned, nest=nest.rewritten(from_copy), head=head, prepare=(prepare,), workspace=workspace)
 
 
 def with_online_softmax(nest: Nest) -> Nest:
@@ -154,7 +154,7 @@ def through_memory(
     return stores, tuple(load(store.buffer, index) for store in stores)
 
 
-def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
+def _split(nest: Nest, plan: Plan, looped: Dim) -> PlannedNest:
     part = Axis(looped.parts)
     axes = (part, *(axis for dim in plan.dims if dim is not looped for axis in dim.axes))
     partial_stores: list[Store] = []
@@ -176,4 +176,4 @@ def _split(nest: Nest, plan: Plan, looped: Dim) -> Stage:
     late = tuple(store for store in nest.stores if store not in early)
     finish = Nest(nest.device, axes, late, (Origin("", "finish", ""), *nest.origins)).rewritten(from_parts)
     first = replace(nest, stores=(*early, *partial_stores))
-    return Stage(first, part, finish=finish, workspace=tuple(store.buffer for store in partial_stores))
+    return PlannedNest(first, part, finish=finish, workspace=tuple(store.buffer for store in partial_stores))

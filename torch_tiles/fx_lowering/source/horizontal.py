@@ -1,4 +1,4 @@
-"""Writes a bundle's kernel: each program finds its member by bisection, then runs the one shared body."""
+"""Writes the kernel of a horizontal fusion: each program finds its member by bisection, then runs the one shared body."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.plans.plan import Plan
-from torch_tiles.fx_lowering.plans.stages import Stage
+from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.runtime import cdiv
 
 
-def write_bundle(nest: Nest, plan: Plan) -> tuple[KernelSource, int]:
+def write_horizontal_kernel(nest: Nest, plan: Plan) -> tuple[KernelSource, int]:
     """The source, and the number of programs."""
-    assert nest.bundle is not None
-    members, body = nest.bundle.members, write_kernel(Stage(nest.bundle.template), plan, "program")
+    assert nest.horizontal is not None
+    members, body = nest.horizontal.members, write_kernel(PlannedNest(nest.horizontal.template), plan, "program")
     buffers = {buffer: f"tensor{number}" for number, buffer in enumerate(nest.buffers)}
     scalars = {scalar: f"number{number}" for number, scalar in enumerate(nest.scalars)}
     sizes = [math.prod(axis.size for axis in member.axes) for member in members]
