@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import torch_tiles as tt
 from tests.fx_lowering.workers import Workers
+from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.backend import compile_graph
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE, decompositions
@@ -29,6 +30,7 @@ from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.lowering.graph import lower_graph
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, is_view
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import compilation
 from torch_tiles.torch_internals.ops import is_random, min_cut_partitioner
 
@@ -182,6 +184,7 @@ def _count(samples):
     """The calls that remain in the first graph, with kernels drawing the random numbers. Nothing is compiled."""
 
     def compiler(graph, inputs):
+        pipeline.run_graph_passes(pipeline.LAST_GRAPH_PASSES, graph.graph, Stages("graph"))
         with compilation.outside_tracing():
             program = lower_graph(graph, Settings())
         remove_dead_steps(program)

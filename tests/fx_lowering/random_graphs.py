@@ -19,8 +19,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, compiled, observe
-from torch_tiles.fx_lowering.plans import planner, tiler
-from torch_tiles.fx_lowering.plans.thresholds import budget_of
+from torch_tiles.fx_lowering.plans import tiler
+from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
 from torch_tiles.torch_internals.ops import traced_size
 
 _SHORT, _LONG = (2, 3, 4, 5, 6, 7, 8, 12, 16, 17), (24, 33, 64, 100, 131, 256, 300, 768, 1009, 2050)
@@ -192,10 +192,8 @@ class Program:
 def _small_chip():
     """Makes tensors of a few thousand elements take the plans of large ones: looped, split, clustered, aligned."""
     sizes = {"tile": 128, "resident": 256, "cluster_share": 256, "least_work": 128, "cores": 4, "programs": 8}
-    with (
-        mock.patch.object(planner, "budget_of", lambda target: dataclasses.replace(budget_of(target), **sizes)),
-        mock.patch.object(tiler, "_SHORTEST_ALIGNED_ROW", 16),
-    ):
+    sizes |= {"beside_totals": 640, "shortest_aligned_row": 16}
+    with mock.patch.object(tiler, "thresholds_of", lambda target: dataclasses.replace(thresholds_of(target), **sizes)):
         yield
 
 

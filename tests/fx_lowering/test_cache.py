@@ -11,18 +11,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.conftest import GPU
 from tests.fx_lowering.harness import check, compiled
 from tests.fx_lowering.models import MODELS, on_device
-from torch_tiles.fx_lowering import backend
-from torch_tiles.fx_lowering.execution import module
+from torch_tiles.fx_lowering import backend, pipeline
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.runtime import Target, cache
 
 
 @pytest.fixture
 def lowerings(monkeypatch, tmp_path):
-    """Fills with the graphs that are lowered. The folder is new, but kernels are still in memory."""
-    seen, lower = [], module.lower_graph
-    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(module, "lower_graph", lambda graph, *rest: (seen.append(graph), lower(graph, *rest))[1])
+    """Fills with the graphs that are lowered. Only the folder of graphs is new, so kernels compile once."""
+    seen, lower = [], pipeline.lower_graph
+    monkeypatch.setattr(backend, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(pipeline, "lower_graph", lambda graph, *rest: (seen.append(graph), lower(graph, *rest))[1])
     return seen
 
 

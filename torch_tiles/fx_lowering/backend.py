@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tiles.fx_lowering import graph_passes
+from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.execution.overlap import with_overlap_guard
@@ -18,7 +18,9 @@ from torch_tiles.fx_lowering.graph_passes.outputs import hide_outputs, restore_o
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.runtime import Target
-from torch_tiles.runtime.cache import load, store
+from torch_tiles.runtime.cache import COMPILER_DIGEST
+from torch_tiles.settings import cache_dir
+from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import autograd, compilation, hosting
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.caching import GraphCache
@@ -55,25 +57,20 @@ def through_autograd(
     min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        graph_passes.improve_joint(joint)
+        pipeline.run_graph_passes(pipeline.TRAINING_PASSES, joint.graph, Stages("joint_graph"))
         hide_outputs(joint, kwargs["num_fwd_outputs"])
         parts = min_cut(joint, *args, **kwargs)
         for part in parts:
             restore_outputs(part)
         return parts
 
-    def compile_part(part: fx.GraphModule) -> CompiledGraph:
-        if autograd.role_of(part).kind == "inference":
-            graph_passes.improve_whole(part)
-        graph_passes.improve_part(part)
-        return compiler(part)
-
     written = compilation.written_inputs(graph)
     # Compiling makes many objects and little garbage, and each collection would walk all of PyTorch's too.
     with collector_paused():
-        graph_passes.improve_traced(graph)
+        pipeline.run_graph_passes(pipeline.TRACED_PASSES, graph.graph, Stages("traced_graph"))
+        graph.recompile()
         table = decompositions(eager_random)
-        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, partition, cache)
+        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compiler, table, partition, cache)
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
         return _without_wrappers(compiled[0], wrapped)
     return with_overlap_guard(graph, example_inputs, written, wrapped)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from torch_tiles.fx_lowering.backend import through_autograd
-from torch_tiles.fx_lowering.execution.launches import PRELUDE, Launch
+from torch_tiles.fx_lowering.execution.launches import PRELUDE, Launch, print_launches
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.execution.schedule import Schedule
 from torch_tiles.fx_lowering.loops.program import Call
@@ -35,7 +35,7 @@ class Kernel:
 
     def source_for(self, target: str | None) -> str:
         """As planned for "cpu", "sm_90" and the like."""
-        return "\n\n".join([PRELUDE.rstrip() + "\n", *map(_with_launch, self._launches(target))])
+        return print_launches(self._launches(target))
 
     def compile(self, target: str | None = None) -> list[CompiledKernel]:
         return [launch.compile(self._parse(target)) for launch in self._launches(target)]
@@ -48,13 +48,6 @@ class Kernel:
 
     def _launches(self, target: str | None) -> list[Launch]:
         return self._schedule.launches(self._parse(target), self._sizes)
-
-
-def _with_launch(launch: Launch) -> str:
-    source, options = launch.source, launch.options
-    arguments = [*(str(launch.sizes(size)) for size in source.sizes.values()), *source.buffers, *source.scalars]
-    arguments += [f"num_warps={options.num_warps}", *[f"num_ctas={options.num_ctas}"] * (options.num_ctas > 1)]
-    return f"# {source.name}[({launch.programs},)]({', '.join(arguments)}, enable_fp_fusion=False)\n{source.text()}"
 
 
 @dataclass(frozen=True)

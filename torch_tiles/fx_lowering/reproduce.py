@@ -65,7 +65,8 @@ class InternalError(CompilationError):
 
 def internal_error(doing: str, origins: Sequence[Origin], cause: Exception) -> InternalError:
     nodes = [f"  node {o.node}, from {o.source_line or 'an unknown line'}" for o in origins[-_MOST_ORIGINS:]]
-    return InternalError("\n".join([f"internal error while {doing}", *nodes, f"{type(cause).__name__}: {cause}"]))
+    fault = [f"{type(cause).__name__}: {cause}", *getattr(cause, "__notes__", ())]
+    return InternalError("\n".join([f"internal error while {doing}", *nodes, *fault]))
 
 
 @contextmanager

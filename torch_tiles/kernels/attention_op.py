@@ -35,7 +35,8 @@ _HOPPER = {
 
 def choose_tiling(kernel: str, q: Tensor) -> Tiling:
     row_bytes = max(128, next_power_of_2(q.shape[-1]) * q.dtype.itemsize)
-    if device_limits(q.device)[0] == 90 and q.dtype.itemsize == 2 and row_bytes in _HOPPER[kernel]:
+    _, has_wgmma, *_ = device_limits(q.device)
+    if has_wgmma and q.dtype.itemsize == 2 and row_bytes in _HOPPER[kernel]:
         return _HOPPER[kernel][row_bytes]
     # These fit the smallest shared memory.
     size = min(64, 16384 // row_bytes) if q.dtype.itemsize == 2 else min(32, 16384 // row_bytes)

@@ -28,10 +28,10 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 
 @run_at_trace_time
-def device_limits(device: torch.device) -> tuple[int, int, int]:
-    """The architecture (0 for a CPU), the multiprocessors and one block's shared bytes."""
+def device_limits(device: torch.device) -> tuple[bool, bool, int, int]:
+    """Whether it is a GPU, whether it has `wgmma`, its multiprocessors and one block's shared bytes."""
     target = Target.for_device(device)
-    return target.arch, target.multiprocessors, target.shared_bytes
+    return target.is_gpu, target.is_gpu and target.architecture.has_wgmma, target.multiprocessors, target.shared_bytes
 
 
 @run_at_trace_time

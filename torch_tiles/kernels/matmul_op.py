@@ -28,11 +28,11 @@ class Tiling(NamedTuple):
 
 def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     """The tile whose waves of programs end soonest, if an iteration takes as long as its loads and its arithmetic."""
-    arch, multiprocessors, shared_bytes = device_limits(device)
-    if dot_precision(dtype) == "ieee" or not arch:
+    is_gpu, has_wgmma, multiprocessors, shared_bytes = device_limits(device)
+    if dot_precision(dtype) == "ieee" or not is_gpu:
         return Tiling(64, 64, 32, 4, 1)
     sizes = [(128, 128), (64, 128), (128, 64), (64, 64), (64, 32)]
-    if arch == 90:
+    if has_wgmma:
         sizes.append((128, 256))
 
     def duration(rows: int, columns: int) -> int:
@@ -44,8 +44,8 @@ def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> T
         if duration(*size) < duration(rows, columns):
             rows, columns = size
     # A small tile has little to do in an iteration, so it takes longer steps to keep as many bytes on their way.
-    step = _STEP_BYTES * (2 if rows * columns <= 64 * 64 and arch == 90 else 1)
-    spare = arch == 90 and dtype.itemsize != 2  # a stage's worth, in which to transpose
+    step = _STEP_BYTES * (2 if rows * columns <= 64 * 64 and has_wgmma else 1)
+    spare = has_wgmma and dtype.itemsize != 2  # a stage's worth, in which to transpose
     stages = min(_MOST_STAGES, shared_bytes // ((rows + columns) * step) - spare)
     return Tiling(rows, columns, step // dtype.itemsize, 8 if rows * columns >= 128 * 128 else 4, stages)
 

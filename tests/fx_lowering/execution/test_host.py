@@ -106,7 +106,7 @@ def test_large_values_are_made_when_needed_and_summed_at_once(device):
         return [(square @ column).sin() for square, column in zip(squares, columns, strict=True)]
 
     (graph,) = graphs_of(function, *(torch.randn(64, 2, device=device) / 8 for _ in range(4)))
-    assert graph.memory.peak_bytes < 1.5 * 64 * 64 * 4
+    assert graph.program.peak_bytes < 1.5 * 64 * 64 * 4
 
 
 def test_a_backward_pass_can_run_twice(device):
@@ -149,7 +149,7 @@ def test_allocations_go_to_the_graphs_gpu_whichever_is_current(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", use_device)
     monkeypatch.setattr(hosting, "current_device_getter", lambda: lambda: current[-1])
     monkeypatch.setitem(hosting.EMPTY_STRIDED, "cuda", lambda *layout: allocations.append((current[-1], *layout)))
-    write_host(program, {nest: mock.MagicMock(symbols=[]) for nest in program.steps}, {}).run([torch.empty(4)])
+    write_host(program, {nest: mock.MagicMock(symbols=[]) for nest in program.steps}).run([torch.empty(4)])
     assert (allocations, current) == ([(1, (4,), (1,), torch.float32)], [0])
 
 

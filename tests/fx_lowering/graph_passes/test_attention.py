@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.fx_lowering.harness import assert_same, check, compiled, observe
-from torch_tiles.fx_lowering.graph_passes import improve_traced
+from torch_tiles.fx_lowering.graph_passes.attention import simplify_attention
 
 LENGTH = 12
 
@@ -75,7 +75,7 @@ def rewritten_call(function, *args):
             return super().call_function(target, args, kwargs)
 
     def backend(graph, inputs):
-        improve_traced(graph)
+        simplify_attention(graph.graph)
         return Spy(graph).run
 
     return calls, torch.compile(function, backend=backend, fullgraph=True)(*args)

@@ -12,21 +12,21 @@ from torch_tiles import settings
 from torch_tiles.fx_lowering.backend import compile_graph
 from torch_tiles.fx_lowering.execution import launches, tuning
 from torch_tiles.fx_lowering.execution.schedule import Schedule
-from torch_tiles.fx_lowering.plans import planner
-from torch_tiles.fx_lowering.plans.neighbours import neighbours
+from torch_tiles.fx_lowering.plans import tiler
+from torch_tiles.fx_lowering.plans.planner import neighbours
 
 
 @pytest.fixture
 def small_chip(monkeypatch):
     """Brings the plans of large tensors within reach of small ones."""
-    real = planner.budget_of
+    real = tiler.thresholds_of
 
     def shrunk(target):
-        budget = real(target)
+        limits = real(target)
         sizes = {"cores": 2, "programs": 16, "tile": 512, "resident": 2048, "cluster_share": 1024, "least_work": 256}
-        return dataclasses.replace(budget, **sizes, prefetch_bytes=min(budget.prefetch_bytes, 2048))
+        return dataclasses.replace(limits, **sizes, beside_totals=2560, prefetch_bytes=min(limits.prefetch_bytes, 2048))
 
-    monkeypatch.setattr(planner, "budget_of", shrunk)
+    monkeypatch.setattr(tiler, "thresholds_of", shrunk)
 
 
 def layer_norm(x, w):
@@ -97,7 +97,7 @@ def test_every_neighbouring_plan_is_right(ptx_device, small_chip, monkeypatch, n
     for number in range(1, 8):
 
         def neighbour(*args, number=number):
-            plans = neighbours(choose(*args))
+            plans = neighbours(choose(*args), args[1])
             return plans[number % len(plans)]
 
         monkeypatch.setattr(launches, "choose_plan", neighbour)

@@ -13,7 +13,6 @@ import torch
 
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import CompilationError
-from torch_tiles.fx_lowering.execution.launches import ALIGNMENT
 from torch_tiles.fx_lowering.execution.layout_guards import guard_input, refuse_size, with_layout
 from torch_tiles.fx_lowering.execution.pages import HUGE_PAGE_BYTES, empty_on_huge_pages
 from torch_tiles.fx_lowering.execution.schedule import Schedule
@@ -32,23 +31,22 @@ class HostCode(NamedTuple):
     run: Callable[[list[Any]], Any]
 
 
-def write_host(program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> HostCode:
-    """`taken` gives, for some new buffers, the earlier buffer whose memory each takes."""
-    writer = _Writer(program, schedules, taken)
+def write_host(program: Program, schedules: Mapping[Nest, Schedule]) -> HostCode:
+    writer = _Writer(program, schedules)
     writer.write_steps()
     return writer.finish()
 
 
 def write_layout_guards(program: Program) -> HostCode:
     """A function that changes a list of inputs to what the program was traced with."""
-    writer = _Writer(program, {}, {})
+    writer = _Writer(program, {})
     writer.write_layout_guards()
     return writer.finish()
 
 
 class _Writer:
-    def __init__(self, program: Program, schedules: Mapping[Nest, Schedule], taken: Mapping[Buffer, Buffer]) -> None:
-        self.program, self.schedules, self.taken = program, schedules, taken
+    def __init__(self, program: Program, schedules: Mapping[Nest, Schedule]) -> None:
+        self.program, self.schedules = program, schedules
         self.lines: list[str] = []
         self._hinted = program.hinted()
         self.globals: dict[str, Any] = {
@@ -69,7 +67,7 @@ class _Writer:
         self._last_use = {buffer: step for step, buffers in self._touched.items() for buffer in buffers}
         self._in_kernels = {buffer for step in program.steps if isinstance(step, Nest) for buffer in step.buffers}
         self._versioned: set[Buffer] = set()
-        self._kept = {*buffers_in(program.outputs), *program.constants, *taken.values()}
+        self._kept = {*buffers_in(program.outputs), *program.constants, *program.reused.values()}
         gpus = (buffer.device for buffer in self._last_use if buffer.owned and buffer.device.type == "cuda")
         self._gpu = next(gpus, None)  # the current device while the program runs
 
@@ -186,7 +184,7 @@ class _Writer:
 
     def _memory_for(self, buffer: Buffer) -> str:
         layout = f"{self._code(buffer.shape)}, {self._code(buffer.strides)}"
-        if (giver := self.taken.get(buffer)) is not None:
+        if (giver := self.program.reused.get(buffer)) is not None:
             same = giver.owned and (giver.shape, giver.strides) == (buffer.shape, buffer.strides)
             return f"{giver if same else f'reinterpret({giver}, {layout}, 0)'}; del {giver}"
         size = math.prod(map(self._hinted, buffer.shape)) * buffer.dtype.itemsize if buffer.device.type == "cpu" else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -13,14 +14,13 @@ import torch
 
 import torch_tiles.language as tl
 from torch_tiles.devices import VECTOR_BYTES
-from torch_tiles.fx_lowering.execution.tuning import fastest_plan
+from torch_tiles.fx_lowering.execution.tuning import fastest
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans.footprint import Footprint
-from torch_tiles.fx_lowering.plans.neighbours import neighbours
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.planned_nest import (
     PlannedNest,
@@ -29,8 +29,9 @@ from torch_tiles.fx_lowering.plans.planned_nest import (
     needs_wide_indices,
     with_online_softmax,
 )
-from torch_tiles.fx_lowering.plans.planner import choose_plan, row_fits
-from torch_tiles.fx_lowering.plans.thresholds import budget_of
+from torch_tiles.fx_lowering.plans.planner import choose_plan, neighbours
+from torch_tiles.fx_lowering.plans.rows_and_columns import blocks_for_row
+from torch_tiles.fx_lowering.plans.tiler import Tiler
 from torch_tiles.fx_lowering.source.horizontal import write_horizontal_kernel
 from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
@@ -90,10 +91,26 @@ class Launch:
         return function, {parameter.name: parameter for parameter in parameters}
 
 
+def print_launches(launches: Iterable[Launch]) -> str:
+    """A module with each kernel, under a comment that shows how it is launched."""
+    return "\n\n".join([PRELUDE.rstrip() + "\n", *map(_with_launch, launches)])
+
+
+def _with_launch(launch: Launch) -> str:
+    source, options = launch.source, launch.options
+    arguments = [*(str(launch.sizes(size)) for size in source.sizes.values()), *source.buffers, *source.scalars]
+    arguments += [f"num_warps={options.num_warps}", *[f"num_ctas={options.num_ctas}"] * (options.num_ctas > 1)]
+    return f"# {source.name}[({launch.programs},)]({', '.join(arguments)}, enable_fp_fusion=False)\n{source.text()}"
+
+
+def _divisor(number: int) -> int:
+    return min(number & -number or VECTOR_BYTES, VECTOR_BYTES)
+
+
 class NestKernels:
     def __init__(self, nest: Nest, settings: Settings) -> None:
         self.nest, self.symbols = nest, _symbols_of(nest)
-        self._prepared = cache(lambda is_gpu: with_online_softmax(with_pieces_unrolled(nest, is_gpu)))
+        self._prepared = cache(lambda target: with_online_softmax(with_pieces_unrolled(nest, target)))
         # Made-up data could fail a check, or send a scatter astray.
         self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
         self._written: dict[tuple[Nest, Plan], tuple[PlannedNest, KernelSource]] = {}
@@ -107,9 +124,9 @@ class NestKernels:
             plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
             source, programs = write_horizontal_kernel(self.nest, plan)
             return [Launch(source, plan, sizes, programs)]
-        whole = self._prepared(budget_of(target).is_gpu)
+        whole = self._prepared(target)
         nests, footprint = [whole], Footprint.of(whole, sizes)
-        if len(footprint.folded) == 2 and self.symbols and not row_fits(footprint, target):
+        if len(footprint.folded) == 2 and self.symbols and blocks_for_row(Tiler(footprint, target)) is None:
             nests = self._halves(whole, footprint.column_axes)
         return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
 
@@ -129,7 +146,7 @@ class NestKernels:
         plan = _plan_for(nest, target, sizes)
         can_time = self._tunes and nest.device.type == "cuda" and target == Target.for_device(nest.device)
         if can_time and (nest, plan, target) not in self._tuned and not torch.cuda.is_current_stream_capturing():
-            plans = neighbours(plan)
+            plans = neighbours(plan, target)
             candidates = [self.planned(nest, other, target, sizes) for other in plans]
             self._tuned[nest, plan, target] = plans[fastest_plan(candidates, target, nest.device)]
         return self._tuned.get((nest, plan, target), plan)

@@ -9,21 +9,19 @@ from typing import Any
 
 from torch import fx
 
-from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
+from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution import pickling
 from torch_tiles.fx_lowering.execution.cuda_graphs.runner import CudaGraphRunner
 from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
 from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_layout_guards
+from torch_tiles.fx_lowering.execution.launches import print_launches
 from torch_tiles.fx_lowering.execution.layout_guards import refuse_dual_tensors
-from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead
-from torch_tiles.fx_lowering.execution.signature import signature
-from torch_tiles.fx_lowering.fusion import fuse
-from torch_tiles.fx_lowering.loop_passes.memory import MemoryPlan, plan_memory
-from torch_tiles.fx_lowering.loops.program import Call, Nest, Program, buffers_in
-from torch_tiles.fx_lowering.lowering.graph import lower_graph
+from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead, signature
+from torch_tiles.fx_lowering.loops.program import Call, Nest, Program
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import InternalError, blamed_on
+from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import autograd, compilation, hosting
 
 
@@ -43,15 +41,17 @@ class CompiledGraph:
 
     def _compile(self, graph: fx.GraphModule, settings: Settings) -> None:
         role = autograd.role_of(graph)
-        with compilation.outside_tracing():
-            program = lower_graph(graph, settings)
-            fuse(program)
-            _mark_library_results_aligned(program)
-            memory = plan_memory(program, list(buffers_in([program.inputs[place] for place in role.saved_inputs])))
-        self._start(program, memory, role, settings)
+        stages = Stages(f"{role.kind}_graph")
+        self._start(pipeline.compile_program(graph, role, settings, stages), role, settings)
+        stages.show("kernels", self._kernel_sources, "py")
+        stages.show("host", lambda: self.source, "py")
+
+    def _kernel_sources(self) -> str:
+        planned = [(own, self.program.target(nest.device)) for nest, own in self.schedules.items()]
+        return print_launches(each for own, target in planned for each in own.launches(target, self.program.hinted()))
 
     def dumps(self) -> bytes:
-        return pickling.dumps(self.program, self.memory, self.role, self.settings)
+        return pickling.dumps(self.program, self.role, self.settings)
 
     @classmethod
     def loads(cls, data: bytes) -> CompiledGraph:
@@ -59,8 +59,8 @@ class CompiledGraph:
         graph._start(*pickling.loads(data))
         return graph
 
-    def _start(self, program: Program, memory: MemoryPlan, role: autograd.Role, settings: Settings) -> None:
-        self.program, self.memory, self.role, self.settings = program, memory, role, settings
+    def _start(self, program: Program, role: autograd.Role, settings: Settings) -> None:
+        self.program, self.role, self.settings = program, role, settings
         self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
         compilation.mark_boxed(self)
         if role.kind != "backward":  # which may never be called
@@ -81,7 +81,7 @@ class CompiledGraph:
 
     @cached_property
     def _host(self) -> HostCode:
-        return write_host(self.program, self.schedules, self.memory.taken)
+        return write_host(self.program, self.schedules)
 
     @cached_property
     def _guard_layouts(self) -> Callable[[list[Any]], Any]:
@@ -102,7 +102,7 @@ class CompiledGraph:
     @cached_property
     def _run(self) -> Callable[[list[Any]], Any]:
         if self.settings.cuda_graphs and self.why_not_captured is None:
-            return CudaGraphRunner(self._static_tensors, self._host.run, self.memory.peak_bytes)
+            return CudaGraphRunner(self._static_tensors, self._host.run)
         return self._host.run
 
     @cached_property
@@ -126,11 +126,3 @@ class CompiledGraph:
         except InternalError as error:  # some kernels are compiled on first need
             error.add_script(self._graph, self.settings)
             raise
-
-
-def _mark_library_results_aligned(program: Program) -> None:
-    """They come straight from the allocator, so no launch need look at their addresses."""
-    for step in program.steps:
-        if isinstance(step, Call) and step.is_library:
-            for buffer in buffers_in(step.result):
-                buffer.aligned = not buffer.aliases

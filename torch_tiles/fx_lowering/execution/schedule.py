@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,9 @@ import sympy
 import torch
 
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
-from torch_tiles.fx_lowering.loops.program import Nest
+from torch_tiles.fx_lowering.loops.expr import Expr
+from torch_tiles.fx_lowering.loops.index import Axis, Index
+from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import blamed_on
@@ -94,3 +97,35 @@ class ProfiledSchedule:
     def _launch(self, run: Callable[..., None], *arguments: Any) -> None:
         with hosting.profiler_event(self._name):
             run(*arguments)
+
+
+def signature(nest: Nest) -> Hashable:
+    """Equal for two nests when either's kernels, given the other's `buffers` and `scalars`, compute the other."""
+    numbers: dict[Any, int] = {}
+    for things in (nest.exprs, nest.buffers):
+        numbers.update((thing, number) for number, thing in enumerate(things))
+
+    def plain(value: Any) -> Any:
+        kind = type(value)
+        if kind is Expr or kind is Buffer:
+            return kind, numbers[value]
+        if kind is Axis:
+            return kind, numbers.setdefault(value, len(numbers)), value.size
+        if kind is Index:
+            return kind, plain(tuple(value.terms.items())), value.constant
+        if kind is tuple:
+            return tuple(map(plain, value))
+        if dataclasses.is_dataclass(value):
+            return kind, *(plain(getattr(value, field.name)) for field in dataclasses.fields(value))
+        return kind, repr(value) if kind is float else value  # 0.0 is not -0.0, and 1 is not True
+
+    return (
+        nest.device,
+        nest.name,
+        tuple(dict.fromkeys(origin.source_line for origin in nest.origins)),
+        plain(nest.axes),
+        tuple((b.dtype, b.shape, b.strides, b.owned, b.aligned, bool(b.aliases)) for b in nest.buffers),
+        tuple((expr.op, expr.dtype, plain(expr.operands), plain(expr.detail)) for expr in nest.exprs),
+        plain(nest.stores),
+        nest.horizontal and tuple(len(member.stores) for member in nest.horizontal.members),
+    )

@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
-from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
-from torch_tiles.fx_lowering.loop_passes.split_reductions import split_reductions
-from torch_tiles.fx_lowering.loops.dependencies import predecessors, remove_dead_steps
+from torch_tiles.fx_lowering.loops.dependencies import predecessors
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
 
@@ -41,11 +39,8 @@ class _Node:
         return node
 
 
-def fuse(program: Program) -> None:
-    remove_dead_steps(program)
-    split_reductions(program)
+def fuse_nests(program: Program) -> None:
     _Fuser(program).run()
-    fuse_horizontally(program)
 
 
 class _Fuser:
@@ -103,7 +98,8 @@ class _Fuser:
             return
         try:
             later, earlier = _between(first, second, forward=True), _between(second, first, forward=False)
-            merged = _Node(merge(first.group, second.group, self.hinted), first.place)
+            target = self.program.target(first.group.members[0].nest.device)
+            merged = _Node(merge(first.group, second.group, target, self.hinted), first.place)
         except Refusal as refusal:
             self.refused[first, second] = str(refusal)
             return

@@ -21,7 +21,7 @@ class Refusal(Exception):
     """The message is what `explain` shows."""
 
 
-def merge(first: Group, second: Group, hinted: SizeValues) -> Group:
+def merge(first: Group, second: Group, target: Target, hinted: SizeValues) -> Group:
     members = [*first.members, *second.members]
     if len({member.nest.device for member in members}) > 1:
         raise Refusal("they run on different devices")
@@ -36,7 +36,7 @@ def merge(first: Group, second: Group, hinted: SizeValues) -> Group:
             a, b = _aligned(first, second, pair, hinted)
             _check_dependencies(a, b)
             merged = Group(sorted([*a.members, *b.members], key=lambda member: member.number))
-            _check_schedule(merged, [a, b], hinted)
+            _check_schedule(merged, [a, b], target, hinted)
             return merged
         except Refusal as refusal:
             refusals.append(refusal)
@@ -86,7 +86,7 @@ def _footprint(group: Group, hinted: SizeValues) -> Footprint:
     )
 
 
-def _check_schedule(group: Group, halves: list[Group], hinted: SizeValues) -> None:
+def _check_schedule(group: Group, halves: list[Group], target: Target, hinted: SizeValues) -> None:
     everything = frozenset(group.axes)
     folded = {frozenset(member.folded) for member in group.members if member.folded}
     results = {everything - axes for axes in folded}
@@ -97,7 +97,7 @@ def _check_schedule(group: Group, halves: list[Group], hinted: SizeValues) -> No
             raise Refusal("their loops have different shapes")
     if len({member.folded for member in group.members if member.keeps_order}) > 1:
         raise Refusal("they walk a row in different orders")
-    footprint, target = _footprint(group, hinted), Target.for_device(group.members[0].nest.device)
+    footprint = _footprint(group, hinted)
     if len(folded) == 2:
         _check_rows_and_columns(group, footprint.row_axes)
     reason = why_slow(footprint, target)

@@ -22,11 +22,10 @@ _WIDEST_FLASH_HEAD = 256
 Pattern = Literal["full", "causal"] | None
 
 
-def simplify_attention(graph: fx.Graph) -> bool:
-    """Returns whether the graph changed."""
+def simplify_attention(graph: fx.Graph) -> None:
     attention = torch.nn.functional.scaled_dot_product_attention
     if not (calls := graph.find_nodes(op="call_function", target=attention)):
-        return False
+        return
     constants, rows_of = Constants(graph), cache(_with_contiguous_rows)
     # Only the flash and cuDNN kernels share keys between heads.
     may_share = torch.backends.cuda.flash_sdp_enabled() and not any("sdpa_kernel" in node.name for node in graph.nodes)
@@ -36,7 +35,6 @@ def simplify_attention(graph: fx.Graph) -> bool:
         recipe = constants.recipe(mask)
         return None if recipe is None else _pattern(evaluate(recipe))
 
-    changed = False
     for call in calls:
         given: dict[str, Any] = {**dict(zip(_ARGUMENTS, call.args, strict=False)), **call.kwargs}
         tensors = [example(given.get(name)) for name in _ARGUMENTS[:4]]
@@ -57,17 +55,16 @@ def simplify_attention(graph: fx.Graph) -> bool:
             given["attn_mask"] = rows_of(node)
         else:
             continue
-        call.args, call.kwargs, changed = (), given, True
+        call.args, call.kwargs = (), given
         _keep_layout(call, constants)
-    return changed
 
 
 def _keep_layout(call: fx.Node, constants: Constants) -> None:
     """Each attention kernel lays out its result in its own way, and the program may rely on the one it traced."""
     if (last := _packing_use(call)) and not constants.is_written(last):
-        (turned,) = call.users
+        (transposed,) = call.users
         with call.graph.inserting_before(last):  # a reshape alone would keep some layouts as a view
-            last.replace_input_with(turned, call.graph.call_method("contiguous", (turned,)))
+            last.replace_input_with(transposed, call.graph.call_method("contiguous", (transposed,)))
         return
     result, users = example(call), list(call.users)
     strides = list(map(SizeValues({}), as_shape(result.stride())))

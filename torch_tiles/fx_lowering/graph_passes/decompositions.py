@@ -79,9 +79,9 @@ def _is_in(elements: torch.Tensor, choices: torch.Tensor, assume_unique: bool = 
 def _group_norm(x: torch.Tensor, *rest: Any) -> Any:
     int(x.shape[1]), int(rest[-2])  # the lowering splits the channels into groups, so it needs both as plain numbers
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
-    if x.device.type != "cpu" or last is None or x.is_contiguous() or not x.is_contiguous(memory_format=last):
+    if not x.is_cpu or last is None or x.is_contiguous() or not x.is_contiguous(memory_format=last):
         return NotImplemented
-    # A CPU keeps channels last, which the tracing of PyTorch 2.14 does not know.
+    # Eager keeps a CPU tensor's channels last, under emulation too, which 2.14's tracing does not know.
     result, *statistics = aten.native_group_norm.default(x.contiguous(), *rest)
     return result.contiguous(memory_format=last), *statistics
 

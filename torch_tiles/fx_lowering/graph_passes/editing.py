@@ -27,7 +27,7 @@ def hinted_sizes(graph: fx.Graph) -> SizeValues:
 
 
 def plans_for_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "cuda" or (tensor.is_cpu and Target.for_device(tensor.device).kind == "emulator")
+    return (tensor.is_cuda or tensor.is_cpu) and Target.for_device(tensor.device).is_gpu
 
 
 class Editor:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.fx_lowering.lowering.registry import aten, runs_on_host
+from torch_tiles.fx_lowering.graph_passes.editing import plans_for_gpu
+from torch_tiles.fx_lowering.lowering.registry import aten
 from torch_tiles.fx_lowering.ops.bags import MAX, MEAN
 
 _MOST_POINTS_WITHOUT_MATMUL = 25  # eager's own threshold
@@ -99,9 +100,7 @@ def _bags_of(ids: Tensor, offsets: Tensor, bags: int) -> tuple[Tensor, Tensor]:
 
 
 def _worth_gathering(grad: Tensor, ids: Tensor) -> bool:
-    return (
-        grad.device.type in ("cpu", "cuda") and not runs_on_host(grad.device) and 0 not in (grad.numel(), ids.numel())
-    )
+    return plans_for_gpu(grad) and 0 not in (grad.numel(), ids.numel())
 
 
 def _bag_backward(

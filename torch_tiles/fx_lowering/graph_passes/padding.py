@@ -43,9 +43,10 @@ def _pad(node: fx.Node, hinted: SizeValues) -> None:
     n = as_shape(fake(right).shape)[-1]
     # Only a dimension that is contiguous in some matrix sets where rows start.
     left_by_column, right_by_column = _is_column_major(fake(left)), _is_column_major(fake(right))
-    more_m, more_n = _shortfall(m) * left_by_column, _shortfall(n)
-    more_k = _shortfall(k) * (not left_by_column or right_by_column)
-    copies = [m * k] * bool(more_m or more_k) + [k * n] * bool(more_k or more_n) + [m * n] * bool(more_m or more_n)
+    more_m, more_n = _shortfall(m) if left_by_column else 0, _shortfall(n)
+    more_k = _shortfall(k) if right_by_column or not left_by_column else 0
+    matrices = [(m * k, more_m + more_k), (k * n, more_k + more_n), (m * n, more_m + more_n)]
+    copies = [size for size, padding in matrices if padding]
     count = math.prod(map(hinted, batch))
     cost = sum(4 * count * hinted(size) * OPERATIONS_PER_BYTE + OPERATIONS_PER_LAUNCH for size in copies)
     if not copies or 2 * count * hinted(m * k * n) < cost:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.program import Buffer, Program, Step, buffers_in
@@ -11,11 +11,11 @@ from torch_tiles.fx_lowering.loops.sizes import product
 
 
 class Lifetimes:
-    """Counts the memory that a program allocates, and the `handed_over` inputs, which nothing else keeps alive."""
+    """Counts the memory that a program allocates, and the inputs that are handed over to it."""
 
-    def __init__(self, program: Program, handed_over: Collection[Buffer]) -> None:
+    def __init__(self, program: Program) -> None:
         given = {*buffers_in(program.inputs), *program.constants}
-        self.handed_over = set(handed_over)
+        self.handed_over = set(program.handed_over)
         self.outputs = set(memories(buffers_in(program.outputs)))
         self.touched: dict[Step, list[Buffer]] = {
             step: [

@@ -11,9 +11,10 @@ from torch_tiles.fx_lowering.loops.program import Buffer, Call, Program
 _WORTHWHILE_PEAK = 0.98  # the traced order is kinder to caches, so it stays unless the peak falls below this share
 
 
-def order_for_memory(program: Program, lifetimes: Lifetimes) -> None:
+def order_for_memory(program: Program) -> None:
     if len(program.steps) < 3:
         return
+    lifetimes = Lifetimes(program)
     steps = [program.steps[number] for number in _Orderer(program, lifetimes).run()]
     if max(lifetimes.in_use(steps)) < _WORTHWHILE_PEAK * max(lifetimes.in_use(program.steps)):
         program.steps = steps

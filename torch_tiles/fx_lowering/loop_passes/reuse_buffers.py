@@ -21,11 +21,13 @@ _LONGEST_WAIT = 32  # steps for which an ended buffer is kept from the allocator
 _LEAST_SHARE_IN_PLACE = 1 / 50
 
 
-def reuse_buffers(program: Program, lifetimes: Lifetimes) -> dict[Buffer, Buffer]:
-    """For some new buffers, the buffer whose memory each takes. Nests that then work in place are rewritten."""
+def reuse_buffers(program: Program) -> None:
+    """Fills `program.reused`. Nests that then work in place are rewritten."""
+    lifetimes = Lifetimes(program)
     spans, in_use = lifetimes.spans(program.steps), lifetimes.in_use(program.steps)
-    givers, taken = _private_buffers(program, lifetimes), {}
-    least_bytes = max(in_use, default=0) * _LEAST_SHARE_IN_PLACE
+    givers, taken = _private_buffers(program, lifetimes), program.reused
+    program.peak_bytes = max(in_use, default=0)
+    least_bytes = program.peak_bytes * _LEAST_SHARE_IN_PLACE
     touched = [lifetimes.touched[step] for step in program.steps]
     for place, nest in enumerate(program.steps):
         if not isinstance(nest, Nest) or nest.horizontal:
@@ -57,7 +59,6 @@ def reuse_buffers(program: Program, lifetimes: Lifetimes) -> dict[Buffer, Buffer
         for buffer in buffers:
             if buffer in givers and spans[buffer][1] == place:
                 ended[_kind(buffer)].append(buffer)
-    return taken
 
 
 def _private_buffers(program: Program, lifetimes: Lifetimes) -> set[Buffer]:

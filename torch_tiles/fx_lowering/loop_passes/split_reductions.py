@@ -14,11 +14,11 @@ from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Program, Step
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 from torch_tiles.fx_lowering.plans.footprint import Axes, Footprint
 from torch_tiles.fx_lowering.plans.planned_nest import through_memory
-from torch_tiles.fx_lowering.plans.planner import repays_a_launch
+from torch_tiles.fx_lowering.plans.tiler import repays_a_launch
 from torch_tiles.runtime import Target
 
 _SHORT_PIECE_BYTES = 256
-_LEAST_FIRST_STEP = 16  # elements; with fewer, the partial results are too large a share of the traffic
+_LEAST_FIRST_STEP = 16  # elements; with fewer, the partial results are too large a share of the bytes moved
 _LONGEST_FUSED_ROW = 8192  # a longer row, with all that is kept of each element, would crowd a multiprocessor
 
 
@@ -27,26 +27,28 @@ def split_reductions(program: Program) -> None:
     row_lengths: dict[Buffer, Size] = {}  # of the reduction that wrote each buffer
     for step in program.steps:
         if isinstance(step, Nest) and step.folds and all(store.value.op == "reduce" for store in step.stores):
-            steps += _best_steps(step, hinted, row_lengths, f"partial{len(steps)}")
+            steps += _best_steps(step, program.target(step.device), hinted, row_lengths, f"partial{len(steps)}")
             row_lengths.update(dict.fromkeys(step.writes(), product(axis.size for axis in step.folds[0].detail.axes)))
         else:
             steps.append(step)
     program.steps = steps
 
 
-def _best_steps(whole: Nest, hinted: SizeValues, row_lengths: dict[Buffer, Size], name: str) -> tuple[Nest, ...]:
-    if not repays_a_launch(hinted(product(axis.size for axis in whole.axes)), Target.for_device(whole.device)):
-        return (whole,)
+def _best_steps(
+    whole: Nest, target: Target, hinted: SizeValues, row_lengths: dict[Buffer, Size], name: str
+) -> list[Nest]:
+    if not repays_a_launch(hinted(product(axis.size for axis in whole.axes)), target):
+        return [whole]
     nest = Group.of(0, whole).as_nest(whole.writes())
     footprint = Footprint.of(nest, hinted)
     first = _along_fused_rows(footprint, row_lengths) or _across_short_pieces(footprint)
     if footprint.count(first) < _LEAST_FIRST_STEP or len(footprint.folded) != 1:
-        return (whole,)
+        return [whole]
     fold, left = nest.stores[0].value, footprint.others(first)
     stores, partial = through_memory(reduce(fold.detail.kind, fold.operands, first), left, nest.device, name)
     merged = FOLDS[fold.detail.kind].merge(partial, tuple(axis for axis in fold.detail.axes if axis not in first))
     finished = tuple(replace(store, value=merged[store.value.detail.component]) for store in nest.stores)
-    return replace(nest, stores=stores), replace(nest, axes=left, stores=finished)
+    return [replace(nest, stores=stores), replace(nest, axes=left, stores=finished)]
 
 
 def _along_fused_rows(footprint: Footprint, row_lengths: dict[Buffer, Size]) -> Axes:

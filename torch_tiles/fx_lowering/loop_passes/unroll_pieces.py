@@ -9,16 +9,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from torch_tiles.devices import SECTOR_BYTES
 from torch_tiles.fx_lowering.loops.expr import Rewriter
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Nest, Store
-from torch_tiles.fx_lowering.plans.thresholds import SECTOR_BYTES
+from torch_tiles.runtime import Target
 
 _MOST_PIECES = 4
 _LEAST_PIECE = 16  # elements; shorter pieces would cut wide accesses apart, unless they are cut already
 
 
-def with_pieces_unrolled(nest: Nest, is_gpu: bool) -> Nest:
+def with_pieces_unrolled(nest: Nest, target: Target) -> Nest:
     folded = {axis for fold in nest.folds for axis in fold.detail.axes}
     for axis in nest.axes:
         if axis in folded or type(axis.size) is not int or not all(axis in store.axes for store in nest.stores):
@@ -29,7 +30,7 @@ def with_pieces_unrolled(nest: Nest, is_gpu: bool) -> Nest:
         length = math.gcd(axis.size, *(test.constant + (test.terms[axis] < 0) for test in tests))
         if axis.size > _MOST_PIECES * length or 1 < length < _LEAST_PIECE:
             continue
-        if not (is_gpu and any(_cuts_sectors(store, axis, length) for store in nest.stores)):
+        if not (target.is_gpu and any(_cuts_sectors(store, axis, length) for store in nest.stores)):
             return _unrolled(nest, axis, length)
     return nest
 

@@ -14,7 +14,7 @@ import torch
 from torch_tiles.fx_lowering.loops.expr import TRUE, Access, Expr, Rewriter, position, postorder
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, SizeValues
-from torch_tiles.torch_internals.ops import tree_leaves
+from torch_tiles.runtime import Target
 
 _BLAND_OPS = ("to_copy", "convert_element_type", "clone", "copy", "scalar_tensor", "full", "lift_fresh_copy")
 
@@ -47,6 +47,9 @@ class View:
     @staticmethod
     def of(buffer: Buffer) -> View:
         return View(buffer, buffer.shape, buffer.strides)
+
+    def __repr__(self) -> str:
+        return f"{self.buffer}.as_strided({self.shape}, {self.strides}, {self.offset})"
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,14 @@ class Program:
     outputs: Any = ()
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)  # why kernels that share data stayed apart
+    handed_over: list[Buffer] = field(default_factory=list)  # inputs that nothing else keeps alive
+    reused: dict[Buffer, Buffer] = field(default_factory=dict)  # for a new buffer, the one whose memory it takes
+    peak_bytes: int = 0  # at most, for the sizes that were traced
+    _targets: dict[torch.device, Target] = field(default_factory=dict)
+
+    def target(self, device: torch.device) -> Target:
+        """Looked up once, so that every pass sees the same one even if emulation starts or ends meanwhile."""
+        return self._targets.setdefault(device, Target.for_device(device))
 
     def hinted(self) -> SizeValues:
         return SizeValues(self.hints)

@@ -30,10 +30,11 @@ def call_pytorch(cx: Context, target: Callable[..., Any], args: Any, kwargs: Any
         cx.before_write(buffer)
     sources = [view.buffer for view in tree_leaves(aliased) if isinstance(view, View)]
     aliases = tuple(dict.fromkeys(memory for buffer in sources for memory in (buffer, *buffer.aliases)))
+    is_library = is_library_call(op_info.wrapped_op(target, args))
 
     def returned(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return cx.buffer_like(leaf, "result", owned=False, aligned=False, aliases=aliases)
+        if isinstance(leaf, torch.Tensor):  # a library's results come straight from the allocator
+            return cx.buffer_like(leaf, "result", owned=False, aligned=is_library and not aliases, aliases=aliases)
         if isinstance(leaf, NUMBERS):
             return number(leaf)
         return None if leaf is None else Opaque(cx.name("result"))
@@ -44,7 +45,6 @@ def call_pytorch(cx: Context, target: Callable[..., Any], args: Any, kwargs: Any
     result = tree_map(returned, meta)
     new_symbols: set[sympy.Symbol] = symbols_in(meta) - cx.known_symbols
     cx.known_symbols |= new_symbols
-    is_library = is_library_call(op_info.wrapped_op(target, args))
     on_host = not any(isinstance(leaf, View | Buffer) for leaf in tree_leaves((host_args, host_kwargs, result)))
     expected = is_library or on_host or target is torch.ops.torch_tiles.launch.default
     call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if expected else reason)

@@ -22,6 +22,7 @@ from torch_tiles.fx_lowering.lowering.demand import Demand, cost
 from torch_tiles.fx_lowering.lowering.registry import aten
 from torch_tiles.fx_lowering.lowering.values import Lazy, converted, count, loaded, reindexed, steps, why_not_plain
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.runtime import Target
 
 _UNROLLED_TERMS = 8  # a shorter reduction is written out, and then fuses like any pointwise op
 _UNROLLED_COST = 96
@@ -51,6 +52,10 @@ class Context:
     @property
     def dtype(self) -> torch.dtype:
         return self.result.dtype
+
+    @property
+    def target(self) -> Target:
+        return self.program.target(self.device)
 
     def name(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"

@@ -10,7 +10,6 @@ import sympy
 import torch
 from torch import fx
 
-from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
 from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View
 from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
@@ -46,8 +45,6 @@ _REMEMBERED_ORIGINS = 12
 
 
 def lower_graph(module: fx.GraphModule, settings: Settings) -> Program:
-    op_info.fill_missing_values(module.graph)
-    expand_foreach(module.graph)
     return _Walker(module, settings).run()
 
 

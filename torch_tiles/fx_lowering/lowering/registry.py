@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_tiles.runtime import Target
 from torch_tiles.torch_internals.ops import OpOverload, overloads_of, schema_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -52,11 +51,6 @@ def updates(*ops: Any) -> Callable[[AnyRule], AnyRule]:
 
 def views(*ops: Any) -> Callable[[AnyRule], AnyRule]:
     return _register(VIEWS, ops)
-
-
-def runs_on_host(device: torch.device) -> bool:
-    """Whether kernels become CPU code, in which gathers and atomics go one element at a time."""
-    return Target.for_device(device).kind == "cpu"
 
 
 def is_view(target: Any) -> bool:

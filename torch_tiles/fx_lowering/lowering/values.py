@@ -139,7 +139,7 @@ def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
 
 
 def cast(expr: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
-    """An element of a tensor of `source` as one of `dtype`. Truncation jumps, so it sees 16 bits as eager has them."""
+    """An element of a tensor of `source` as one of `dtype`. A cast to an integer first rounds as eager stored it."""
     if source == dtype:
         return expr
     return rounded(expr if dtype.is_floating_point else rounded(expr, source), dtype)

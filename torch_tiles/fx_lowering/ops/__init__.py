@@ -12,7 +12,6 @@ from torch_tiles.fx_lowering.ops import (  # noqa: F401
     randomness,
     reductions,
     resampling,
-    scans,
     scattering,
     special,
     unfolding,

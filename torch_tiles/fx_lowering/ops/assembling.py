@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from torch_tiles.devices import SECTOR_BYTES
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, guarded, nonnegative, where
 from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
 from torch_tiles.fx_lowering.loops.program import View
@@ -17,7 +18,6 @@ from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers,
 from torch_tiles.fx_lowering.lowering.reinplacing import replaced_region
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, loaded, operand, rounded, scalar, with_entry
 from torch_tiles.fx_lowering.ops.views import from_start, slice_bound
-from torch_tiles.fx_lowering.plans.thresholds import SECTOR_BYTES
 
 _SMALL_PART = 8
 _MOST_MASKED_PIECES = 8  # every element pays for every piece; past this, each piece is copied on its own

@@ -9,7 +9,7 @@ from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, maximum, wher
 from torch_tiles.fx_lowering.loops.index import Index, coordinates
 from torch_tiles.fx_lowering.loops.sizes import Size, as_shape, product
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, runs_on_host
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, count, place, reindexed, scalar
 from torch_tiles.fx_lowering.ops.indexing import element, gathered
 from torch_tiles.fx_lowering.ops.reductions import squeezed
@@ -40,7 +40,7 @@ def _embedding_bag(
     padding: Size,
 ) -> list[Expr]:
     bags, width = as_shape(cx.result[0].shape)
-    if mode == MAX or runs_on_host(cx.device):
+    if mode == MAX or not cx.target.is_gpu:
         raise Unsupported("it takes maxima, or runs on a CPU, where PyTorch's kernel is faster")
     if ends_with_total or ids.rank != 1:
         raise Unsupported("the lengths of its bags come from data")

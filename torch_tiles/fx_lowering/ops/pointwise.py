@@ -110,7 +110,7 @@ def _integer_division(op: str, a: Expr, b: Expr, cx: Context) -> Expr:
     if b.op == "constant" and b.detail != 0:
         return binary(op, a, b)
     safe = where(b.eq(0), 1, b)
-    if cx.device.type == "cpu":
+    if not cx.target.is_gpu:
         return binary(op, a, checked(safe, b.ne(0), "ZeroDivisionError"))
     # On a GPU, eager sets every bit of the result, or only the low 32 if the dividend has no others.
     ones = ~a.lift(0)
@@ -122,7 +122,7 @@ def _integer_division(op: str, a: Expr, b: Expr, cx: Context) -> Expr:
 @pointwise(aten.div.Tensor, aten.div.Scalar, aten.true_divide, aten.reciprocal)
 def _true_divide(a: Expr, b: Expr | None = None, *, cx: Context) -> Expr:
     a, b = (a.lift(1), a) if b is None else (a, b)
-    if b.op == "constant" and cx.device.type == "cuda" and 1e-30 < abs(b.detail) < 1e30:
+    if b.op == "constant" and cx.target.is_gpu and 1e-30 < abs(b.detail) < 1e30:
         return a * (1 / b.detail)  # as eager does there
     return a / b if cx.dtype.itemsize < 4 else binary("divide", a, b)
 

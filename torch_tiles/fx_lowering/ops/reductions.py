@@ -8,13 +8,24 @@ from functools import partial
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import Expr, maximum
+from torch_tiles.fx_lowering.loops.expr import Expr, Folding, maximum, where
 from torch_tiles.fx_lowering.loops.folds import mean_of
-from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
+from torch_tiles.fx_lowering.loops.index import Index, axes_of, coordinates, strided
+from torch_tiles.fx_lowering.loops.program import View
 from torch_tiles.fx_lowering.loops.sizes import Shape, contiguous_strides, product
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, prims
-from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, count, operand, place, reindexed, rounded, scalar
+from torch_tiles.fx_lowering.lowering.values import (
+    Lazy,
+    Scalar,
+    count,
+    loaded,
+    operand,
+    place,
+    reindexed,
+    rounded,
+    scalar,
+)
 from torch_tiles.fx_lowering.ops.pointwise import power, sqrt
 from torch_tiles.torch_internals import ops as op_info
 
@@ -125,3 +136,34 @@ def _vector_norm(cx: Context, x: Lazy, order: Scalar, dims: Dims, keepdim: bool)
     else:
         norm = power(cx.reduce("sum", power(size, size.lift(order)), x.shape, reduced), size.lift(1 / order))
     return squeezed(norm, x.shape, reduced, keepdim)
+
+
+def _scan_into(cx: Context, view: View, kind: str, value: Expr, dim: int) -> None:
+    value = value.to(torch.int32) if value.dtype.itemsize < 4 else value
+    if view.shape and view.shape[dim] != 1:
+        value = Expr("scan", value.dtype, (value,), Folding(kind, (axes_of(view.shape)[dim],)))
+    cx.write(view, value)
+
+
+def _cumulative(kind: str, cx: Context, x: Lazy, dim: int) -> Lazy:
+    result = cx.empty(cx.result)
+    _scan_into(cx, cx.stored(result), kind, operand(x, cx.dtype, x.shape), x.dim(dim))
+    return result
+
+
+def _best_so_far(kind: str, cx: Context, x: Lazy, dim: int) -> list[Lazy]:
+    """The place is that of the last element that equalled the best at its time, or was NaN."""
+    best, places = map(cx.empty, cx.result)
+    value, dim = rounded(x.expr, x.dtype), x.dim(dim)
+    _scan_into(cx, cx.stored(best), kind, value, dim)
+    here = place(coordinates(x.shape or (1,))[dim])
+    leads = value.eq(loaded(cx.stored(best))) | value.ne(value)
+    _scan_into(cx, cx.stored(places), "max", where(leads, here, 0), dim)
+    return [best, places]
+
+
+lowers(aten.cumsum.default)(partial(_cumulative, "sum"))
+lowers(aten.cumprod.default)(partial(_cumulative, "prod"))
+lowers(aten.logcumsumexp.default)(partial(_cumulative, "log_sum"))
+lowers(aten.cummax.default)(partial(_best_so_far, "max"))
+lowers(aten.cummin.default)(partial(_best_so_far, "min"))

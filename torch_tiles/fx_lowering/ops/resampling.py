@@ -13,7 +13,7 @@ from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, call, fma, gu
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_size
 from torch_tiles.fx_lowering.lowering.context import Context
-from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, runs_on_host
+from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, count, reindexed, rounded, scalar, with_entry
 from torch_tiles.fx_lowering.ops.reductions import kept_shape, squeezed
 from torch_tiles.fx_lowering.ops.scattering import Places, summed_into_zeros
@@ -125,7 +125,7 @@ def _sample(cx: Context, image: Lazy, grid: Lazy, mode: int, padding: int, corne
 def _sample_backward(
     cx: Context, grad: Lazy, image: Lazy, grid: Lazy, mode: int, padding: int, corners: bool, wanted: Sequence[bool]
 ) -> list[Expr | Lazy | None]:
-    if wanted[0] and runs_on_host(cx.device):
+    if wanted[0] and not cx.target.is_gpu:
         raise Unsupported("on a CPU, PyTorch's kernel is faster")
     loop = _Sampling(cx, image, grid, mode, padding, corners)
     gain, places = cx.cheap(grad).at(loop.output), Places(loop.pixel, loop.shape, loop.inside)

@@ -116,6 +116,11 @@ class Footprint:
         axes = max(self.folded, key=lambda axes: self.order[-1] in axes)
         return tuple(axis for axis in self.order if axis in axes)
 
+    @property
+    def folds_rows(self) -> bool:
+        """Whether a reduction runs along contiguous memory."""
+        return self.order[-1] in self.row_axes
+
     @cached_property
     def column_axes(self) -> Axes:
         """Of rows and columns, the other folded axes."""

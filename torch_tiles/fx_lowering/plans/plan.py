@@ -57,9 +57,11 @@ class Plan:
     num_ctas: int = 1
     wide: bool = False  # indices need 64 bits
     ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
-    folds_each_iteration: bool = (
-        False  # the loop's reductions, all plain, keep a running result and not one for each lane
-    )
+    folds_each_iteration: bool = False  # the loop's reductions keep one running result, not one for each lane
+
+    @staticmethod
+    def of(*dims: Dim, warps: int, num_ctas: int = 1) -> Plan:
+        return Plan(tuple(dim for dim in dims if dim.axes), warps, num_ctas)
 
     @property
     def looped(self) -> Dim | None:

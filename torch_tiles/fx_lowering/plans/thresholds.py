@@ -1,57 +1,61 @@
-"""What a device likes a program to hold. The planner's rules are the same everywhere; these numbers differ."""
+"""What each target likes a program to hold, and why."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
+from torch_tiles.devices import MULTIPROCESSOR_REGISTERS, WARP_SIZE
 from torch_tiles.runtime import Target
 
-WARP = 32
-VECTOR_BYTES = 16
-SECTOR_BYTES = 32  # the least that a GPU's caches move
+MOST_WARPS = 16  # each thread then still has 128 registers
+LOOP_WARPS = 8  # of a program with a long loop: two such blocks share a multiprocessor, and one loads as the other adds
+_BOOKKEEPING_REGISTERS = 24  # of a thread: addresses, masks and running results
 
 
 @dataclass(frozen=True)
-class Budget:
+class Thresholds:
     """Tile sizes count 32-bit words of live data."""
 
-    is_gpu: bool
     cores: int
     programs: int  # that keep the device busy when each runs a long loop
     tile: int  # for work that passes through once
     thread_words: int  # that a thread likes to hold
     resident: int  # the most that one block keeps on chip
-    cluster: int  # the most blocks that can share a row
-    cluster_share: int  # what each of them likes to hold
+    beside_totals: int  # the rows that a program takes at once while it holds column totals
     segment_bytes: int  # a contiguous piece that memory serves at full speed; an eighth is the least it transfers
     least_work: int  # elements below which another program, or a second kernel, costs more than it gains
+    cluster: int = 1  # the most blocks that can share a row
+    cluster_share: int = 0  # what each of them likes to hold
     prefetch_bytes: int = 0  # how far ahead of its loads a large kernel prefetches
+    shortest_aligned_row: int = 128  # in a shorter row, the ragged ends are most of the vectors
 
 
-def budget_of(target: Target) -> Budget:
-    if target.kind == "cpu":
-        return Budget(
-            is_gpu=False,
+@cache
+def thresholds_of(target: Target) -> Thresholds:
+    if not target.is_gpu:
+        return Thresholds(
             cores=8,  # fixed whatever the number of threads, so that a sum has the same bits on any of them
-            programs=32,
-            tile=4096,
-            thread_words=4096,
-            resident=1 << 17,
-            cluster=1,
-            cluster_share=0,
-            segment_bytes=4096,
-            least_work=1 << 15,
+            programs=32,  # four a core even out their different speeds
+            tile=4096,  # half of a 32 KiB L1 cache
+            thread_words=4096,  # a program is one thread
+            resident=1 << 17,  # half of a 1 MiB L2 cache
+            beside_totals=1 << 14,  # stays in L2, and spreads each update of the totals over several rows
+            segment_bytes=4096,  # a page, at whose end the hardware prefetcher stops
+            least_work=1 << 15,  # PyTorch's own grain for waking a thread
         )
-    return Budget(
-        is_gpu=True,
+    return Thresholds(
         cores=target.multiprocessors,
-        programs=2 * target.multiprocessors,  # of 8 warps, which all run at once with up to 128 registers a thread
-        tile=4096,
-        thread_words=32,
-        resident=512 * 104,  # all of a multiprocessor's registers, which is still faster than a cluster's barriers
-        cluster=16 if target.arch in (90, 100) else 1,
-        cluster_share=256 * 64,  # leaves room for a second block, which loads while the first waits for its peers
-        segment_bytes=256,
-        least_work=1 << 14,
-        prefetch_bytes=(3 << 20) * (target.arch >= 90),  # a little over what memory delivers in one latency
+        programs=2 * target.multiprocessors,  # of LOOP_WARPS, which all run at once
+        tile=4096,  # four warps, each thread with `thread_words`
+        thread_words=32,  # leaves as many for arithmetic in the 64 registers that let 32 warps run at once
+        # One block with all of a multiprocessor's registers is still faster than a cluster's barriers.
+        resident=MULTIPROCESSOR_REGISTERS - MOST_WARPS * WARP_SIZE * _BOOKKEEPING_REGISTERS,
+        beside_totals=MULTIPROCESSOR_REGISTERS // 3,  # a third for what is computed from them, a third for the totals
+        segment_bytes=256,  # two cache lines
+        least_work=1 << 14,  # about a microsecond of one multiprocessor's share of memory bandwidth
+        cluster=target.architecture.max_cluster,
+        cluster_share=MULTIPROCESSOR_REGISTERS // 4,  # a second block fits, and loads while the first waits for peers
+        # A little over what memory delivers in one latency.
+        prefetch_bytes=3 << 20 if target.architecture.has_bulk_copies else 0,
     )

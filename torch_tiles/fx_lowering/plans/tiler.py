@@ -1,21 +1,24 @@
-"""Cuts a nest's axes into the dimensions of a tile, within a device's budget. The planner says which cuts to make."""
+"""Cuts a nest's axes into the dimensions of a tile, within a target's thresholds. Each plan says which cuts to make."""
 
 from __future__ import annotations
 
 import math
 
+from torch_tiles.devices import VECTOR_BYTES, WARP_SIZE
 from torch_tiles.fx_lowering.loops.index import flattened
 from torch_tiles.fx_lowering.plans.footprint import Axes, Footprint
 from torch_tiles.fx_lowering.plans.plan import Alignment, Dim, Walk
-from torch_tiles.fx_lowering.plans.thresholds import VECTOR_BYTES, WARP, Budget
-from torch_tiles.runtime import cdiv, next_power_of_2
-
-MOST_WARPS = 16
-_SHORTEST_ALIGNED_ROW = 128  # in a shorter row, the ragged ends are most of the vectors
+from torch_tiles.fx_lowering.plans.thresholds import MOST_WARPS, thresholds_of
+from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 
 def floor_power_of_2(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
+
+
+def repays_a_launch(elements: int, target: Target) -> bool:
+    """Whether work of this size can gain more from a second kernel than that costs."""
+    return elements > 16 * thresholds_of(target).least_work
 
 
 def _is_symbolic(axes: Axes) -> bool:
@@ -23,12 +26,21 @@ def _is_symbolic(axes: Axes) -> bool:
 
 
 class Tiler:
-    def __init__(self, footprint: Footprint, budget: Budget) -> None:
-        self.footprint, self.budget = footprint, budget
+    def __init__(self, footprint: Footprint, target: Target) -> None:
+        self.footprint, self.limits, self.is_gpu = footprint, thresholds_of(target), target.is_gpu
+        self.segment = self.limits.segment_bytes // footprint.itemsize
         self.vector = VECTOR_BYTES // footprint.itemsize
         self.words = floor_power_of_2(footprint.live_words)
-        self.per_thread = max(self.vector, budget.thread_words // self.words)
+        self.per_thread = max(self.vector, self.limits.thread_words // self.words)
         self.total = self.count(footprint.axes)
+
+    @property
+    def folds_each_iteration(self) -> bool:
+        """A CPU keeps a loop's lanes in memory, and those of a tile's reduction in registers."""
+        if self.is_gpu or not self.footprint.is_plain or len(self.footprint.folded) != 1:
+            return False
+        # Down columns each row of each input is a stream of its own, and the hardware prefetcher follows only a few.
+        return self.footprint.folds_rows or self.words == 1
 
     def count(self, axes: Axes) -> int:
         return max(1, self.footprint.count(axes))
@@ -40,8 +52,8 @@ class Tiler:
         if _is_symbolic(axes):
             size = max(size, 2)  # a block of one has no mask, and a size that comes from data may be zero
             # Four classes for each doubling: few kernels to compile, and at most a fifth of a tile idle.
-            step = max(floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP * self.vector))
-            most, least = self.budget.resident // self.words, max(0, (size - 1) // step * step - 2 * self.vector)
+            step = max(floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP_SIZE * self.vector))
+            most, least = self.limits.resident // self.words, max(0, (size - 1) // step * step - 2 * self.vector)
             size = min(cdiv(size, step) * step, most) if size <= most else cdiv(size, step) * step
         return Dim(name, axes, size, Walk.WHOLE, alignment=alignment, least=least)
 
@@ -54,31 +66,31 @@ class Tiler:
         beside = max(1, math.prod(other.programs(footprint.sizes) for other in others))
         work = size * math.prod(other.block for other in others)
         wanted = programs // beside
-        if 1 <= wanted <= 2:  # one round of these would leave much of the device idle, unlike several full ones
+        if 1 <= wanted <= 2:  # take the fewest parts whose last wave idles under a fifth as many programs as run in all
             wanted = next((n for n in range(wanted, 6) if -n * beside % programs < n * beside / 5), wanted)
         can_split = len(footprint.folded) == 2 or not (footprint.revisits or footprint.scans)
-        if can_split and work > 2 * self.budget.least_work:
-            parts = min(wanted, work // self.budget.least_work, size // (2 * block))
+        if can_split and work > 2 * self.limits.least_work:
+            parts = min(wanted, work // self.limits.least_work, size // (2 * block))
         if _is_symbolic(axes) and parts != wanted:
             parts = floor_power_of_2(parts)
         block = min(block, next_power_of_2(size))
-        return Dim(name, axes, block, Walk.LOOP, max(1, parts), in_runs=not self.budget.is_gpu)
+        return Dim(name, axes, block, Walk.LOOP, max(1, parts), in_runs=not self.is_gpu)
 
     def tile(self, elements: int) -> int:
         """`elements`, or fewer where the whole nest would not give each core two programs."""
-        if not self.budget.is_gpu:
+        if not self.is_gpu:
             return elements
-        return max(min(elements, floor_power_of_2(self.total // (2 * self.budget.cores))), WARP * self.vector)
+        return max(min(elements, floor_power_of_2(self.total // (2 * self.limits.cores))), WARP_SIZE * self.vector)
 
     def warps(self, *dims: Dim, per_thread: int | None = None) -> int:
         """Enough for about `per_thread` elements each, and four where each thread then still has a vector."""
         elements = math.prod(dim.block for dim in dims)
-        needed = next_power_of_2(cdiv(elements * 7 // 8, WARP * (per_thread or self.per_thread)))
-        return min(max(needed, min(4, next_power_of_2(cdiv(elements, WARP * self.vector)))), MOST_WARPS)
+        needed = next_power_of_2(cdiv(elements * 7 // 8, WARP_SIZE * (per_thread or self.per_thread)))
+        return min(max(needed, min(4, next_power_of_2(cdiv(elements, WARP_SIZE * self.vector)))), MOST_WARPS)
 
     def narrowness(self, inner: Axes, alignment: Alignment | None = None) -> int:
         """Two where elements must be loaded one by one, which takes a register and an instruction for each."""
-        return 2 if self.budget.is_gpu and alignment is None and self.count(inner) % self.vector else 1
+        return 2 if self.is_gpu and alignment is None and self.count(inner) % self.vector else 1
 
     def is_ragged(self, inner: Axes) -> bool:
         """Whether rows could only be accessed one element at a time."""
@@ -87,7 +99,7 @@ class Tiler:
     def alignment(self, inner: Axes) -> Alignment | None:
         """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
         footprint = self.footprint
-        if not self.budget.is_gpu or not footprint.major or self.count(inner) < _SHORTEST_ALIGNED_ROW:
+        if not self.is_gpu or not footprint.major or self.count(inner) < self.limits.shortest_aligned_row:
             return None
         start = footprint.major[0].index - flattened(inner)
         if not start.is_affine() or not start.axes.isdisjoint(inner):
@@ -96,7 +108,7 @@ class Tiler:
             return None
         along = [access for access in (*footprint.loads, *footprint.stores) if not access.index.axes.isdisjoint(inner)]
         same = sum(access.index == footprint.major[0].index for access in along)
-        repays_a_launch = self.total > 256 * self.budget.least_work and self.total > 64 * self.count(inner)
+        repays_copies = self.total > 256 * self.limits.least_work and self.total > 64 * self.count(inner)
         vectors = [load for load in footprint.loads if load.index == flattened(inner) and load not in footprint.guarded]
-        shared = vectors if repays_a_launch else []
+        shared = vectors if repays_copies else []
         return Alignment(start, self.vector, tuple(shared)) if 2 * (same + len(shared)) >= len(along) else None

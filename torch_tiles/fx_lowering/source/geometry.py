@@ -21,9 +21,7 @@ class Geometry:
     ) -> None:
         self.plan, self.part, self.head, self.body, self.value_of = plan, planned.part, planned.head, body, value_of
         self.looped = plan.looped
-        self.iteration = Axis(
-            1
-        )  # marks a value that changes with each iteration of the loop but is the same in all lanes
+        self.iteration = Axis(1)  # marks a value that changes with each iteration but is the same in all lanes
         self.tiled = [dim for dim in plan.dims if dim.block > 1]  # the others are scalars
         self.dtype = torch.int64 if plan.wide else torch.int32
         self.sizes: dict[Size, str] = {}  # the kernel's size parameters

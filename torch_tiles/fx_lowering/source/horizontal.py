@@ -1,4 +1,4 @@
-"""Writes the kernel of a horizontal fusion: each program finds its member by bisection, then runs the one shared body."""
+"""Writes the kernel of a horizontal fusion: a program finds its member by bisection, then runs the shared body."""
 
 from __future__ import annotations
 

@@ -70,10 +70,8 @@ class Recording:
         self.graph, outputs, reserved = gpu.capture(run, self._with_staged(inputs), sharing)
         self.reserved_bytes = reserved + sum(tensor.nbytes for tensor in self._staged)
         self._outputs = [None if place in self.tensors.passed_through else x for place, x in enumerate(outputs)]
-        self._static_outputs = [
-            (place, outputs[place], _layout(outputs[place])[:2]) for place in self.tensors.static_outputs
-        ]
-        self.static_addresses = {tensor.data_ptr() for _, tensor, _ in self._static_outputs}
+        self._static = [(place, outputs[place], _layout(outputs[place])[:2]) for place in self.tensors.static_outputs]
+        self.static_addresses = {tensor.data_ptr() for _, tensor, _ in self._static}
 
         # Outputs that share memory go on sharing it.
         numbers: dict[int, int] = {}
@@ -89,7 +87,7 @@ class Recording:
         self._views = [versioned_view if uses[number] > 1 else reinterpret for number in range(len(self._wholes))]
         self._whole_groups = _by_dtype(self._wholes)
 
-        self._static_storages = [tensor.untyped_storage() for _, tensor, _ in self._static_outputs]
+        self._static_storages = [tensor.untyped_storage() for _, tensor, _ in self._static]
         self._static_identities = list(map(capturing.identity_of, self._static_storages))
         self._own_holders = list(map(capturing.count_holders, self._static_identities))
 
@@ -105,7 +103,7 @@ class Recording:
         outputs = self._outputs.copy()
         for place, number, layout in self._copied:
             outputs[place] = self._views[number](copies[number], *layout)
-        for place, tensor, (shape, strides) in self._static_outputs:
+        for place, tensor, (shape, strides) in self._static:
             outputs[place] = reinterpret(tensor, shape, strides, 0)
         return self._with_callers_inputs(outputs, inputs)
 

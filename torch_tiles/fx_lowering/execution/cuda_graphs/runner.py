@@ -26,7 +26,7 @@ _lock = threading.RLock()  # one capture at a time, and no replay before the las
 
 
 class _Device:
-    """Recordings with no static outputs share one pool of memory, so no two may run at once, even on different streams."""
+    """Recordings with no static outputs share one pool of memory, so no two may run at once on any streams."""
 
     def __init__(self, device: torch.device) -> None:
         self.gpu = capturing.Gpu(device)
@@ -51,8 +51,8 @@ def _warn(reason: str) -> None:
 class CudaGraphRunner:
     """Sizes and addresses that come a second time are rehearsed. The third time captures, and from then on replays."""
 
-    def __init__(self, tensors: StaticTensors, run: Callable[[list[Any]], Any], peak_bytes: int) -> None:
-        self.tensors, self.run, self.peak_bytes = tensors, run, peak_bytes
+    def __init__(self, tensors: StaticTensors, run: Callable[[list[Any]], Any]) -> None:
+        self.tensors, self.run = tensors, run
         self.recordings: dict[Hashable, Recording] = {}
         self._addresses, in_place = address_reader(), set(tensors.in_place)
         self._is_in_place = [place in in_place for place in range(len(tensors.program.inputs))]
@@ -100,7 +100,7 @@ class CudaGraphRunner:
 
     def _has_room(self) -> bool:
         held = sum(each.reserved_bytes for each in self._device.recordings)
-        if not (fits := held + self.peak_bytes <= MEMORY_SHARE * self._device.gpu.total_bytes):
+        if not (fits := held + self.tensors.program.peak_bytes <= MEMORY_SHARE * self._device.gpu.total_bytes):
             _warn(f"recordings may hold only {MEMORY_SHARE:.0%} of the GPU's memory")
         return fits
 

@@ -1,0 +1,63 @@
+"""The backend's stages in order, from Dynamo's graph to the nests that become kernels.
+
+Each nest is then planned (`plans/`) and written in the tile language (`source/`) for the sizes of its launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from torch import fx
+
+from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
+from torch_tiles.fx_lowering.fusion.greedy import fuse_nests
+from torch_tiles.fx_lowering.graph_passes.attention import simplify_attention
+from torch_tiles.fx_lowering.graph_passes.biases import move_biases
+from torch_tiles.fx_lowering.graph_passes.convolutions import lay_out_convolutions
+from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
+from torch_tiles.fx_lowering.graph_passes.norms import spell_out_norms
+from torch_tiles.fx_lowering.graph_passes.padding import pad_products
+from torch_tiles.fx_lowering.graph_passes.subexpressions import merge_subexpressions
+from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
+from torch_tiles.fx_lowering.loop_passes.order_steps import order_for_memory
+from torch_tiles.fx_lowering.loop_passes.reuse_buffers import reuse_buffers
+from torch_tiles.fx_lowering.loop_passes.split_reductions import split_reductions
+from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
+from torch_tiles.fx_lowering.loops.printer import print_program
+from torch_tiles.fx_lowering.loops.program import Program, buffers_in
+from torch_tiles.fx_lowering.loops.verifier import verify_program
+from torch_tiles.fx_lowering.lowering.graph import lower_graph
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.stages import Stages
+from torch_tiles.torch_internals import autograd, compilation
+from torch_tiles.torch_internals.ops import fill_missing_values
+
+# On Dynamo's graph, in which attention is still one call.
+TRACED_PASSES = (simplify_attention,)
+# On an ATen graph before it is cut into forward and backward, so that the cut may keep what they make.
+INFERENCE_PASSES = (lay_out_convolutions, pad_products, merge_subexpressions)
+TRAINING_PASSES = (spell_out_norms, *INFERENCE_PASSES)
+# On each ATen graph that is about to be lowered.
+LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach)
+# On the loop IR that lowering makes of it.
+LOOP_PASSES = (remove_dead_steps, split_reductions, fuse_nests, fuse_horizontally, order_for_memory, reuse_buffers)
+
+
+def run_graph_passes(passes: Iterable[Callable[[fx.Graph], object]], graph: fx.Graph, stages: Stages) -> None:
+    stages.show("graph", lambda: _print_graph(graph))
+    stages.run(passes, graph, _print_graph, fx.Graph.lint)
+
+
+def compile_program(module: fx.GraphModule, role: autograd.Role, settings: Settings, stages: Stages) -> Program:
+    first = INFERENCE_PASSES if role.kind == "inference" else ()
+    run_graph_passes((*first, *LAST_GRAPH_PASSES), module.graph, stages)
+    with compilation.outside_tracing():
+        program = lower_graph(module, settings)
+        program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
+        stages.show("lower_graph", lambda: print_program(program))
+        stages.run(LOOP_PASSES, program, print_program, verify_program)
+    return program
+
+
+def _print_graph(graph: fx.Graph) -> str:
+    return graph.python_code("self", verbose=True).src
