@@ -64,7 +64,7 @@ def test_outputs_stay_valid_and_parameters_are_read_where_they_lie(where, replay
         got.append(fast(x := torch.randn(4, 16, device=where)))
         want.append(model(x))
     assert len(replays) == CALLS - 2
-    assert len(replays[0].static_tensors.copied_in) == 1
+    assert len(replays[0].tensors.copied_in) == 1
     model[2].weight.data = torch.randn(16, 16, device=where)
     close([*got, fast(x)], [*want, model(x)])
 

@@ -33,7 +33,8 @@ from torch_tiles.fx_lowering.plans.planner import choose_plan, neighbours
 from torch_tiles.fx_lowering.plans.rows_and_columns import blocks_for_row
 from torch_tiles.fx_lowering.plans.tiler import Tiler
 from torch_tiles.fx_lowering.source.horizontal import write_horizontal_kernel
-from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
+from torch_tiles.fx_lowering.source.kernel import write_kernel
+from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
 from torch_tiles.runtime.arguments import divisor_of
 from torch_tiles.runtime.cache import store_source

@@ -10,7 +10,8 @@ from dataclasses import replace
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
-from torch_tiles.fx_lowering.source.kernel import KernelSource, write_kernel
+from torch_tiles.fx_lowering.source.kernel import write_kernel
+from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.runtime import cdiv
 
 

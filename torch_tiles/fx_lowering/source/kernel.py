@@ -9,25 +9,19 @@ With a looped dimension the kernel makes one pass for each depth of reductions o
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-
-import torch
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, postorder
 from torch_tiles.fx_lowering.loops.folds import FOLDS, Fold, State, identity
 from torch_tiles.fx_lowering.loops.index import Axis, flattened
-from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
-from torch_tiles.fx_lowering.loops.sizes import Size
+from torch_tiles.fx_lowering.loops.program import Store
 from torch_tiles.fx_lowering.plans.plan import Dim, Plan
 from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
-from torch_tiles.fx_lowering.source.body import AND, ATOM, Body, Code, infix
+from torch_tiles.fx_lowering.source.body import Code
 from torch_tiles.fx_lowering.source.geometry import Geometry
-from torch_tiles.fx_lowering.source.spelling import dtype_name, filled, literal, spell
+from torch_tiles.fx_lowering.source.spelling import filled, literal
+from torch_tiles.fx_lowering.source.values import KernelSource, ValueWriter
 
-_LONGEST_INLINE = 48
-_MOST_COMMENTS = 6
 _REDUCERS = {
     "sum": "tl.sum",
     "prod": "blocks.product",
@@ -42,51 +36,18 @@ _COMBINERS = {
     "min": "blocks.smaller",
     "log_sum": "blocks.log_plus",
 }
-_STEMS = {"mul": "product", "add": "added", "sub": "difference", "div": "ratio", "divide": "ratio", "where": "chosen"}
-
-
-@dataclass(frozen=True)
-class KernelSource:
-    """The parameters are the sizes, then the buffers, then the scalars."""
-
-    name: str
-    comments: tuple[str, ...]
-    lines: tuple[str, ...]
-    sizes: dict[str, Size]
-    buffers: dict[str, Buffer]
-    scalars: dict[str, Expr]
-
-    def text(self, commented: bool = True) -> str:
-        header = f"def {self.name}({', '.join([*self.sizes, *self.buffers, *self.scalars])}):"
-        comments = [f"# {comment}" for comment in self.comments if commented]
-        return "\n    ".join([f"@tt.jit\n{header}", *comments, *self.lines]) + "\n"
 
 
 def write_kernel(planned: PlannedNest, plan: Plan, program: str = "tl.program_id(0)") -> KernelSource:
     return _Writer(planned, plan, program).write()
 
 
-def _pointer_names(nest: Nest) -> dict[Buffer, str]:
-    read, written, counts = set(nest.reads()), set(nest.writes()), Counter[str]()
-    names = {}
-    for buffer in nest.buffers:
-        stem = "in" * (buffer in read) + "out" * (buffer in written)
-        names[buffer] = f"{stem}{counts[stem]}"
-        counts[stem] += 1
-    return names
-
-
-class _Writer:
+class _Writer(ValueWriter):
     def __init__(self, planned: PlannedNest, plan: Plan, program: str) -> None:
-        nest = self.nest = planned.nest
-        self.body = Body()
-        self.slots = planned.slots
-        self.pointers = _pointer_names(nest) | {slots: f"slots{n}" for n, slots in enumerate(self.slots.values())}
-        self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
+        super().__init__(planned.nest)
+        self.slots, self.looped = planned.slots, plan.looped
+        self.pointers |= {slots: f"slots{number}" for number, slots in enumerate(self.slots.values())}
         self.geometry = Geometry(plan, planned, Code(program), self.body, self.typed)
-        self.looped = plan.looped
-        self.uses = Counter(child for expr in nest.exprs for child in expr.children)
-        self.uses.update(root for store in nest.stores for root in (store.value, store.mask))
 
     def write(self) -> KernelSource:
         stores = list(self.nest.stores)
@@ -97,18 +58,8 @@ class _Writer:
         else:
             self._load_early(store.value for store in stores)
             self._prefetch()
-        self._stores(stores)
-        sources = dict.fromkeys(origin.source_line for origin in self.nest.origins if origin.source_line)
-        # The user's text stays inside its comment, whatever characters it holds.
-        comments = ("".join(c if c.isprintable() else " " for c in line)[:114] for line in sources)
-        return KernelSource(
-            self.nest.name,
-            tuple(comments)[:_MOST_COMMENTS],
-            tuple(self.body.lines),
-            {name: size for size, name in self.geometry.sizes.items()},
-            {name: buffer for buffer, name in self.pointers.items()},
-            {name: expr for expr, name in self.scalars.items()},
-        )
+        self.stores(stores)
+        return self.source()
 
     def _is_looped_fold(self, expr: Expr) -> bool:
         return expr.op == "reduce" and self.geometry.varies(expr.detail.axes)
@@ -138,7 +89,7 @@ class _Writer:
             for fold in running:
                 carry = self.body.remember(fold, self._carry(fold, dim))
                 self._advance(carry, fold, self._folded_operand(fold, masked=True), dim)
-            self._stores(stores)
+            self.stores(stores)
         for fold in in_lanes:
             merged = FOLDS[fold.detail.kind].merge(states[fold.detail.kind, fold.operands], dim.axes)
             self.body.remember(fold, self.value(merged[fold.detail.component]))
@@ -192,76 +143,12 @@ class _Writer:
                 if access.index == plan.flat_index() and access not in self.nest.guarded:
                     self.body.add(f"cuda.prefetch({self.pointers[access.buffer]} + {start}, {count})", varies=True)
 
-    def _stores(self, stores: list[Store]) -> None:
-        # A buffer that the kernel also reads changes last.
-        in_place = [store for store in stores if store.buffer in self.nest.reads()]
-        for batch in (*([store] for store in stores if store not in in_place), in_place):
-            for store, line in [(store, self._store(store)) for store in batch]:
-                self.body.add(line, self.geometry.varies(store.axes))
-
-    def _store(self, store: Store) -> str:
-        geometry, value = self.geometry, self.typed(store.value)
-        address = geometry.address(self.pointers[store.buffer], store.index)
-        if geometry.shape(store.index.axes) != geometry.shape(store.axes):
-            address = Code(f"{address} + tl.zeros({geometry.shape(store.axes)}, tl.int32)")
-        mask = self._mask_keyword(store.axes, store.mask)
-        if store.combine:
-            return f'tl.atomic_{store.combine}({address}, {value}{mask}, sem="relaxed")'
-        return f"tl.store({address}, {value}{mask})"
-
-    def _mask_keyword(self, axes: Iterable[Axis], condition: Expr = TRUE) -> str:
-        mask = self.geometry.mask(axes)
-        if condition is not TRUE:
-            mask = infix(mask, "&", self.typed(condition), AND) if mask else self.typed(condition)
-        return f", mask={mask}" if mask else ""
-
-    def typed(self, expr: Expr) -> Code:
-        return filled(expr) if expr.op == "constant" else self.value(expr)
-
-    def value(self, root: Expr) -> Code:
-        for expr in postorder([root], self.body.known):
-            varies = self.geometry.varies(expr.axes)
-            code, stem = self._code(expr)
-            is_leaf = code.text.isidentifier() or expr.op == "constant"
-            is_simple = stem is None and self.uses[expr] == 1 and len(code.text) <= _LONGEST_INLINE
-            if not is_leaf and not is_simple:
-                code = self.body.assign(stem or _stem(expr), code, varies)
-            self.body.remember(expr, code, varies)
-        return self.body.known[root]
-
-    def _code(self, expr: Expr) -> tuple[Code, str | None]:
-        """The expression's code, and the stem of its name if it must have a line of its own."""
-        geometry, codes = self.geometry, [self.body.known[operand] for operand in expr.operands]
-        match expr.op:
-            case "constant":
-                return literal(expr.detail), None
-            case "variable":
-                return Code(expr.detail.name), None
-            case "scalar":
-                return Code(self.scalars[expr]), None
-            case "index":
-                code = geometry.index(expr.detail)
-                return code if expr.dtype == geometry.dtype else Code(
-                    f"{code.within(ATOM)}.to({dtype_name(expr.dtype)})"
-                ), None
-            case "nonnegative":
-                return geometry.is_nonnegative(expr.detail), None
-            case "load":
-                pointer = self.pointers[expr.detail.buffer]
-                address = geometry.address(pointer, expr.detail.index)
-                return Code(f"tl.load({address}{self._mask_keyword(expr.axes, *expr.operands)})"), pointer.replace(
-                    "in", "x", 1
-                )
-            case "checked":
-                value, condition = expr.operands
-                line = f"tl.device_assert({self.typed(condition)}, {expr.detail!r}{self._mask_keyword(condition.axes)})"
-                self.body.add(line, geometry.varies(condition.axes))
-                return self.typed(value), None
-            case "reduce":
-                return self._reduction(expr), FOLDS[expr.detail.kind].names[0]
-            case "scan":
-                return self._scan(expr), "running"
-        return spell(expr, codes), None
+    def fold(self, expr: Expr) -> tuple[Code, str]:
+        if expr.op == "scan":
+            return self._scan(expr), "running"
+        dim, kind = self.geometry.dim_of(expr.detail.axes[0]), expr.detail.kind
+        code = self._reduced(kind, self._folded_operand(expr, dim is not self.looped), dim, expr.axes)
+        return code, FOLDS[kind].names[0]
 
     def _folded_operand(self, expr: Expr, masked: bool) -> Code:
         """A fold's operand with a lane for each element of the row, and the identity in lanes past its end."""
@@ -285,10 +172,6 @@ class _Writer:
         if len(tiled) > 1 and (self.geometry.dims(kept) or dim.alignment):
             return Code(f"{_REDUCERS[kind]}({operand}, {tiled.index(dim)}, keep_dims=True)")
         return Code(f"{_REDUCERS[kind]}({operand if len(tiled) == 1 else f'tl.ravel({operand})'}, 0)")
-
-    def _reduction(self, expr: Expr) -> Code:
-        dim = self.geometry.dim_of(expr.detail.axes[0])
-        return self._reduced(expr.detail.kind, self._folded_operand(expr, dim is not self.looped), dim, expr.axes)
 
     def _scan(self, expr: Expr) -> Code:
         geometry, kind = self.geometry, expr.detail.kind
@@ -330,11 +213,3 @@ class _Writer:
 
 def _variable(name: str, like: Expr, axes: frozenset[Axis]) -> Expr:
     return Expr("variable", like.dtype, (), Variable(name, axes))
-
-
-def _stem(expr: Expr) -> str:
-    if expr.op == "call":
-        return expr.detail.rpartition(".")[2]
-    if expr.dtype == torch.bool:
-        return "holds"
-    return _STEMS.get(expr.op, f"{expr.op}_of" if expr.op in ("max", "min", "abs", "and", "or", "not") else expr.op)
