@@ -1,7 +1,5 @@
 """The `mode` and `options` that `torch.compile` passes on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any

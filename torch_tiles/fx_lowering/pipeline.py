@@ -3,8 +3,6 @@
 Each nest is then planned (`plans/`) and written in the tile language (`source/`) for the sizes of its launch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from torch import fx

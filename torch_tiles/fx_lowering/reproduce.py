@@ -1,7 +1,5 @@
 """A fault in the compiler is reported with the op that exposed it, and a script that meets it again."""
 
-from __future__ import annotations
-
 import dataclasses
 import operator
 import tempfile

@@ -1,7 +1,5 @@
 """Input checks and launch settings that the ready-made ops share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

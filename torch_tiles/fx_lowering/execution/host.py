@@ -1,7 +1,5 @@
 """Writes the Python function that runs a program: it allocates, launches, and frees each buffer after its last use."""
 
-from __future__ import annotations
-
 import keyword
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """Kernels trust what tracing predicted of a tensor. This makes it true of those that no guard of Dynamo's covers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -3,8 +3,6 @@
 Dynamo checks only that one tensor is not passed twice. Such a call runs Dynamo's graph op by op, as eager would.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Asks Linux for huge pages under a large CPU buffer. Faulting in small ones costs more than filling them."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 

@@ -1,7 +1,5 @@
 """Turns a program into bytes and back."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from typing import Any

@@ -1,7 +1,5 @@
 """Binds a nest's kernels to the sizes and the device of a launch, compiling them on first need."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial

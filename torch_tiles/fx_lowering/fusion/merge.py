@@ -1,7 +1,5 @@
 """Whether two groups can be one kernel."""
 
-from __future__ import annotations
-
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.unify import unify
 from torch_tiles.fx_lowering.loops.dependencies import memories

@@ -5,8 +5,6 @@ reader:  x[98304 * c + 768 * d + e]     c < 4, d < 128, e < 768
 result:  a = 128 * p + q, c = p, d = q, b = e = r
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 

@@ -4,8 +4,6 @@ Model code cannot look inside a mask while it is traced, so it passes one where 
 repeats its keys and values to go with it. This pass finds out again what the mask says.
 """
 
-from __future__ import annotations
-
 import operator
 from functools import cache
 from typing import Any, Literal

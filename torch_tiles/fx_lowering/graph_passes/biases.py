@@ -1,7 +1,5 @@
 """Chooses between adding a bias in a matrix product and adding it in the kernel that reads the product."""
 
-from __future__ import annotations
-
 from torch import fx
 
 from torch_tiles.fx_lowering.graph_passes.editing import Editor, aten, fake, hinted_sizes, plans_for_gpu

@@ -1,7 +1,5 @@
 """Computes, while compiling, a tensor of Dynamo's graph that depends on no input."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from typing import Any

@@ -4,8 +4,6 @@ cuDNN transposes its arguments to channels-last and its results back, in kernels
 graph, those transposes fuse into the kernels on either side, where most of them cancel.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

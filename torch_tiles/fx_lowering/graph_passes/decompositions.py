@@ -1,7 +1,5 @@
 """Which ops AOTAutograd takes apart before the backend sees them, and which it may recompute in the backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Replaces a node of an ATen graph by new ones, each with its fake result."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

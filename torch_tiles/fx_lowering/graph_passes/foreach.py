@@ -1,7 +1,5 @@
 """Rewrites each `_foreach` op as one ordinary op for each tensor, which then fuses and updates in place like any."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Distances and gradients that PyTorch has no decomposition for, written with ops that have a lowering."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 As one op, the norm could not be computed again in the backward pass, so its result would be saved beside its input.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 The partitioner takes the joint graph's output for a backward op that needs memory, and so saves whatever reaches it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

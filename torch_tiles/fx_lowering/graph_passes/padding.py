@@ -1,7 +1,5 @@
 """Pads large 16-bit matrix products whose rows do not start on 16 bytes, which cuBLAS runs several times slower."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

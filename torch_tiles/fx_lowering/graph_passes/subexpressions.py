@@ -1,7 +1,5 @@
 """Computes equal nodes of an ATen graph once."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Hashable
 from typing import Any

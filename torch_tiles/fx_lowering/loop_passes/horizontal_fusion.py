@@ -1,7 +1,5 @@
 """Gives one launch to small, independent nests that do the same to different tensors, as an optimizer's do."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable

@@ -1,14 +1,53 @@
 """Reorders steps to lower the peak: what only adds memory waits until it is needed, and what frees some goes first."""
 
-from __future__ import annotations
-
+import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
-from torch_tiles.fx_lowering.loop_passes.lifetimes import Lifetimes
-from torch_tiles.fx_lowering.loops.dependencies import predecessors
-from torch_tiles.fx_lowering.loops.program import Buffer, Call, Program
+from torch_tiles.fx_lowering.loops.dependencies import memories, predecessors
+from torch_tiles.fx_lowering.loops.program import Buffer, Call, Program, Step, buffers_in
+from torch_tiles.fx_lowering.loops.sizes import product
 
 _WORTHWHILE_PEAK = 0.98  # the traced order is kinder to caches, so it stays unless the peak falls below this share
+
+
+class Lifetimes:
+    """Counts the memory that a program allocates, and the inputs that are handed over to it."""
+
+    def __init__(self, program: Program) -> None:
+        given = {*buffers_in(program.inputs), *program.constants}
+        self.handed_over = set(program.handed_over)
+        self.outputs = set(memories(buffers_in(program.outputs)))
+        self.touched: dict[Step, list[Buffer]] = {
+            step: [
+                buffer
+                for buffer in dict.fromkeys(memories([*step.reads(), *step.writes()]))
+                if not buffer.aliases and (buffer not in given or buffer in self.handed_over)
+            ]
+            for step in program.steps
+        }
+        hinted = program.hinted()
+        self.bytes = {
+            buffer: hinted(product(buffer.shape)) * buffer.dtype.itemsize
+            for buffers in self.touched.values()
+            for buffer in buffers
+        }
+
+    def spans(self, steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+        """The first and the last step during which each buffer exists."""
+        spans: dict[Buffer, tuple[int, int]] = {}
+        for place, step in enumerate(steps):
+            for buffer in self.touched[step]:
+                first = spans[buffer][0] if buffer in spans else 0 if buffer in self.handed_over else place
+                spans[buffer] = first, len(steps) - 1 if buffer in self.outputs else place
+        return spans
+
+    def in_use(self, steps: Sequence[Step]) -> list[int]:
+        changes = [0] * (len(steps) + 1)
+        for buffer, (first, last) in self.spans(steps).items():
+            changes[first] += self.bytes[buffer]
+            changes[last + 1] -= self.bytes[buffer]
+        return list(itertools.accumulate(changes))[:-1]
 
 
 def order_for_memory(program: Program) -> None:

@@ -1,13 +1,11 @@
 """Gives a new buffer the memory of one that has ended: in the same kernel where that is safe, or a few steps later."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 
 import torch
 
-from torch_tiles.fx_lowering.loop_passes.lifetimes import Lifetimes
+from torch_tiles.fx_lowering.loop_passes.order_steps import Lifetimes
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, load
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Store, buffers_in
 from torch_tiles.fx_lowering.loops.sizes import as_size, product

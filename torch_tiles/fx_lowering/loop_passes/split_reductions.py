@@ -4,8 +4,6 @@ sum over (n, p) of x[n, c, p], p short      sum over n, which reads whole rows o
 sum over (i, j) of f(x[i, j], peak[i])      sum over j, which fuses with the kernel that finds peak; then over i
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.fusion.group import Group

@@ -4,8 +4,6 @@ for c < 128:  out[c] = where(c < 64, f(x[c + 64]), g(x[c - 64]))
 for c < 64:   out[c] = f(x[c + 64]);  out[c + 64] = g(x[c])
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Which steps of a program must come before which, and which steps nothing needs."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace

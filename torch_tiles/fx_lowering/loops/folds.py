@@ -4,8 +4,6 @@ A fold keeps a small state. `step` takes one more element into it, `merge` combi
 reductions, and `direct` reaches the same state from a whole row.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Sizes: Python integers when static, which keeps compilation fast, and sympy expressions when not."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Ops that PyTorch runs: they become calls between the kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

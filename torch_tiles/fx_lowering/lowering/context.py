@@ -1,7 +1,5 @@
 """What a lowering rule works with: the op's result, and ways to put values in memory."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Looks ahead at how each value is used, and decides between recomputing it and storing it."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from dataclasses import dataclass

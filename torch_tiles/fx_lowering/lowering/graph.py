@@ -1,7 +1,5 @@
 """Walks an ATen graph, giving each node to its rule or to PyTorch."""
 
-from __future__ import annotations
-
 import operator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Which ATen ops have a lowering, and how one is called."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import cache

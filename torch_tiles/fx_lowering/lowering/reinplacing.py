@@ -10,8 +10,6 @@ A functional graph spells `cache[0, rows] = new` as
 If nothing else reads the old `cache` afterwards, `index_put` writes into it and the last two steps find nothing to do.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import defaultdict

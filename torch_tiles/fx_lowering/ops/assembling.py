@@ -1,7 +1,5 @@
 """Ops that piece a tensor together from others, each piece under a condition on the position."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Embedding bags of one length, as a reduction. PyTorch loops over ragged ones, which no nest can."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

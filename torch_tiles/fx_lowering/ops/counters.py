@@ -1,7 +1,5 @@
 """Recognises tensors of indices that only count, so that reading by them is a view and not a gather."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

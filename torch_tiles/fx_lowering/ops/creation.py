@@ -1,7 +1,5 @@
 """Ops that make a tensor from numbers, and copies."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

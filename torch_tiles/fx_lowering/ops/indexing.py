@@ -1,7 +1,5 @@
 """Gathers: reads from places that come from data."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from functools import reduce

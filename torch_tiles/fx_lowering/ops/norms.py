@@ -1,7 +1,5 @@
 """Softmax, the norms and their gradients. Lowering them whole keeps traced graphs small and eager's strides exact."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Pointwise ops, each a formula on expressions that are already promoted and broadcast."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable

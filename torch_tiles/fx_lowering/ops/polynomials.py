@@ -1,7 +1,5 @@
 """Orthogonal polynomials: written out for a small constant degree, and a loop for any other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Pooling. A window is a few more axes to reduce over, and a gradient gathers from the windows over its element."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

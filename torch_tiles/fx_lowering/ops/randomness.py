@@ -4,8 +4,6 @@ PyTorch's generator draws all the seeds of a graph in one call, so `torch.manual
 advances them. A checkpointed region keeps its seeds, and so draws the same numbers again in the backward pass.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

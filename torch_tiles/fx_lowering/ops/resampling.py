@@ -1,7 +1,5 @@
 """Sampling an image at given points, and antialiased resizing, with their gradients."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Scatters: writes to places that come from data."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

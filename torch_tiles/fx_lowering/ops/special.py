@@ -1,7 +1,5 @@
 """Special functions: libdevice's where both targets have one, and series for the rest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

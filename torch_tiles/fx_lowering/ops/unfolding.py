@@ -1,7 +1,5 @@
 """Putting overlapping patches back together. Each element gathers from the patches over it, so nothing is atomic."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, guarded, nonnegative, where

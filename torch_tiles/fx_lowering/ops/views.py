@@ -1,7 +1,5 @@
 """Views of values that are not in memory, as index maps. A view of a stored value just takes eager's strides."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

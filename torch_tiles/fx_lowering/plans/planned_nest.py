@@ -1,7 +1,5 @@
 """Rewrites a nest to suit its plan: compound reductions are spelt out, and split ones get a finishing nest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

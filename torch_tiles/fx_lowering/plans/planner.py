@@ -1,7 +1,5 @@
 """Picks one plan for a footprint and a target, always the same, and lists its neighbours for `mode="max-autotune"`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

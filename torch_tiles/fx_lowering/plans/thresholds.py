@@ -1,7 +1,5 @@
 """What each target likes a program to hold, and why."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Cuts a nest's axes into the dimensions of a tile, within a target's thresholds. Each plan says which cuts to make."""
 
-from __future__ import annotations
-
 import math
 
 from torch_tiles.devices import VECTOR_BYTES, WARP_SIZE

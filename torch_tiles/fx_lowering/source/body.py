@@ -1,7 +1,5 @@
 """The lines of a kernel being written, with at most one loop open."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager

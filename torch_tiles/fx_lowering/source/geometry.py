@@ -1,7 +1,5 @@
 """Writes a kernel's coordinates, masks and index arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 

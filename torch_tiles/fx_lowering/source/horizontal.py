@@ -1,7 +1,5 @@
 """Writes the kernel of a horizontal fusion: a program finds its member by bisection, then runs the shared body."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

@@ -7,8 +7,6 @@ With a looped dimension the kernel makes one pass for each depth of reductions o
     for each block: store what needed them                         (softmax: the result)
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, postorder

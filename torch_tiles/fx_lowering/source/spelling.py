@@ -1,7 +1,5 @@
 """How the kernel language spells the loop IR's scalar ops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

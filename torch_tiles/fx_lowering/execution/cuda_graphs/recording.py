@@ -1,7 +1,5 @@
 """One captured run of a program, for given sizes and addresses."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Decides at each call between replaying a recording, making one, and running the program normally."""
 
-from __future__ import annotations
-
 import threading
 import warnings
 import weakref

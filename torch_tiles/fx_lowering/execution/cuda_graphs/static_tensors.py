@@ -1,7 +1,5 @@
 """How each input and output of a program reaches a CUDA graph, and whether a graph can and should be made."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sympy
