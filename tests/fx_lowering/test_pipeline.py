@@ -52,3 +52,8 @@ def test_an_emulated_division_is_the_gpus():
     with tt.emulate():
         (kernel,) = tt.explain(lambda x: x / 4, torch.randn(8)).kernels
     assert "* 0.25" in kernel.source
+
+
+def test_an_emulated_integer_division_by_zero_is_the_gpus():
+    with tt.emulate():
+        assert compiled(torch.fmod)(torch.tensor([7, 7]), torch.tensor([0, 4])).tolist() == [2**32 - 1, 3]

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.fx_lowering.cases.registry import INF, NAN, case, cpu_only, pairs, tiled
+from tests.fx_lowering.cases.registry import INF, NAN, case, pairs, tiled
+from torch_tiles.runtime import Target
 
 
 @case
@@ -113,7 +114,8 @@ def integer_division_by_zero(device):
     a, good = torch.arange(-18, 19, device=device), tiled([3, -2, 7], device, torch.int64, 37)
     bad = good.clone()
     bad[35] = 0
-    return fn, [(a, good), *cpu_only(device, (a, bad)), (a, good)]
+    raising = [] if Target.for_device(a.device).is_gpu else [(a, bad)]  # a GPU, emulated or not, returns junk
+    return fn, [(a, good), *raising, (a, good)]
 
 
 @case
