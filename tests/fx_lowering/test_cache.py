@@ -18,9 +18,9 @@ from torch_tiles.runtime import Target, cache
 
 @pytest.fixture
 def lowerings(monkeypatch, tmp_path):
-    """Fills with the graphs that are lowered. Only the folder of graphs is new, so kernels compile once."""
+    """Fills with the graphs that are lowered. The folder is new, but kernels are still in memory."""
     seen, lower = [], pipeline.lower_graph
-    monkeypatch.setattr(backend, "cache_dir", lambda: tmp_path)
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(pipeline, "lower_graph", lambda graph, *rest: (seen.append(graph), lower(graph, *rest))[1])
     return seen
 

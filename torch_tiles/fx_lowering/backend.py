@@ -18,8 +18,7 @@ from torch_tiles.fx_lowering.graph_passes.outputs import hide_outputs, restore_o
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
 from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.runtime import Target
-from torch_tiles.runtime.cache import COMPILER_DIGEST
-from torch_tiles.settings import cache_dir
+from torch_tiles.runtime.cache import load, store
 from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import autograd, compilation, hosting
 from torch_tiles.torch_internals import ops as op_info

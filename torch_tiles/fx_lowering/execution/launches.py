@@ -14,7 +14,7 @@ import torch
 
 import torch_tiles.language as tl
 from torch_tiles.devices import VECTOR_BYTES
-from torch_tiles.fx_lowering.execution.tuning import fastest
+from torch_tiles.fx_lowering.execution.tuning import fastest_plan
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
@@ -102,10 +102,6 @@ def _with_launch(launch: Launch) -> str:
     arguments = [*(str(launch.sizes(size)) for size in source.sizes.values()), *source.buffers, *source.scalars]
     arguments += [f"num_warps={options.num_warps}", *[f"num_ctas={options.num_ctas}"] * (options.num_ctas > 1)]
     return f"# {source.name}[({launch.programs},)]({', '.join(arguments)}, enable_fp_fusion=False)\n{source.text()}"
-
-
-def _divisor(number: int) -> int:
-    return min(number & -number or VECTOR_BYTES, VECTOR_BYTES)
 
 
 class NestKernels:

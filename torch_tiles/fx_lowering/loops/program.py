@@ -15,6 +15,7 @@ from torch_tiles.fx_lowering.loops.expr import TRUE, Access, Expr, Rewriter, pos
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, SizeValues
 from torch_tiles.runtime import Target
+from torch_tiles.torch_internals.ops import tree_leaves
 
 _BLAND_OPS = ("to_copy", "convert_element_type", "clone", "copy", "scalar_tensor", "full", "lift_fresh_copy")
 

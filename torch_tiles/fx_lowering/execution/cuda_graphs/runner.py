@@ -13,7 +13,7 @@ import torch
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
 from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
-from torch_tiles.runtime.launch.addresses import address_reader
+from torch_tiles.runtime.launch.tensor_readers import address_reader
 from torch_tiles.torch_internals import capturing
 
 MOST_RECORDINGS = 128  # of one program: one for each size, and for each layer that it serves
