@@ -308,8 +308,8 @@ OPS: dict[str, OpInfo] = {
     "write_shared": OpInfo(_nothing, Effect.OTHER),
     "read_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.attributes["buffer"].shape)]),
     # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.
-    # With the attribute waits, it is not asynchronous after all. With takes_turns, one group of warps goes first.
-    "group_dot": OpInfo(lambda op: [op.operands[2].type]),
+    # With the attribute waits, it is not asynchronous after all. With ping_pong, one group of warps goes first.
+    "wgmma": OpInfo(lambda op: [op.operands[2].type]),
     # Its operands, once at most `pending` dots run.
     "wait_dots": OpInfo(lambda op: _types(op.operands), Effect.OTHER),
 }

@@ -124,7 +124,7 @@ def test_one_dot_feeds_the_next_from_registers(arch):
         assert accesses(kernel) == {("ld", 16): 4, ("st", 16): 4}
         assert count(kernel, "mma.sync.aligned.m16n8k16") == 64
         assert count(kernel, "ldmatrix.sync.aligned.m8n8.x4") == 4 + 16 + 16
-    assert count(kernel, "cp.async.cg") == 3 * 8 + 4 * (arch == "sm_90")  # keys and values of three trips; queries
+    assert count(kernel, "cp.async.cg") == 3 * 8 + 4 * (arch == "sm_90")  # keys and values of three iterations; queries
     assert count(kernel, "ld.shared") == 4  # the result, on its way to the wide stores
     assert kernel.spills == 0
 

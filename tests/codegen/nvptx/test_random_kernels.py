@@ -1,4 +1,4 @@
-"""Kernels on random shapes, types and teams, so that every kind of layout meets every kind of op."""
+"""Kernels on random shapes, types and block_shapes, so that every kind of layout meets every kind of op."""
 
 import math
 
@@ -23,7 +23,7 @@ dtypes = st.sampled_from([torch.int8, torch.bfloat16, torch.float32, torch.int64
 
 
 @st.composite
-def teams(draw):
+def block_shapes(draw):
     clusters = not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (9, 0)
     blocks = draw(st.sampled_from([1, 1, 1, 2, 4, 16] if clusters else [1]))
     return {"num_warps": draw(st.sampled_from([1, 2, 3, 4, 6, 8, 32] if blocks < 4 else [1, 2, 3])), "num_ctas": blocks}
@@ -48,13 +48,19 @@ def masked_copy(src, dst, low, high, M: tl.constexpr, N: tl.constexpr, FROM: tl.
 
 @seeded
 @given(
-    shapes, dtypes | st.just(torch.bool), teams(), st.booleans(), st.booleans(), st.integers(0, 9), st.integers(2, 70)
+    shapes,
+    dtypes | st.just(torch.bool),
+    block_shapes(),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 9),
+    st.integers(2, 70),
 )
-def test_masked_copies_and_transposes(ptx_device, shape, dtype, team, from_columns, to_columns, low, high):
+def test_masked_copies_and_transposes(ptx_device, shape, dtype, cta, from_columns, to_columns, low, high):
     src, dst = (small_integers(shape, dtype, ptx_device, transposed) for transposed in (from_columns, to_columns))
     rows, cols = torch.arange(shape[0], device=ptx_device)[:, None], torch.arange(shape[1], device=ptx_device)
     expected = torch.where((cols < high) | (rows == 0), src.masked_fill((cols < low) | (rows >= high), 7), dst)
-    masked_copy[(1,)](src, dst, low, high, *shape, src.stride(), dst.stride(), **team)
+    masked_copy[(1,)](src, dst, low, high, *shape, src.stride(), dst.stride(), **cta)
     assert torch.equal(dst, expected)
 
 
@@ -68,11 +74,11 @@ def fold(src, dst, where, M: tl.constexpr, N: tl.constexpr, STRIDES: tl.constexp
 
 
 @settings(seeded, max_examples=40)
-@given(shapes, dtypes, teams(), st.booleans(), st.integers(0, 1))
-def test_reductions(ptx_device, shape, dtype, team, transposed, axis):
+@given(shapes, dtypes, block_shapes(), st.booleans(), st.integers(0, 1))
+def test_reductions(ptx_device, shape, dtype, cta, transposed, axis):
     src = small_integers(shape, dtype, ptx_device, transposed)
     dst, where = src.new_empty(shape, dtype=torch.int64), src.new_empty(shape[1 - axis], dtype=torch.int64)
-    fold[(1,)](src, dst, where, *shape, src.stride(), axis, **team)
+    fold[(1,)](src, dst, where, *shape, src.stride(), axis, **cta)
     x = src.long()
     assert torch.equal(dst, x.sum(axis, keepdim=True) - x.amin(axis, keepdim=True) + x)
     assert torch.equal(where, x.argmax(axis))
@@ -90,11 +96,11 @@ def recur(a, b, dst, M: tl.constexpr, N: tl.constexpr, STRIDES: tl.constexpr, AX
 
 
 @settings(seeded, max_examples=40)
-@given(shapes, teams(), st.booleans(), st.integers(0, 1), st.booleans())
-def test_scans_keep_their_order(ptx_device, shape, team, transposed, axis, reverse):
+@given(shapes, block_shapes(), st.booleans(), st.integers(0, 1), st.booleans())
+def test_scans_keep_their_order(ptx_device, shape, cta, transposed, axis, reverse):
     a, b = (small_integers(shape, torch.int32, ptx_device, transposed) | 1 for _ in range(2))
     dst, expected, state = torch.empty_like(a), torch.empty_like(a), 0
-    recur[(1,)](a, b, dst, *shape, a.stride(), axis, reverse, **team)
+    recur[(1,)](a, b, dst, *shape, a.stride(), axis, reverse, **cta)
     for at in range(shape[axis])[:: -1 if reverse else 1]:
         state = state * a.select(axis, at) + b.select(axis, at)
         expected.select(axis, at).copy_(state)
@@ -111,11 +117,11 @@ def rearrange(src, index, dst, M: tl.constexpr, N: tl.constexpr, STRIDES: tl.con
 
 
 @seeded
-@given(shapes.filter(lambda shape: math.prod(shape) <= 1100), dtypes, teams(), st.booleans(), st.integers(0, 1))
-def test_gather_join_reshape_and_split(ptx_device, shape, dtype, team, transposed, axis):
+@given(shapes.filter(lambda shape: math.prod(shape) <= 1100), dtypes, block_shapes(), st.booleans(), st.integers(0, 1))
+def test_gather_join_reshape_and_split(ptx_device, shape, dtype, cta, transposed, axis):
     src = small_integers(shape, dtype, ptx_device, transposed)
     index, dst = torch.randint(shape[axis], shape, device=ptx_device), src.new_empty(shape)
-    rearrange[(1,)](src, index.int(), dst, *shape, src.stride(), axis, **team)
+    rearrange[(1,)](src, index.int(), dst, *shape, src.stride(), axis, **cta)
     woven = torch.stack([src, src.gather(axis, index)], -1).reshape(2 * shape[1], shape[0])
     left, right = woven.T.reshape(*shape, 2).unbind(-1)
     assert torch.equal(dst, left * 2 + right)
@@ -144,8 +150,8 @@ def product(
     ids=str,
 )
 @settings(seeded, max_examples=8)
-@given(st.tuples(*[st.sampled_from([32, 16, 64, 48, 1, 3, 20])] * 3), teams(), st.booleans(), st.booleans())
-def test_dots(ptx_device, dtype, total, precision, sizes, team, a_transposed, b_transposed):
+@given(st.tuples(*[st.sampled_from([32, 16, 64, 48, 1, 3, 20])] * 3), block_shapes(), st.booleans(), st.booleans())
+def test_dots(ptx_device, dtype, total, precision, sizes, cta, a_transposed, b_transposed):
     m, n, k = sizes
     a, b = (
         small_integers((m, k), dtype, ptx_device, a_transposed),
@@ -153,5 +159,5 @@ def test_dots(ptx_device, dtype, total, precision, sizes, team, a_transposed, b_
     )
     c = small_integers((m, n), total, ptx_device)
     expected = a.double() @ b.double() + c
-    product[(1,)](a, b, c, m, n, k, a.stride(), b.stride(), precision, **team)
+    product[(1,)](a, b, c, m, n, k, a.stride(), b.stride(), precision, **cta)
     assert torch.equal(c.double(), expected)

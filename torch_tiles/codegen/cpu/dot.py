@@ -12,7 +12,7 @@ from llvmlite import ir as ll
 from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.loops import Index
 from torch_tiles.codegen.cpu.points import ZERO, Point, Sweep, axes_of, extents_of
-from torch_tiles.codegen.cpu.scratch import Buffer
+from torch_tiles.codegen.cpu.scratch import ScratchBuffer
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.codegen.llvm import I64
 from torch_tiles.ir import Op, Value
@@ -70,5 +70,5 @@ def emit_dot(tiles: Tiles, op: Op) -> None:
     last = len(extents_of(a)) - 1
     Sweep(extents_of(a), last, width).run(loops, lambda point: tiles.write(left, point, summable(a, point)))
     Sweep((batches, b.shape[-1]), 1, width).run(loops, strip)
-    held: Buffer | ll.Value = output if extents_of(result) else tiles.read(output, Point())
+    held: ScratchBuffer | ll.Value = output if extents_of(result) else tiles.read(output, Point())
     tiles.held[result] = held

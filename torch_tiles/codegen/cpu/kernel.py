@@ -14,7 +14,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen.cpu.grid import ENTRY_POINT, OUT_OF_MEMORY, emit_entry_point
 from torch_tiles.codegen.cpu.host import Host, address_of, this_host
-from torch_tiles.codegen.cpu.program import Program
+from torch_tiles.codegen.cpu.program import ProgramEmitter
 from torch_tiles.errors import KernelFault
 from torch_tiles.ir import Function, Op
 
@@ -68,7 +68,7 @@ def compile_function(function: Function) -> CpuKernel:
 def compile_for(function: Function, host: Host) -> CpuKernel:
     machine, module = host.target_machine(), ll.Module()
     module.triple, module.data_layout = host.triple, str(machine.target_data)
-    program = Program(module, function, host)
+    program = ProgramEmitter(module, function, host)
     emit_entry_point(program.function, program.scratch_bytes)
     with binding.create_context() as context, binding.parse_assembly(str(module), context) as parsed:
         parsed.verify()

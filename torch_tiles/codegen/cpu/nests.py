@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from torch_tiles.codegen.cpu.folds import emit_reductions
 from torch_tiles.codegen.cpu.points import Point, Sweep, axes_of, extents_of, only_relabels
 from torch_tiles.codegen.cpu.recipes import Recipe, Recipes
-from torch_tiles.codegen.cpu.scratch import Buffer
+from torch_tiles.codegen.cpu.scratch import ScratchBuffer
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.codegen.cpu.transpose import BLOCK, transposed
 from torch_tiles.codegen.cpu.vectors import choose_sweep, runs_of
@@ -22,7 +22,7 @@ class Task:
     inputs: list[Value]
     op: Op | None = None
     writes: set[Hashable] = field(default_factory=set)
-    buffers: list[Buffer] = field(default_factory=list)  # one for each input of a keep or a copy
+    buffers: list[ScratchBuffer] = field(default_factory=list)  # one for each input of a keep or a copy
     reads: dict[Hashable, bool] = field(default_factory=dict)  # as in a Recipe
 
 
@@ -83,7 +83,7 @@ def _transpose_inputs(tiles: Tiles, recipe: Recipe, sweep: Sweep) -> list[Value]
         op = value.producer
         if op is None or not in_place or only_relabels(op) or extents[dim] < BLOCK:
             continue
-        if op.opcode == "permute" and isinstance(source := tiles.held.get(op.operands[0]), Buffer):
+        if op.opcode == "permute" and isinstance(source := tiles.held.get(op.operands[0]), ScratchBuffer):
             strides = dict(zip(axes_of(op.operands[0]), source.strides, strict=True))
             buffer = replace(source, strides=tuple(strides[op.attributes["order"][axis]] for axis in axes_of(value)))
             if buffer.strides[dim] == 1 or extents[buffer.strides.index(1)] < BLOCK:

@@ -23,7 +23,7 @@ from torch_tiles.codegen.cpu.loops import Loops
 from torch_tiles.codegen.cpu.points import Point, Sweep, extents_of, only_relabels
 from torch_tiles.codegen.cpu.recipes import Recipes
 from torch_tiles.codegen.cpu.schedule import Schedule
-from torch_tiles.codegen.cpu.scratch import Buffer, Scratch
+from torch_tiles.codegen.cpu.scratch import Scratch, ScratchBuffer
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.codegen.cpu.vectors import choose_sweep
 from torch_tiles.codegen.llvm import I32, POINTER, constant
@@ -33,10 +33,10 @@ from torch_tiles.ir import Block, Function, Op, Value
 _LONGEST_RECIPE = 64
 
 # Where a loop or a branch leaves a value: scratch memory, or a variable for a scalar.
-Place: TypeAlias = Buffer | ll.Value
+Place: TypeAlias = ScratchBuffer | ll.Value
 
 
-class Program:
+class ProgramEmitter:
     def __init__(self, module: ll.Module, kernel: Function, host: Host) -> None:
         self.function = _declare(module, kernel)
         self.loops = Loops(self.function)
@@ -179,16 +179,16 @@ class Program:
 
     def _bind(self, values: Sequence[Value], places: Sequence[Place]) -> None:
         for value, place in zip(values, places, strict=True):
-            self.tiles.held[value] = place if isinstance(place, Buffer) else self.loops.read(place)
+            self.tiles.held[value] = place if isinstance(place, ScratchBuffer) else self.loops.read(place)
 
     def _assign(self, op: Op, values: Sequence[Value], places: Sequence[Place], replaced: Sequence[Value]) -> None:
         moves = [(v, place) for v, place in zip(values, places, strict=True) if self.tiles.held.get(v) is not place]
-        copies = [(value, place) for value, place in moves if isinstance(place, Buffer)]
+        copies = [(value, place) for value, place in moves if isinstance(place, ScratchBuffer)]
         overwritten = [old for old in replaced if any(self.tiles.held[old] is place for _, place in copies)]
         self.schedule.copy(op, [value for value, _ in copies], [place for _, place in copies], overwritten)
         self.schedule.flush()
         for value, place in moves:
-            if not isinstance(place, Buffer):
+            if not isinstance(place, ScratchBuffer):
                 self.builder.store(self.tiles.scalar(value), place)
 
     def _region(self, block: Block, places: Sequence[Place], carried: Sequence[Value] = ()) -> None:

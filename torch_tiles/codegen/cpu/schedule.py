@@ -17,7 +17,7 @@ from torch_tiles.codegen.cpu.nests import Nest, Task, emit_nest
 from torch_tiles.codegen.cpu.points import axes_of, extents_of
 from torch_tiles.codegen.cpu.prefetch import plan_prefetches
 from torch_tiles.codegen.cpu.recipes import WORTH_KEEPING, Recipe, Recipes
-from torch_tiles.codegen.cpu.scratch import Buffer
+from torch_tiles.codegen.cpu.scratch import ScratchBuffer
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.ir import Op, Value
 
@@ -68,7 +68,9 @@ class Schedule:
         self._add(Task("reduce", op.operands, op, writes=set(op.results)))
         self._promised.update(op.results)
 
-    def copy(self, op: Op, sources: Sequence[Value], buffers: Sequence[Buffer], replaced: Sequence[Value]) -> None:
+    def copy(
+        self, op: Op, sources: Sequence[Value], buffers: Sequence[ScratchBuffer], replaced: Sequence[Value]
+    ) -> None:
         """Write tiles to buffers, as if all at once. The buffers may still hold the values `replaced`."""
         for source in sources:
             read = self.trace(source).read

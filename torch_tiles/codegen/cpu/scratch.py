@@ -26,7 +26,7 @@ class Slot:
 
 
 @dataclass(frozen=True, slots=True)
-class Buffer:
+class ScratchBuffer:
     slot: Slot
     element: ElementType
     strides: Shape  # in elements, one for each extent
@@ -44,14 +44,14 @@ class Scratch:
         self._slots: list[Slot] = []
         self._clock = 0
 
-    def allocate(self, element: ElementType, extents: Shape, innermost: int | None = None) -> Buffer:
+    def allocate(self, element: ElementType, extents: Shape, innermost: int | None = None) -> ScratchBuffer:
         size = -(-math.prod(extents) * element.itemsize // CACHE_LINE) * CACHE_LINE
         offset = I64(0)
         address = self._loops.entry.gep(self._base, [offset], inbounds=True, source_etype=I8)
         self._slots.append(Slot(size, address, offset, self._clock, self._clock))
-        return Buffer(self._slots[-1], element, row_major(extents, innermost))
+        return ScratchBuffer(self._slots[-1], element, row_major(extents, innermost))
 
-    def address(self, buffer: Buffer) -> ll.Value:
+    def address(self, buffer: ScratchBuffer) -> ll.Value:
         buffer.slot.last_used = self._clock
         return buffer.slot.address
 

@@ -17,7 +17,7 @@ from torch_tiles.codegen.cpu.accesses import Accesses
 from torch_tiles.codegen.cpu.loops import Loops
 from torch_tiles.codegen.cpu.numbers import HostArithmetic
 from torch_tiles.codegen.cpu.points import ZERO, Point, Sweep, axes_of, extents_of, viewed
-from torch_tiles.codegen.cpu.scratch import Buffer, Scratch, row_major
+from torch_tiles.codegen.cpu.scratch import Scratch, ScratchBuffer, row_major
 from torch_tiles.codegen.llvm import I32, I64
 from torch_tiles.ir import Op, Value
 
@@ -28,13 +28,13 @@ class Tiles:
     ) -> None:
         self.loops, self.builder, self.arithmetic = loops, loops.builder, arithmetic
         self.scratch, self.facts, self._addressing = scratch, facts, addressing
-        self.held: dict[Value, ll.Value | Buffer] = {}
+        self.held: dict[Value, ll.Value | ScratchBuffer] = {}
         self.accesses = Accesses(self)
 
     def at(self, value: Value, point: Point) -> ll.Value:
         """The value's elements at a point: a vector, or a scalar if they are all the same."""
         held = self.held.get(value)
-        if held is not None and not isinstance(held, Buffer):
+        if held is not None and not isinstance(held, ScratchBuffer):
             return held
         return self.loops.once((value, point), point.depth, lambda: self._compute(value, point))
 
@@ -110,24 +110,24 @@ class Tiles:
         addresses = builder.gep(start, [offsets], source_etype=self.arithmetic.stored_type(source.element))
         return self.accesses.gather(addresses, source.element)
 
-    def allocate(self, value: Value) -> Buffer:
+    def allocate(self, value: Value) -> ScratchBuffer:
         return self.scratch.allocate(value.element, extents_of(value))
 
-    def fill(self, buffer: Buffer, value: Value, sweep: Sweep) -> None:
+    def fill(self, buffer: ScratchBuffer, value: Value, sweep: Sweep) -> None:
         sweep.run(self.loops, lambda point: self.write(buffer, point, self.at(value, point)))
 
-    def _address(self, buffer: Buffer, point: Point) -> ll.Value:
+    def _address(self, buffer: ScratchBuffer, point: Point) -> ll.Value:
         address, stored = self.scratch.address(buffer), self.arithmetic.stored_type(buffer.element)
         for index, stride in zip(point.coordinates, buffer.strides, strict=True):
             offset = self.builder.mul(index.value, I64(stride), flags=["nsw"])
             address = self.builder.gep(address, [offset], inbounds=True, source_etype=stored)
         return address
 
-    def read(self, buffer: Buffer, point: Point) -> ll.Value:
+    def read(self, buffer: ScratchBuffer, point: Point) -> ll.Value:
         stride = 1 if point.dim is None else buffer.strides[point.dim]
         return self.accesses.read(self._address(buffer, point), buffer.element, stride, point.lanes)
 
-    def write(self, buffer: Buffer, point: Point, numbers: ll.Value) -> None:
+    def write(self, buffer: ScratchBuffer, point: Point, numbers: ll.Value) -> None:
         stride = 1 if point.dim is None else buffer.strides[point.dim]
         self.accesses.write(self._address(buffer, point), buffer.element, stride, self.spread(numbers, point.lanes))
 

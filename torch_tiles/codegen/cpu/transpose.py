@@ -12,7 +12,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.points import Point, Sweep
-from torch_tiles.codegen.cpu.scratch import Buffer
+from torch_tiles.codegen.cpu.scratch import ScratchBuffer
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.codegen.llvm import I64
 from torch_tiles.ir import Shape
@@ -20,7 +20,7 @@ from torch_tiles.ir import Shape
 BLOCK = 8
 
 
-def transposed(tiles: Tiles, source: Buffer, extents: Shape, dim: int) -> Buffer:
+def transposed(tiles: Tiles, source: ScratchBuffer, extents: Shape, dim: int) -> ScratchBuffer:
     """A copy that is contiguous along `dim`. Both that and the source's contiguous extent are at least BLOCK."""
     loops, builder, across = tiles.loops, tiles.builder, source.strides.index(1)
     target = tiles.scratch.allocate(source.element, extents, innermost=dim)

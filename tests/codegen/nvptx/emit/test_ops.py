@@ -120,11 +120,11 @@ def test_only_a_live_division_by_zero_faults():
 
 
 @tt.jit
-def count_trips(out, start, stop, step):
-    trips = 0
+def count_iterations(out, start, stop, step):
+    iterations = 0
     for _ in range(start, stop, step):
-        trips += 1
-    tl.store(out, trips)
+        iterations += 1
+    tl.store(out, iterations)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def count_trips(out, start, stop, step):
 )
 def test_loops_count_as_python_does_even_at_the_ends_of_int32(ptx_device, bounds):
     out = torch.empty(1, dtype=torch.int32, device=ptx_device)
-    count_trips[(1,)](out, *bounds)
+    count_iterations[(1,)](out, *bounds)
     assert out.item() == len(range(*bounds))
 
 
@@ -193,7 +193,7 @@ def inspect(src, N: tl.constexpr):
     tl.device_assert(x > 0, "x is %s ≤ 0")
 
 
-def test_prints_and_asserts_see_each_element_once_and_no_excess(capfd):
+def test_prints_and_asserts_see_each_element_once_and_no_padding(capfd):
     with tt.emulate():
         inspect[(1,)](torch.tensor([1.5, 2, 3]), 3, num_ctas=2)
         lines = sorted(capfd.readouterr().out.splitlines())

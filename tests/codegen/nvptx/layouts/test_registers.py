@@ -7,19 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_tiles.codegen.nvptx.layouts.blocked import Usage, blocked_layout
-from torch_tiles.codegen.nvptx.layouts.registers import Digit, LayoutBuilder, Team
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Digit, LayoutBuilder
 from torch_tiles.codegen.nvptx.layouts.swizzle import plan_transfer
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-teams = st.builds(Team, st.sampled_from([1, 2, 3, 4]), st.sampled_from([1, 2]))
+block_shapes = st.builds(BlockShape, st.sampled_from([1, 2, 3, 4]), st.sampled_from([1, 2]))
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 12, 16]), min_size=1, max_size=3).map(tuple)
 
 
 @st.composite
-def layouts(draw, team=None, shape=None):
-    team, shape = team or draw(teams), shape or draw(shapes)
-    builder, dims = LayoutBuilder(team, shape), st.integers(0, len(shape) - 1)
-    for position in draw(st.permutations(range(len(team.radices)))):
+def layouts(draw, cta=None, shape=None):
+    cta, shape = cta or draw(block_shapes), shape or draw(shapes)
+    builder, dims = LayoutBuilder(cta, shape), st.integers(0, len(shape) - 1)
+    for position in draw(st.permutations(range(len(cta.radices)))):
         if draw(st.integers(0, 3)) == 0:
             builder.add_registers(draw(dims), draw(st.sampled_from([2, 3, 4])))
         if draw(st.integers(0, 4)):
@@ -81,7 +81,7 @@ def test_reshaping_moves_no_element(layout, data):
 
 
 def test_powers_of_two_always_reshape():
-    layout = blocked_layout(Team(4), (16, 128), 1, 8, 2, Usage())
+    layout = blocked_layout(BlockShape(4), (16, 128), 1, 8, 2, Usage())
     assert layout.reshaped((16, 64, 2)).reshaped((2048,)).reshaped((16, 128)) == layout
 
 
@@ -97,35 +97,37 @@ def test_a_leader_lies_in_its_registers_run(layout, data):
 
 
 @seeded
-@given(teams, shapes, st.sampled_from([1, 2, 8]), st.data())
-def test_blocked_layouts_cover_their_tile(team, shape, run, data):
-    assert_covers(blocked_layout(team, shape, data.draw(st.integers(0, len(shape) - 1)), run, 2, Usage()))
+@given(block_shapes, shapes, st.sampled_from([1, 2, 8]), st.data())
+def test_blocked_layouts_cover_their_tile(cta, shape, run, data):
+    assert_covers(blocked_layout(cta, shape, data.draw(st.integers(0, len(shape) - 1)), run, 2, Usage()))
 
 
 def test_rows_of_768_take_one_warp_each_and_no_padding():
-    layout = blocked_layout(Team(4), (4, 768), 1, 8, 2, Usage({1: 1}))
+    layout = blocked_layout(BlockShape(4), (4, 768), 1, 8, 2, Usage({1: 1}))
     assert layout.registers == (Digit(8, 1, 1), Digit(3, 1, 256))
     assert [digit.dim for digit in layout.threads] == [1] * 5 + [0] * 2
 
 
 def test_a_row_of_5120_spreads_over_four_warps_with_no_padding():
-    layout = blocked_layout(Team(4), (1, 5120), 1, 8, 2, Usage({1: 1}))
-    assert (layout.register_count, layout.has_excess(1)) == (40, False)
+    layout = blocked_layout(BlockShape(4), (1, 5120), 1, 8, 2, Usage({1: 1}))
+    assert (layout.register_count, layout.has_padding(1)) == (40, False)
 
 
 def test_short_rows_share_a_warp():
-    layout = blocked_layout(Team(4), (32, 64), 1, 8, 2, Usage({1: 1}))
+    layout = blocked_layout(BlockShape(4), (32, 64), 1, 8, 2, Usage({1: 1}))
     assert layout.positions(1) == [0, 1, 2]
 
 
 def test_blocks_take_rows_sooner_than_split_a_sum():
-    team = Team(4, 2)
-    assert blocked_layout(team, (2, 4096), 1, 8, 2, Usage({1: 1})).threads[-1].dim == 0
+    cta = BlockShape(4, 2)
+    assert blocked_layout(cta, (2, 4096), 1, 8, 2, Usage({1: 1})).threads[-1].dim == 0
 
 
 def test_a_transpose_has_no_bank_conflicts():
     for itemsize in (2, 4):
-        rows, columns = (blocked_layout(Team(4), (64, 64), dim, 16 // itemsize, itemsize, Usage()) for dim in (1, 0))
+        rows, columns = (
+            blocked_layout(BlockShape(4), (64, 64), dim, 16 // itemsize, itemsize, Usage()) for dim in (1, 0)
+        )
         transfer = plan_transfer(rows, columns, itemsize)
         for side in (transfer.writer, transfer.reader):
             assert transfer.conflicts(side) <= max(2, side.size // 4)
@@ -134,7 +136,7 @@ def test_a_transpose_has_no_bank_conflicts():
 @seeded
 @given(st.data(), shapes, st.sampled_from([1, 2, 4, 8]))
 def test_a_transfer_gives_each_element_a_place_of_its_own(data, shape, itemsize):
-    source, target = (data.draw(layouts(Team(2), shape)) for _ in range(2))
+    source, target = (data.draw(layouts(BlockShape(2), shape)) for _ in range(2))
     if source.threads != target.threads:
         transfer = plan_transfer(source, target, itemsize)
         places = {transfer.swizzle(int(np.dot(at, transfer.strides))) for at in np.ndindex(transfer.window)}

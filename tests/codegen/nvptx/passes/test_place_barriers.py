@@ -5,7 +5,7 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
-from torch_tiles.codegen.nvptx.emit.cluster import Mailbox
+from torch_tiles.codegen.nvptx.emit.cluster import MbarrierExchange
 from torch_tiles.codegen.nvptx.emit.thread import Thread
 from torch_tiles.codegen.nvptx.passes.place_barriers import Barriers
 
@@ -113,14 +113,14 @@ def test_the_emulator_notices_a_missing_barrier(monkeypatch, tmp_path):
         run_afresh(monkeypatch, tmp_path, rotate, torch.arange(512), 3, 512)
 
 
-def test_the_emulator_notices_a_missing_mask_on_the_excess(monkeypatch, tmp_path):
+def test_the_emulator_notices_a_missing_mask_on_the_padding(monkeypatch, tmp_path):
     monkeypatch.setattr(Thread, "inside", lambda self, *place: self.arithmetic.all_of())
     with pytest.raises(tt.KernelFault, match="out-of-bounds"):
         run_afresh(monkeypatch, tmp_path, total_then_count, torch.ones(100), torch.zeros(1), 100)
 
 
 def test_the_emulator_notices_a_missing_wait_for_a_peers_sum(monkeypatch, tmp_path):
-    monkeypatch.setattr(Mailbox, "wait", lambda self, expected_bytes: None)
+    monkeypatch.setattr(MbarrierExchange, "wait", lambda self, expected_bytes: None)
     with pytest.raises(tt.KernelFault, match="race"):
         run_afresh(monkeypatch, tmp_path, total_then_count, torch.ones(512), torch.zeros(1), 512, num_ctas=2)
 
@@ -141,7 +141,7 @@ def centre_rows(x, rows, N: tl.constexpr):
 
 
 @pytest.mark.parametrize("width", [64, 1000])
-def test_a_mailbox_serves_every_trip_of_a_loop(ptx_device, num_ctas, width):
+def test_an_mbarrier_serves_every_iteration_of_a_loop(ptx_device, num_ctas, width):
     x = torch.randint(-99, 99, (19, width), dtype=torch.int32, device=ptx_device)
     want = torch.where(torch.arange(19, device=ptx_device)[:, None] % 3 != 1, x - x.amax(1, True), x)
     want = want - want.sum(1, True) + want.amin(1, True)

@@ -176,10 +176,10 @@ def test_loops_of_every_kind(ptx_device, case):
         assert ("cp.async.wait_group 1" in kernel.ptx) == (case not in UNPIPELINED)
 
 
-def expected_of(case, a, b, table, trips):
+def expected_of(case, a, b, table, iterations):
     total, other = torch.zeros(64, 64), torch.zeros(64, 64)
-    for trip, i in enumerate(trips):
-        index = {"indirect": table[i], "carried": trip, "dependent": int(total.abs().max()) % 6}.get(case, i)
+    for iteration, i in enumerate(iterations):
+        index = {"indirect": table[i], "carried": iteration, "dependent": int(total.abs().max()) % 6}.get(case, i)
         right = b[index].clone() * (2 if case == "computed" else 1)
         if case == "filled":
             right[48:] = 1
@@ -194,7 +194,7 @@ def expected_of(case, a, b, table, trips):
             total = total + a @ right @ right
         elif case != "branch" or i % 2 == 0:
             total = total + a @ right
-    return total + (b[len(trips)] if case == "carried" else other)
+    return total + (b[len(iterations)] if case == "carried" else other)
 
 
 @tt.jit
@@ -207,7 +207,7 @@ def chain(a, b, c, steps):
     tl.store(c + tl.program_id(0) * 128 * 64 + tile, total)
 
 
-def test_two_groups_take_turns_at_chained_dots(ptx_device):
+def test_two_groups_ping_pong_at_chained_dots(ptx_device):
     a, b = integers(128, 64, device=ptx_device), integers(3, 64, 64, device=ptx_device)
     c = torch.empty(2, 128, 64, device=ptx_device)
     kernel = chain[(2,)](a, b, c, 2, num_warps=8)

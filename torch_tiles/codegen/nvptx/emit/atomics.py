@@ -77,7 +77,7 @@ class _Atomic:
         self.context, self.builder, self.op, self.dtype = context, context.builder, op, op.result.dtype
         self.kind = op.attributes.get("kind", "cas")
         asked, self.scope = op.attributes.get("sem") or "acq_rel", op.attributes.get("scope") or "gpu"
-        if self.scope == "cta" and context.team.num_ctas > 1:
+        if self.scope == "cta" and context.cta.num_ctas > 1:
             self.scope = "cluster"  # the scope of one program
         self.releases = asked in ("release", "acq_rel")
         self.acquires = asked in ("acquire", "acq_rel") and not _is_last_access(op, context.body)

@@ -1,4 +1,4 @@
-"""Fills and reads the buffers of `panels.py`: with `cp.async` from global memory, or from and to registers."""
+"""Fills and reads the buffers of `layouts/shared.py`: with `cp.async` from global memory, or from and to registers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_tiles.codegen.nvptx.emit.ptx import Address
 from torch_tiles.codegen.nvptx.emit.thread import appending_to
 from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import Digit, Offsets
-from torch_tiles.codegen.nvptx.layouts.shared import WIDEST_PANEL_BYTES, Buffer
+from torch_tiles.codegen.nvptx.layouts.shared import WIDEST_PANEL_BYTES, SharedBuffer
 from torch_tiles.codegen.nvptx.layouts.swizzle import matrix_side, plain_side
 from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK
 from torch_tiles.ir import Op, Value
@@ -24,7 +24,7 @@ from torch_tiles.ir import Op, Value
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # without it, wgmma need not see what a thread wrote
 
 
-def slot_offset(context: Context, buffer: Buffer, slot: Value) -> ll.Value:
+def slot_offset(context: Context, buffer: SharedBuffer, slot: Value) -> ll.Value:
     """In bytes from the start of shared memory."""
     index = context.arithmetic.index
     return index(

@@ -28,41 +28,45 @@ _MBARRIER_BYTES = 8
 _SLOTS_IN_LOOP = 4
 
 
-def open_mailbox(context: Context, sizes: Sequence[int]) -> Mailbox | None:
+def open_mailbox(context: Context, sizes: Sequence[int]) -> MbarrierExchange | None:
     """For one exchange of buffers of these sizes, unless shared memory is short."""
     slots = _SLOTS_IN_LOOP if context.registers.depth else 1
     *starts, slot_bytes = itertools.accumulate(
         (size + -size % _MBARRIER_BYTES for size in sizes), initial=_MBARRIER_BYTES
     )
     offset = context.shared.reserve(slots * slot_bytes)
-    return None if offset is None else Mailbox(context, range(offset, offset + slots * slot_bytes, slot_bytes), starts)
+    return (
+        None
+        if offset is None
+        else MbarrierExchange(context, range(offset, offset + slots * slot_bytes, slot_bytes), starts)
+    )
 
 
-class Mailbox:
+class MbarrierExchange:
     def __init__(self, context: Context, slots: range, starts: list[int]) -> None:
         thread, builder, shared = context.thread, context.builder, context.shared
         self._context, self.starts = context, starts  # of the buffers, within a slot
         with appending_to(builder, thread.entry):
-            self._first = thread.is_first(range(thread.team.blocks.start))
+            self._first = thread.is_first(range(thread.cta.blocks.start))
             for offset in slots:
                 ptx.guarded(builder, "mbarrier.init.shared.b64 [$0], 1;", [shared.base(I32(offset))], self._first)
             ptx.assembly(builder, "fence.mbarrier_init.release.cluster;", [], [], pure=False)
         shared.wait_for_peers()
         self.slot, self._parity = I32(slots.start), I32(0)
         if len(slots) > 1:
-            turn = self._count_turns()
-            self.slot = builder.add(self.slot, builder.mul(builder.urem(turn, I32(len(slots))), I32(slots.step)))
-            self._parity = builder.and_(builder.udiv(turn, I32(len(slots))), I32(1))
+            iteration = self._count_iterations()
+            self.slot = builder.add(self.slot, builder.mul(builder.urem(iteration, I32(len(slots))), I32(slots.step)))
+            self._parity = builder.and_(builder.udiv(iteration, I32(len(slots))), I32(1))
 
-    def _count_turns(self) -> ll.Value:
+    def _count_iterations(self) -> ll.Value:
         """How often the program has been here before. LLVM keeps the counter in a register."""
         builder = self._context.builder
         with appending_to(builder, self._context.thread.entry):
             counter = builder.alloca(I32)
             builder.store(I32(0), counter)
-        turn = builder.load(counter)
-        builder.store(builder.add(turn, I32(1)), counter)
-        return turn
+        iteration = builder.load(counter)
+        builder.store(builder.add(iteration, I32(1)), counter)
+        return iteration
 
     def send(self, block: ll.Value, address: Address, value: ll.Value, when: ll.Value) -> None:
         """`address` lies in the memory of `block`. The value has 4 or 8 bytes."""

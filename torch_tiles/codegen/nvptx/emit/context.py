@@ -12,7 +12,7 @@ from torch_tiles.codegen.nvptx.emit.lines import LineTable
 from torch_tiles.codegen.nvptx.emit.registers import Registers
 from torch_tiles.codegen.nvptx.emit.shared import SharedMemory
 from torch_tiles.codegen.nvptx.emit.thread import Thread
-from torch_tiles.codegen.nvptx.layouts.registers import Team
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
 from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut
 from torch_tiles.codegen.nvptx.passes.place_barriers import Barriers
 from torch_tiles.ir import Block, Function, Op, Value
@@ -24,12 +24,12 @@ class Context:
         self,
         function: Function,
         code: LaidOut,
-        team: Team,
+        cta: BlockShape,
         arch: int,
         entry: ll.Block,
         emit_op: Callable[[Context, Op], None],
     ) -> None:
-        self.team, self.arch, self._emit_op = team, arch, emit_op
+        self.cta, self.arch, self._emit_op = cta, arch, emit_op
         self.layouts, self.facts, self.dots, self._groups = code.layouts, code.facts, code.dots, code.groups
         self.body = code.body
         self.uses, self.hinted = code.body.use_counts(), hinted_values(code.body)
@@ -37,7 +37,7 @@ class Context:
         self.builder = ll.IRBuilder(entry)
         self.lines = LineTable(self.builder, next((op.location for op in code.body.walk() if op.location), None))
         self.arithmetic = GpuArithmetic(self.builder, arch)
-        self.thread = Thread(self.arithmetic, team, entry)
+        self.thread = Thread(self.arithmetic, cta, entry)
         self.registers = Registers(self.thread, code, self.lines)
         self.barriers = Barriers(self.builder)
         self.shared = SharedMemory(self.thread, self.registers, self.barriers)

@@ -116,7 +116,7 @@ def emit_for(context: Context, op: Op) -> None:
     _arrive(phis, [[advanced], *following], end)
     continues = _continues(context, dtype, counter, advanced, stop, step, rises)
     if places := op.attributes.get("running"):
-        # Before the paths join, where moving a register of a running dot would make the assembler run all in turn.
+        # Before the paths join, where moving a register of a running dot would make the assembler serialise them.
         builder.cbranch(continues, head, end := builder.append_basic_block("drain"))
         builder.position_at_end(end)
         for place, tile in zip(places, wait_for(builder, [following[place] for place in places], 0), strict=True):

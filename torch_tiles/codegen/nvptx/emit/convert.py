@@ -28,22 +28,22 @@ def emit_convert(context: Context, op: Op) -> None:
     moves = []
     for source, result in zip(op.operands, op.results, strict=True):
         before, after = context.layouts[source], context.layouts[result]
-        in_blocks = any(layout.threads[p].dim is not None for layout in (before, after) for p in context.team.blocks)
+        in_blocks = any(layout.threads[p].dim is not None for layout in (before, after) for p in context.cta.blocks)
         if in_blocks or before.shape != after.shape:
             context.registers.define(result, _look_up(context, source, after))
         else:
             moves.append(_Move(context, source, result))
     # The tiles of one op share a barrier.
-    for turn in range(max((len(move.rounds) for move in moves), default=0)):
-        active = [move for move in moves if turn < len(move.rounds)]
+    for round_ in range(max((len(move.rounds) for move in moves), default=0)):
+        active = [move for move in moves if round_ < len(move.rounds)]
         sizes = [move.transfer.size for move in active]
         starts = context.shared.allocate(sizes)
         context.shared.begin(starts, sizes, writes=True)
         for move, start in zip(active, starts, strict=True):
-            move.write(turn, start)
+            move.write(round_, start)
         context.shared.begin(starts, sizes, writes=False)
         for move, start in zip(active, starts, strict=True):
-            move.read(turn, start)
+            move.read(round_, start)
     for move in moves:
         context.registers.define(move.result, [move.arrived[register] for register in range(len(move.arrived))])
 
@@ -56,16 +56,16 @@ class _Move:
         rounds: dict[tuple[int, ...], list[list[tuple[list[int], int]]]] = defaultdict(lambda: [[], []])
         for reads, side in enumerate((self.transfer.writer, self.transfer.reader)):
             for vector in side.vectors:
-                turn, offset = self.transfer.locate(side, vector[0])
-                rounds[turn][reads].append((vector, offset))
+                round_, offset = self.transfer.locate(side, vector[0])
+                rounds[round_][reads].append((vector, offset))
         self.rounds = list(rounds.values())
         self.arrived: dict[int, Register] = {}
 
-    def write(self, turn: int, start: int) -> None:
+    def write(self, round_: int, start: int) -> None:
         context, side = self.context, self.transfer.writer
-        first = context.thread.is_first([p for p in side.layout.positions(None) if p not in context.team.blocks])
+        first = context.thread.is_first([p for p in side.layout.positions(None) if p not in context.cta.blocks])
         addresses = _Addresses(context, self.transfer, side, start)
-        for vector, offset in self.rounds[turn][0]:
+        for vector, offset in self.rounds[round_][0]:
             when = context.arithmetic.all_of(first, context.thread.holds(side.layout, vector[0]))
             address, values = addresses.at(offset), [context.registers.get(self.source, r) for r in vector]
             if side.matrix is None:
@@ -76,10 +76,10 @@ class _Move:
                 text = f"stmatrix.sync.aligned.m8n8{side.matrix}.shared.b16 [$0+{address.offset}], {{{sources}}};"
                 ptx.guarded(context.builder, text, [address.base, *words], when)
 
-    def read(self, turn: int, start: int) -> None:
+    def read(self, round_: int, start: int) -> None:
         context, side = self.context, self.transfer.reader
         addresses = _Addresses(context, self.transfer, side, start)
-        for vector, offset in self.rounds[turn][1]:
+        for vector, offset in self.rounds[round_][1]:
             values = read_vector(context, side, vector, addresses.at(offset), self.type)
             self.arrived.update(zip(vector, values, strict=True))
 
@@ -131,20 +131,20 @@ class _Published:
 
     def __init__(self, context: Context, layout: Layout, registers: Sequence[Register], remote: bool) -> None:
         self.context, self.layout, self.remote, self.type = context, layout, remote, registers[0].type
-        thread, team, shared, size = context.thread, context.team, context.shared, itemsize(self.type)
-        self.holders = [p for p in range(team.blocks.start) if layout.threads[p].dim is not None]
-        self.row = team.count(self.holders) * size
+        thread, cta, shared, size = context.thread, context.cta, context.shared, itemsize(self.type)
+        self.holders = [p for p in range(cta.blocks.start) if layout.threads[p].dim is not None]
+        self.row = cta.count(self.holders) * size
         sizes = [self.row * len(registers)]
         (self.start,) = starts = shared.allocate(sizes)
         shared.begin(starts, sizes, writes=True)
         base = shared.base(thread.number(self.holders, size))
-        first = thread.is_first([position for position in layout.positions(None) if position not in team.blocks])
+        first = thread.is_first([position for position in layout.positions(None) if position not in cta.blocks])
         for index, register in enumerate(registers):
             shared.write(Address(base, self.start + index * self.row), [register], first)
         shared.begin(starts, sizes, writes=False, remote=remote)
 
     def read(self, coordinates: Sequence[ll.Value], when: ll.Value) -> Register:
-        team, index, layout = self.context.team, self.context.arithmetic.index, self.layout
+        cta, index, layout = self.context.cta, self.context.arithmetic.index, self.layout
         builder = self.context.builder
 
         def located(digits: Sequence[tuple[int, int | None, int]], weights: Sequence[int]) -> ll.Value:
@@ -157,8 +157,8 @@ class _Published:
 
         digits = [*(layout.threads[position] for position in self.holders), *layout.registers]
         weights = [itemsize(self.type) * weight for weight in row_major_strides([d.size for d in reversed(digits)])]
-        blocks = layout.threads[team.blocks.start :]
-        block = located(blocks, [team.weight(position) for position in team.blocks]) if self.remote else None
+        blocks = layout.threads[cta.blocks.start :]
+        block = located(blocks, [cta.weight(position) for position in cta.blocks]) if self.remote else None
         address = Address(self.context.shared.base(located(digits, weights[::-1]), block), self.start)
         return self.context.shared.read(address, self.type, 1, when, self.remote)[0]
 
@@ -168,11 +168,11 @@ def _coordinates(context: Context, layout: Layout, register: int) -> list[ll.Val
 
 
 def _spans_blocks(context: Context, layout: Layout) -> bool:
-    return any(layout.threads[position].dim is not None for position in context.team.blocks)
+    return any(layout.threads[position].dim is not None for position in context.cta.blocks)
 
 
 def _look_up(context: Context, source: Value, target: Layout) -> list[Register]:
-    layout, index, first_block = context.layouts[source], context.arithmetic.index, context.team.blocks.start
+    layout, index, first_block = context.layouts[source], context.arithmetic.index, context.cta.blocks.start
     stays = layout.shape == target.shape and layout.threads[first_block:] == target.threads[first_block:]
     published = _Published(context, layout, context.registers.all(source), _spans_blocks(context, layout) and not stays)
     found = []
@@ -207,7 +207,7 @@ def copy_to_replicas(context: Context, layout: Layout, registers: Sequence[Regis
     replicas = layout.positions(None)
     if not replicas:
         return registers
-    published = _Published(context, layout, registers, remote=max(replicas) in context.team.blocks)
+    published = _Published(context, layout, registers, remote=max(replicas) in context.cta.blocks)
     return [
         published.read(_coordinates(context, layout, register), context.thread.holds(layout, register))
         for register in range(len(registers))

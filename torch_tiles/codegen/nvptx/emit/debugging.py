@@ -61,7 +61,7 @@ def emit_print(context: Context, op: Op) -> None:
             llvm.call(builder, "vprintf", I32, text, record)
 
     if not op.operands:
-        line(thread.is_first(range(len(context.team.radices))), "%s", [prefix])
+        line(thread.is_first(range(len(context.cta.radices))), "%s", [prefix])
     for position, operand in enumerate(op.operands):
         layout, label = context.layouts[operand], f"(operand {position}) " if len(op.operands) > 1 else ""
         for register, value in enumerate(context.registers.scalars(operand)):

@@ -1,4 +1,4 @@
-"""Matrix products, on operands that are already in the layouts of `fragments.py`."""
+"""Matrix products, on operands that are already in the layouts of `layouts/mma.py`."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _tensor_cores(
     nothing = zero(arithmetic.type_of(plan.dtypes[2]))
 
     def word(operand: int, elements: dict[Offsets, Register], outer: Sequence[int], k: int) -> ll.Value:
-        """One register of a fragment. What lies past the end of k counts as zero; other excess only feeds excess."""
+        """One register of a fragment. What lies past the end of k counts as zero; other padding only feeds padding."""
         if (key := (operand, *outer, k)) not in words:
             empty, found = zero(arithmetic.type_of(plan.dtypes[operand])), []
             for at in range(k, k + per_word):

@@ -20,8 +20,8 @@ from torch_tiles.codegen.nvptx.emit.packing import from_bits
 from torch_tiles.codegen.nvptx.emit.prefetch import emit_prefetch
 from torch_tiles.codegen.nvptx.emit.reduce import emit_reduce
 from torch_tiles.codegen.nvptx.emit.scan import emit_scan
-from torch_tiles.codegen.nvptx.emit.wgmma import emit_group_dot, emit_wait_dots
-from torch_tiles.codegen.nvptx.layouts.registers import Team
+from torch_tiles.codegen.nvptx.emit.wgmma import emit_wait_dots, emit_wgmma
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
 from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut
 from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK, CLUSTER
 from torch_tiles.ir import DType, Function, Op
@@ -37,7 +37,7 @@ _EMITTERS: dict[str, Callable[[Context, Op], None]] = {
     "reduce": emit_reduce,
     "scan": emit_scan,
     "dot": emit_dot,
-    "group_dot": emit_group_dot,
+    "wgmma": emit_wgmma,
     "wait_dots": emit_wait_dots,
     "allocate": buffers.emit_allocate,
     "release": buffers.emit_release,
@@ -52,7 +52,7 @@ _EMITTERS: dict[str, Callable[[Context, Op], None]] = {
     "inline_asm": emit_inline_asm,
     "assert": emit_assert,
     "print": emit_print,
-    "barrier": lambda context, op: context.barriers.emit(CLUSTER if context.team.num_ctas > 1 else BLOCK),
+    "barrier": lambda context, op: context.barriers.emit(CLUSTER if context.cta.num_ctas > 1 else BLOCK),
 }
 
 
@@ -71,11 +71,11 @@ def _emit_op(context: Context, op: Op) -> None:
             registers.all(op.result)
 
 
-def emit_kernel(function: Function, code: LaidOut, name: str, team: Team, arch: int) -> Context:
+def emit_kernel(function: Function, code: LaidOut, name: str, cta: BlockShape, arch: int) -> Context:
     """The context, whose builder holds the finished module."""
-    kernel = _declare(function, name, team)
+    kernel = _declare(function, name, cta)
     entry, start = kernel.append_basic_block("entry"), kernel.append_basic_block("start")
-    context = Context(function, code, team, arch, entry, _emit_op)
+    context = Context(function, code, cta, arch, entry, _emit_op)
     builder = context.builder
     builder.position_at_end(start)
     for value, argument in zip(code.body.arguments, kernel.args, strict=True):
@@ -90,14 +90,14 @@ def emit_kernel(function: Function, code: LaidOut, name: str, team: Team, arch: 
     return context
 
 
-def _declare(function: Function, name: str, team: Team) -> ll.Function:
+def _declare(function: Function, name: str, cta: BlockShape) -> ll.Function:
     elements = [parameter.type for parameter in function.parameters]
     types = [llvm.memory_type(e) if isinstance(e, DType) else ptx.GLOBAL_POINTER for e in elements]
     kernel = ll.Function(ll.Module(name), ll.FunctionType(llvm.VOID, types), name)
     kernel.calling_convention = "ptx_kernel"
-    ptx.add_attributes(kernel, "nounwind", f'"nvvm.reqntid"="{team.block_threads}"')
-    if team.num_ctas > 1:
-        ptx.add_attributes(kernel, f'"nvvm.cluster_dim"="{team.num_ctas},1,1"')
+    ptx.add_attributes(kernel, "nounwind", f'"nvvm.reqntid"="{cta.block_threads}"')
+    if cta.num_ctas > 1:
+        ptx.add_attributes(kernel, f'"nvvm.cluster_dim"="{cta.num_ctas},1,1"')
     if function.options.maxnreg is not None:
         ptx.add_attributes(kernel, f'"nvvm.maxnreg"="{function.options.maxnreg}"')
     return kernel

@@ -23,7 +23,7 @@ from torch_tiles.codegen.nvptx.emit.packing import Register, identity, pack, unp
 from torch_tiles.codegen.nvptx.emit.ptx import FALSE, Address, known
 from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import power_of_two_in
-from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK, CLUSTER, Access
+from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK, CLUSTER, MemoryAccess
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import Op, Value
 
@@ -43,7 +43,7 @@ class Footprint:
         self.layout = layout = context.layouts[pointer]
         self.itemsize = pointer.dtype.itemsize
         dims, runs = range(len(layout.shape)), context.facts[pointer].runs
-        self._steady = [power_of_two_in(layout.shape[d]) if layout.has_excess(d) else UNBOUNDED for d in dims]
+        self._steady = [power_of_two_in(layout.shape[d]) if layout.has_padding(d) else UNBOUNDED for d in dims]
         if mask is not None:
             self._steady = [min(self._steady[d], context.facts[mask].constancy(d)) for d in dims]
         self._masks = layout.leaders(self._steady)
@@ -140,8 +140,8 @@ def _dim_in_operand(op: Op, dim: int) -> int:
 
 def order_access(context: Context, groups: frozenset[int], keys: set[tuple[Hashable, int]], *, writes: bool) -> None:
     if groups & context.written_groups:
-        reach = CLUSTER if context.team.num_ctas > 1 else BLOCK
-        context.barriers.before(Access(groups, writes, reach, frozenset(keys)))
+        reach = CLUSTER if context.cta.num_ctas > 1 else BLOCK
+        context.barriers.before(MemoryAccess(groups, writes, reach, frozenset(keys)))
 
 
 def _instruction(op: Op, read_only: bool = False) -> str:
@@ -180,7 +180,7 @@ def _rarely(footprint: Footprint, group: Sequence[_Ragged]) -> Iterator[None]:
         yield
 
 
-def _would_wait_in_turn(context: Context, load: Op, footprint: Footprint) -> bool:
+def _would_serialize(context: Context, load: Op, footprint: Footprint) -> bool:
     """To save registers, the assembler moves each read-only load of a long copy down to the write that takes it."""
     return len(footprint.vectors) > _FEW_VECTORS and any(
         op.operands[1] is load.result if op.opcode == "store" else op.result.shape == load.result.shape
@@ -195,7 +195,7 @@ def emit_load(context: Context, op: Op) -> None:
     builder, registers, type_ = context.builder, context.registers, context.type_of(op.result)
     footprint, groups = Footprint(context, pointer, mask), context.alias_groups(pointer)
     # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
-    may_sink = context.team.num_ctas == 1 and not _would_wait_in_turn(context, op, footprint)
+    may_sink = context.cta.num_ctas == 1 and not _would_serialize(context, op, footprint)
     name = _instruction(op, read_only=may_sink and not groups & context.written_groups)
     order_access(context, groups, footprint.keys(writes=False), writes=False)
     nothing = zero(type_)

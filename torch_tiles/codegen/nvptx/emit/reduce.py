@@ -8,7 +8,7 @@ Summing [4096] on 8 warps of 2 blocks, with 8 elements a thread:
     lanes       4 more shuffles
 
 Every thread ends with the same bits. A combiner that is one plain op has an identity, which stands in for the
-excess. Any other is applied only where its right operand exists, and the first lane's result is sent to the rest.
+padding. Any other is applied only where its right operand exists, and the first lane's result is sent to the rest.
 """
 
 from __future__ import annotations
@@ -55,13 +55,13 @@ def _identity(op: Op) -> int | float | None:
 
 class _Reduction:
     def __init__(self, context: Context, op: Op) -> None:
-        self.context, self.op, self.thread, self.team = context, op, context.thread, context.team
+        self.context, self.op, self.thread, self.cta = context, op, context.thread, context.cta
         self.axis, self.layout = op.attributes["axis"], context.layouts[op.operands[0]]
         numbers, dtypes = identities_of(op.regions[0]), [result.dtype for result in op.results]
         self.identity = None if numbers is None else list(map(context.arithmetic.constant, numbers, dtypes))
         positions = self.layout.positions(self.axis)
-        self.lanes = [position for position in positions if position in self.team.lanes]
-        self.beyond = [position for position in positions if position not in self.team.lanes]
+        self.lanes = [position for position in positions if position in self.cta.lanes]
+        self.beyond = [position for position in positions if position not in self.cta.lanes]
 
     def run(self) -> list[Values]:
         totals = self._over_registers()
@@ -70,7 +70,7 @@ class _Reduction:
             totals = [self._over_lanes(total, steps, self._exists) for total in totals]
         if not self.beyond:
             return totals
-        slots = self.team.count(self.beyond) * self.team.count(self._apart())
+        slots = self.cta.count(self.beyond) * self.cta.count(self._apart())
         each = max(1, ROUND_BYTES // (slots * sum(itemsize(value.type) for value in totals[0])))
         return [total for at in range(0, len(totals), each) for total in self._over_warps(totals[at : at + each])]
 
@@ -84,7 +84,7 @@ class _Reduction:
     def _tree(
         self, offsets: Sequence[int], fetch: Callable[[int], Values], exists: Callable[[int], ll.Value]
     ) -> Values:
-        """Excess lies at the end, so a half exists if its first element does."""
+        """Padding lies at the end, so a half exists if its first element does."""
         if len(offsets) == 1:
             if self.identity is None:
                 return fetch(offsets[0])
@@ -120,16 +120,16 @@ class _Reduction:
 
     def _apart(self) -> list[int]:
         """The digits that tell apart the threads of a block which hold different results."""
-        digits = self.layout.threads[: self.team.blocks.start]
+        digits = self.layout.threads[: self.cta.blocks.start]
         return [position for position, digit in enumerate(digits) if digit.dim not in (None, self.axis)]
 
     def _over_warps(self, totals: list[Values]) -> list[Values]:
         """Each operand has a buffer of [result][part][thread apart], where a part is what one warp reduced."""
         shared, thread, index = self.context.shared, self.thread, self.context.arithmetic.index
-        apart, parts = self._apart(), self.team.count(self.beyond)
-        row, types = self.team.count(apart), [value.type for value in totals[0]]
+        apart, parts = self._apart(), self.cta.count(self.beyond)
+        row, types = self.cta.count(apart), [value.type for value in totals[0]]
         sizes = [len(totals) * parts * row * itemsize(type_) for type_ in types]
-        remote = max(self.beyond) in self.team.blocks
+        remote = max(self.beyond) in self.cta.blocks
         mailbox = open_mailbox(self.context, sizes) if remote and min(map(itemsize, types)) >= 4 else None
         origin, starts = (mailbox.slot, mailbox.starts) if mailbox else (I32(0), shared.allocate(sizes))
 
@@ -181,15 +181,15 @@ class _Reduction:
 
     def _destinations(self) -> list[tuple[ll.Value | None, ll.Value]]:
         """The block that this thread stores its warp's part to, and whether it does. Lanes share out the blocks."""
-        thread, arithmetic, team = self.thread, self.context.arithmetic, self.team
-        replicas = [position for position in self.layout.positions(None) if position not in team.blocks]
-        blocks = [position for position in self.beyond if position in team.blocks]
+        thread, arithmetic, cta = self.thread, self.context.arithmetic, self.cta
+        replicas = [position for position in self.layout.positions(None) if position not in cta.blocks]
+        blocks = [position for position in self.beyond if position in cta.blocks]
         if not blocks:
             return [(None, thread.is_first(sorted(replicas + self.lanes)))]
         found: list[tuple[ll.Value | None, ll.Value]] = []
-        for first in range(0, team.count(blocks), team.count(self.lanes)):
+        for first in range(0, cta.count(blocks), cta.count(self.lanes)):
             number = arithmetic.index("add", thread.number(self.lanes), first)
-            exists = arithmetic.index("lt", number, team.count(blocks))
+            exists = arithmetic.index("lt", number, cta.count(blocks))
             block = thread.peer(blocks, number if known(exists) else arithmetic.choose(exists, number, I32(0)))
             found.append((block, arithmetic.all_of(thread.is_first(replicas), exists)))
         return found

@@ -20,7 +20,7 @@ from torch_tiles.codegen.nvptx.emit.packing import Part, Register, identity, sca
 from torch_tiles.codegen.nvptx.emit.thread import Thread
 from torch_tiles.codegen.nvptx.layouts.registers import Offsets, row_major_strides
 from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut
-from torch_tiles.codegen.nvptx.passes.rematerialize import Pressure
+from torch_tiles.codegen.nvptx.passes.rematerialize import Rematerializer
 from torch_tiles.ir import Op, Value
 
 VIEWS = frozenset({"broadcast", "expand_dims", "permute", "reshape", "join", "split", "relabel"})
@@ -31,7 +31,7 @@ Place = tuple[Value, int]
 class Registers:
     def __init__(self, thread: Thread, code: LaidOut, lines: LineTable) -> None:
         self._thread, self._arithmetic, self._builder = thread, thread.arithmetic, thread.builder
-        self._layouts, self._lines, self._pressure = code.layouts, lines, Pressure(code.layouts)
+        self._layouts, self._lines, self._rematerializer = code.layouts, lines, Rematerializer(code.layouts)
         self._leaders = {
             value: code.layouts[value].leaders([code.facts[value].constancy(dim) for dim in range(len(value.shape))])
             for value in steady_comparisons(code.body)
@@ -58,12 +58,12 @@ class Registers:
         for result in op.results:
             self.define(result, ())
         self._visible[-1] += op.results
-        if self._pressure.note(op):
+        if self._rematerializer.note(op):
             self.all(op.result)
 
     def make_room(self, reduced: ll.Value) -> None:
         """Forget the values that are better computed again after a reduction than kept through it."""
-        forgotten = self._pressure.worth_forgetting([value for value in self._visible[-1] if self._held[value]])
+        forgotten = self._rematerializer.worth_forgetting([value for value in self._visible[-1] if self._held[value]])
         after = self._thread.zero_after(reduced) if forgotten else None
         for value in forgotten:
             self._held[value] = {}
@@ -168,7 +168,7 @@ class Registers:
         op, arithmetic = value.producer, self._arithmetic
         assert op is not None
         if op.opcode in VIEWS or self._follows(value, register):
-            # A register that the source lacks can only be excess.
+            # A register that the source lacks can only be padding.
             self._keep(value, register, inputs[0] if inputs else zero(arithmetic.type_of(value.element)))
             return
         self._lines.point_at(op.location)

@@ -38,12 +38,12 @@ _Level = int | list[int]  # how many registers, or which thread digits
 
 class _Scan:
     def __init__(self, context: Context, op: Op) -> None:
-        self.context, self.op, self.thread, self.team = context, op, context.thread, context.team
+        self.context, self.op, self.thread, self.cta = context, op, context.thread, context.cta
         self.axis, self.layout = op.attributes["axis"], context.layouts[op.operands[0]]
         self.reverse = bool(op.attributes.get("reverse"))
         self.arithmetic = context.arithmetic
-        # Forwards the excess comes last and harms nothing. Backwards it comes first, and spans may be empty.
-        self.ragged = self.reverse and self.layout.has_excess(self.axis)
+        # Forwards the padding comes last and harms nothing. Backwards it comes first, and spans may be empty.
+        self.ragged = self.reverse and self.layout.has_padding(self.axis)
 
     def run(self) -> list[list[ll.Value]]:
         axis, offsets, sign = self.axis, self.layout.offsets, -1 if self.reverse else 1
@@ -76,7 +76,7 @@ class _Scan:
             last = levels[-1] if levels else None
             if stride in sizes:
                 levels.append(sizes[stride])
-            elif isinstance(last, list) and (last[0] in self.team.lanes) == (positions[stride] in self.team.lanes):
+            elif isinstance(last, list) and (last[0] in self.cta.lanes) == (positions[stride] in self.cta.lanes):
                 last.append(positions[stride])
             else:
                 levels.append([positions[stride]])
@@ -112,22 +112,22 @@ class _Scan:
             groups = self._accumulate(members, level)
             inner, totals = [[_EMPTY, *group[:-1]] for group in groups], [group[-1] for group in groups]
         else:
-            across = self._across_lanes if level[0] in self.team.lanes else self._across_warps
+            across = self._across_lanes if level[0] in self.cta.lanes else self._across_warps
             pairs = across(level, members, levels[1:] != [])
             inner, totals = [[before] for before, _ in pairs], [total for _, total in pairs]
         outer = self._preceding(levels[1:], totals)
         return [self._join_carries(carry, span) for carry, spans in zip(outer, inner, strict=True) for span in spans]
 
     def _flip(self, positions: list[int], number: ll.Value) -> ll.Value:
-        """Between a thread's number and its turn in the scan."""
-        return self.arithmetic.index("sub", I32(self.team.count(positions) - 1), number) if self.reverse else number
+        """Between a thread's number and its rank in the scan."""
+        return self.arithmetic.index("sub", I32(self.cta.count(positions) - 1), number) if self.reverse else number
 
     def _across_lanes(self, positions: list[int], members: list[_Span], wants_total: bool) -> list[tuple[_Span, _Span]]:
-        thread, index, count = self.thread, self.arithmetic.index, self.team.count(positions)
-        turn = self._flip(positions, thread.number(positions))
+        thread, index, count = self.thread, self.arithmetic.index, self.cta.count(positions)
+        rank = self._flip(positions, thread.number(positions))
 
-        def source(other_turn: ll.Value) -> ll.Value:
-            return thread.peer(positions, self._flip(positions, index("and", other_turn, count - 1)))
+        def source(other_rank: ll.Value) -> ll.Value:
+            return thread.peer(positions, self._flip(positions, index("and", other_rank, count - 1)))
 
         def fetched(span: _Span, lane: ll.Value, exists: ll.Value) -> _Span:
             theirs = thread.shuffle("idx", span.exists, lane) if self.ragged else TRUE
@@ -135,7 +135,7 @@ class _Scan:
             return _Span(values, self.arithmetic.all_of(exists, theirs))
 
         distances = [1 << step for step in range(len(positions))]
-        steps = [(source(index("sub", turn, distance)), index("ge", turn, distance)) for distance in distances]
+        steps = [(source(index("sub", rank, distance)), index("ge", rank, distance)) for distance in distances]
         last, found = source(I32(count - 1)), []
         for span in members:
             for step in steps:
@@ -144,21 +144,21 @@ class _Scan:
         return found
 
     def _across_warps(self, positions: list[int], members: list[_Span], wants_total: bool) -> list[tuple[_Span, _Span]]:
-        """All members' spans go to every block concerned, in buffers of [member][turn][thread apart]."""
-        context, thread, team, index = self.context, self.thread, self.team, self.arithmetic.index
-        shared, count, layout = context.shared, team.count(positions), self.layout
+        """All members' spans go to every block concerned, in buffers of [member][rank][thread apart]."""
+        context, thread, cta, index = self.context, self.thread, self.cta, self.arithmetic.index
+        shared, count, layout = context.shared, cta.count(positions), self.layout
         first_stride = layout.threads[positions[0]].stride
         # Threads on the lower levels hold the same totals by now.
         alike = [
             p for p, d in enumerate(layout.threads) if d.dim is None or (d.dim == self.axis and d.stride < first_stride)
         ]
-        local = range(team.blocks.start)
+        local = range(cta.blocks.start)
         apart = [position for position in local if position not in alike and position not in positions]
-        blocks = [position for position in positions if position in team.blocks]
+        blocks = [position for position in positions if position in cta.blocks]
         payloads = [[*span.values, span.exists] if self.ragged else span.values for span in members]
-        row, types = team.count(apart), [value.type for value in payloads[0]]
+        row, types = cta.count(apart), [value.type for value in payloads[0]]
         sizes = [len(members) * count * row * itemsize(type_) for type_ in types]
-        starts, turn = shared.allocate(sizes), self._flip(positions, thread.number(positions))
+        starts, rank = shared.allocate(sizes), self._flip(positions, thread.number(positions))
 
         def addresses(slot: ll.Value, member: int, further: int, block: ll.Value | None = None) -> list[Address]:
             return [
@@ -167,9 +167,9 @@ class _Scan:
             ]
 
         shared.begin(starts, sizes, writes=True, remote=bool(blocks))
-        slot = index("add", index("mul", turn, row), thread.number(apart))
+        slot = index("add", index("mul", rank, row), thread.number(apart))
         writes = thread.is_first([position for position in alike if position in local])
-        for block in [thread.peer(blocks, I32(number)) for number in range(team.count(blocks))] if blocks else [None]:
+        for block in [thread.peer(blocks, I32(number)) for number in range(cta.count(blocks))] if blocks else [None]:
             for member, payload in enumerate(payloads):
                 for address, value in zip(addresses(slot, member, 0, block), payload, strict=True):
                     shared.write(address, [value], writes, bool(blocks))
@@ -182,7 +182,7 @@ class _Scan:
                 values = [scalar(context.builder, *shared.read(address, type_)) for address, type_ in pairs]
                 running = self._join(running, _Span(values[:-1], values[-1]) if self.ragged else _Span(values))
                 if other < count - 1:
-                    before = self._pick(index("gt", turn, other), running, before)
+                    before = self._pick(index("gt", rank, other), running, before)
             found.append((before, running))
         return found
 

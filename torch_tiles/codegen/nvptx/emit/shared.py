@@ -12,8 +12,8 @@ from torch_tiles.codegen.nvptx.emit.packing import Register, itemsize, pack, unp
 from torch_tiles.codegen.nvptx.emit.ptx import TRUE, Address
 from torch_tiles.codegen.nvptx.emit.registers import Registers
 from torch_tiles.codegen.nvptx.emit.thread import Thread, appending_to
-from torch_tiles.codegen.nvptx.layouts.shared import ALIGNMENT, Buffer
-from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK, CLUSTER, Access, Barriers
+from torch_tiles.codegen.nvptx.layouts.shared import ALIGNMENT, SharedBuffer
+from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK, CLUSTER, Barriers, MemoryAccess
 from torch_tiles.errors import Location
 
 SYMBOL = "shared$memory"  # no kernel's name has a dollar sign
@@ -36,26 +36,26 @@ class SharedMemory:
         self._start: ll.Value | None = None
         self._peers_started = self._arrives_at_entry = False
         self._reserved = 0  # no later buffer lies below this
-        self.held: dict[Buffer, range] = {}
+        self.held: dict[SharedBuffer, range] = {}
         self._alignment = BANK_ROW_BYTES
 
-    def hold(self, buffer: Buffer) -> None:
+    def hold(self, buffer: SharedBuffer) -> None:
         size, taken = buffer.slots * buffer.slot_bytes, self.held.values()
         ends = (max(end, self._reserved) for end in (0, *(each.stop for each in taken)))
         starts = sorted(-(-end // ALIGNMENT) * ALIGNMENT for end in ends)
         start = next(at for at in starts if all(at + size <= each.start or each.stop <= at for each in taken))
         self.held[buffer] = range(start, start + size)
         self.size, self._alignment = max(self.size, _whole_rows(start + size)), ALIGNMENT
-        self._barriers.before(Access(self.held[buffer], True, keys=frozenset({(buffer, self._registers.depth)})))
+        self._barriers.before(MemoryAccess(self.held[buffer], True, keys=frozenset({(buffer, self._registers.depth)})))
 
-    def touch(self, buffer: Buffer, *, writes: bool) -> None:
+    def touch(self, buffer: SharedBuffer, *, writes: bool) -> None:
         """Call this ahead of an access. Copies need not: their waits are barriers."""
         keys = frozenset({(buffer, self._registers.depth)} if writes else ())
-        self._barriers.before(Access(self.held[buffer], writes, keys=keys))
+        self._barriers.before(MemoryAccess(self.held[buffer], writes, keys=keys))
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: SharedBuffer) -> None:
         """Asynchronous reads last until their wait, so they count as made now."""
-        self._barriers.note(Access(self.held.pop(buffer), False))
+        self._barriers.note(MemoryAccess(self.held.pop(buffer), False))
 
     def allocate(self, sizes: Sequence[int]) -> list[int]:
         """The offsets of buffers that are in use together."""
@@ -84,7 +84,7 @@ class SharedMemory:
         stop = _whole_rows(offsets[-1] + sizes[-1])
         if writes and remote:
             self.wait_for_peers()
-        self._barriers.before(Access(range(offsets[0], stop), writes, CLUSTER if remote else BLOCK))
+        self._barriers.before(MemoryAccess(range(offsets[0], stop), writes, CLUSTER if remote else BLOCK))
 
     def wait_for_peers(self) -> None:
         """A block's memory exists once it has started. All say so at entry, so this seldom waits."""
@@ -94,7 +94,7 @@ class SharedMemory:
                 self._cluster_barrier(step, self._registers.outermost())
 
     def finish(self) -> None:
-        """The arrival goes last in the entry block, after every mailbox is set up."""
+        """The arrival goes last in the entry block, after every mbarrier is set up."""
         if self._arrives_at_entry:
             self._cluster_barrier("arrive.relaxed", self._thread.entry)
         if self._start is not None:

@@ -12,7 +12,7 @@ from torch_tiles.codegen.llvm import I32, I64
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.arithmetic import GpuArithmetic
 from torch_tiles.codegen.nvptx.emit.packing import from_bits, itemsize, to_bits
-from torch_tiles.codegen.nvptx.layouts.registers import Layout, Team
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout
 
 Weights = tuple[tuple[int, int], ...]
 
@@ -29,8 +29,8 @@ def appending_to(builder: ll.IRBuilder, block: ll.Block) -> Iterator[None]:
 
 
 class Thread:
-    def __init__(self, arithmetic: GpuArithmetic, team: Team, entry: ll.Block) -> None:
-        self.arithmetic, self.builder, self.team = arithmetic, arithmetic.builder, team
+    def __init__(self, arithmetic: GpuArithmetic, cta: BlockShape, entry: ll.Block) -> None:
+        self.arithmetic, self.builder, self.cta = arithmetic, arithmetic.builder, cta
         self.entry = entry  # stays open, so that what is computed once there is seen everywhere
         self._special: dict[str, ll.Value] = {}
         self._sums: dict[Weights, ll.Value] = {(): I32(0)}
@@ -54,7 +54,7 @@ class Thread:
     def _in_programs(self, name: str, axis: int, limit: int) -> ll.Value:
         """Reading %clusterid instead would cost a division by a number that the assembler takes for unknown."""
         blocks = self.special(f"{name}.{'xyz'[axis]}", limit)
-        return blocks if axis or self.team.num_ctas == 1 else self.arithmetic.index("div", blocks, self.team.num_ctas)
+        return blocks if axis or self.cta.num_ctas == 1 else self.arithmetic.index("div", blocks, self.cta.num_ctas)
 
     def zero_after(self, value: ll.Value) -> ll.Value:
         """A zero that the assembler cannot know for one, so what uses it stays behind `value`."""
@@ -79,22 +79,22 @@ class Thread:
         return self._uniform.get(total, total)
 
     def _sum(self, weights: Weights) -> ll.Value:
-        team, builder = self.team, self.builder
+        cta, builder = self.cta, self.builder
         fields: list[list[int]] = []  # neighbouring digits that read as one number: first, last, size and weight
         for position, weight in weights:
-            follows = fields and fields[-1][1] == position - 1 and position != team.blocks.start
+            follows = fields and fields[-1][1] == position - 1 and position != cta.blocks.start
             if follows and fields[-1][2] * fields[-1][3] == weight:
-                fields[-1][1:3] = position, fields[-1][2] * team.radices[position]
+                fields[-1][1:3] = position, fields[-1][2] * cta.radices[position]
             else:
-                fields.append([position, position, team.radices[position], weight])
+                fields.append([position, position, cta.radices[position], weight])
         total = I32(0)
         for first, _, size, weight in fields:
-            in_cluster = first in team.blocks
-            count = team.num_ctas if in_cluster else team.block_threads
+            in_cluster = first in cta.blocks
+            count = cta.num_ctas if in_cluster else cta.block_threads
             value = self.special("cluster.ctarank" if in_cluster else "tid.x", count)
-            if team.weight(first) > 1:
-                value = builder.udiv(value, I32(team.weight(first)))
-            if team.weight(first) * size < count:
+            if cta.weight(first) > 1:
+                value = builder.udiv(value, I32(cta.weight(first)))
+            if cta.weight(first) * size < count:
                 value = builder.urem(value, I32(size))
             value = self.arithmetic.index("mul", self.arithmetic.bound(value, 0, size - 1), weight)
             total = self.arithmetic.index("add", value, total)
@@ -102,7 +102,7 @@ class Thread:
 
     def number(self, positions: Sequence[int], unit: int = 1) -> ll.Value:
         """Some of the digits read as one number, least significant first, times `unit`."""
-        return self.weighted((p, unit * self.team.count(positions[:i])) for i, p in enumerate(positions))
+        return self.weighted((p, unit * self.cta.count(positions[:i])) for i, p in enumerate(positions))
 
     def is_first(self, positions: Sequence[int]) -> ll.Value:
         return self.arithmetic.index("eq", self.number(positions), 0) if positions else ptx.TRUE
@@ -112,13 +112,13 @@ class Thread:
         return self.arithmetic.index("add", origin, offset)
 
     def inside(self, layout: Layout, dim: int, offset: int) -> ll.Value:
-        """Whether the element at a register's offset is no excess along a dimension."""
+        """Whether the element at a register's offset is not padding along a dimension."""
         return self.arithmetic.index("lt", self.coordinate(layout, dim), layout.shape[dim] - offset)
 
     def holds(self, layout: Layout, register: int) -> ll.Value:
-        """Whether a register is no excess."""
+        """Whether a register is not padding."""
         offsets = enumerate(layout.offsets[register])
-        return self.arithmetic.all_of(*(self.inside(layout, dim, at) for dim, at in offsets if layout.has_excess(dim)))
+        return self.arithmetic.all_of(*(self.inside(layout, dim, at) for dim, at in offsets if layout.has_padding(dim)))
 
     def shuffle(self, mode: str, value: ll.Value, lane: ll.Value | int) -> ll.Value:
         """Another lane's value: with `idx` that of the lane, and with `bfly` that of this lane xor the number."""
@@ -138,12 +138,12 @@ class Thread:
 
     def peer(self, positions: Sequence[int], number: ll.Value) -> ll.Value:
         """The lane (or block) that is this one but for some digits, which read as `number` there."""
-        team, index = self.team, self.arithmetic.index
-        group = team.lanes if positions[0] in team.lanes else team.blocks
-        peer = self.weighted((position, team.weight(position)) for position in group if position not in positions)
+        cta, index = self.cta, self.arithmetic.index
+        group = cta.lanes if positions[0] in cta.lanes else cta.blocks
+        peer = self.weighted((position, cta.weight(position)) for position in group if position not in positions)
         if list(positions) == list(range(positions[0], positions[0] + len(positions))):
-            return index("add", index("mul", number, team.weight(positions[0])), peer)
+            return index("add", index("mul", number, cta.weight(positions[0])), peer)
         for i, position in enumerate(positions):
-            digit = index("rem", index("div", number, team.count(positions[:i])), team.radices[position])
-            peer = index("add", index("mul", digit, team.weight(position)), peer)
+            digit = index("rem", index("div", number, cta.count(positions[:i])), cta.radices[position])
+            peer = index("add", index("mul", digit, cta.weight(position)), peer)
         return peer

@@ -23,7 +23,7 @@ from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.buffers import slot_offset
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import pack
-from torch_tiles.codegen.nvptx.layouts.mma import DEPTH_BYTES, GROUP_POSITION, GROUP_ROWS, group_columns, is_zero
+from torch_tiles.codegen.nvptx.layouts.mma import DEPTH_BYTES, WARPGROUP_POSITION, WGMMA_ROWS, is_zero, wgmma_columns
 from torch_tiles.codegen.nvptx.layouts.shared import PERIOD_ROWS, Factor
 from torch_tiles.ir import Op
 
@@ -37,7 +37,7 @@ class _Descriptors:
         self.builder, self.factor = context.builder, op.attributes["ab"[position]]
         (buffer, k), builder, digits = self.factor, context.builder, context.layouts[op.result].threads
         context.shared.touch(buffer, writes=False)
-        own = [(p, digit) for p, digit in enumerate(digits) if p >= GROUP_POSITION and digit.dim == position]
+        own = [(p, digit) for p, digit in enumerate(digits) if p >= WARPGROUP_POSITION and digit.dim == position]
         group = context.thread.uniform((p, buffer.plain_offset(1 - k, digit.stride)) for p, digit in own)
         address = context.shared.base(builder.add(group, slot_offset(context, buffer, op.operands[position])))
         self.start = builder.and_(builder.lshr(address, I32(_UNIT_SHIFT)), I32(_ADDRESS_MASK))
@@ -56,11 +56,11 @@ def _is_transposed(factor: Factor) -> int:
     return int(factor.k != factor.buffer.fast)
 
 
-def emit_group_dot(context: Context, op: Op) -> None:
+def emit_wgmma(context: Context, op: Op) -> None:
     plan, builder, registers = context.dots[op], context.builder, context.registers
     a, b = op.attributes.get("a"), op.attributes["b"]
     itemsize, count = b.buffer.dtype.itemsize, plan.total.register_count
-    step, columns = DEPTH_BYTES // itemsize, group_columns(context.team, op.result.shape)
+    step, columns = DEPTH_BYTES // itemsize, wgmma_columns(context.cta, op.result.shape)
     fresh = is_zero(op.operands[2])
     sums = [] if fresh else registers.scalars(op.operands[2])
     left, right = _Descriptors(context, op, 0) if a else None, _Descriptors(context, op, 1)
@@ -76,7 +76,7 @@ def emit_group_dot(context: Context, op: Op) -> None:
         return [pack(builder, [registers.get(op.operands[0], register) for register in word])[0] for word in words]
 
     transposes = "".join(f", {_is_transposed(factor)}" for factor in (a, b) if factor and itemsize == 2)
-    corners = [(row, column) for row, column in plan.total.offsets if row % GROUP_ROWS == 0 and column % columns == 0]
+    corners = [(row, column) for row, column in plan.total.offsets if row % WGMMA_ROWS == 0 and column % columns == 0]
     lines = ["wgmma.fence.sync.aligned;"]
     for k, (row, column) in itertools.product(range(0, b.buffer.shape[b.k], step), corners):
         places = [(r, c + i) for c in range(column, column + columns, 8) for r in (row, row + 8) for i in (0, 1)]
@@ -89,17 +89,21 @@ def emit_group_dot(context: Context, op: Op) -> None:
     lines.append("wgmma.commit_group.sync.aligned;")
     if op.attributes.get("waits"):
         lines.append("wgmma.wait_group.sync.aligned 0;")
-    with _in_turn(context) if op.attributes.get("takes_turns") and context.team.num_warps == 8 else nullcontext():
+    with (
+        _one_warpgroup_first(context)
+        if op.attributes.get("ping_pong") and context.cta.num_warps == 8
+        else nullcontext()
+    ):
         registers.define(op.result, _updating(builder, "\n\t".join(lines), count, operands, sums))
 
 
 @contextmanager
-def _in_turn(context: Context) -> Iterator[None]:
+def _one_warpgroup_first(context: Context) -> Iterator[None]:
     """The second group starts once the first has issued its own."""
     group, index, threads = (
-        context.thread.uniform([(GROUP_POSITION, 1)]),
+        context.thread.uniform([(WARPGROUP_POSITION, 1)]),
         context.arithmetic.index,
-        context.team.block_threads,
+        context.cta.block_threads,
     )
     ptx.guarded(context.builder, f"bar.sync 1, {threads};", [], index("eq", group, 1))
     yield

@@ -3,7 +3,7 @@
 The candidates differ in how many lanes, warps and blocks go along that dimension; the rest go to the others.
 For [8, 768] in runs of 8 on four warps, summed along each row:
 
-    32 lanes and 4 warps along the row    64 registers, a quarter of them excess, and sums cross warps
+    32 lanes and 4 warps along the row    64 registers, a quarter of them padding, and sums cross warps
     32 lanes and 1 warp along the row     48 registers, and sums stay in a warp: this one wins
 """
 
@@ -14,7 +14,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout, LayoutBuilder, Team
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Layout, LayoutBuilder
 from torch_tiles.ir import Op, Shape
 from torch_tiles.ir.types import bfloat16, float16, float32
 
@@ -50,11 +50,11 @@ def widest_access(op: Op, arch: int) -> int:
     return VECTOR_BYTES if arch >= _FIRST_VECTOR_ATOMIC_ARCH else 4 if dtype == float16 else dtype.itemsize
 
 
-def blocked_layout(team: Team, shape: Shape, dim: int, run: int, itemsize: int, usage: Usage) -> Layout:
+def blocked_layout(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: int, usage: Usage) -> Layout:
     """The cheapest layout whose threads hold up to `run` neighbours along `dim`."""
-    share = -(-math.prod(shape) // (team.block_threads * team.num_ctas))
+    share = -(-math.prod(shape) // (cta.block_threads * cta.num_ctas))
     run = min(run, 1 << (min(share, shape[dim]) - 1).bit_length())
-    best = min(_candidates(team, shape, dim, run, itemsize), key=lambda layout: _cost(team, layout, dim, usage))
+    best = min(_candidates(cta, shape, dim, run, itemsize), key=lambda layout: _cost(cta, layout, dim, usage))
     for axis in set(usage.scanned) - {dim}:
         best = _with_neighbours_along(best, axis)
     return best
@@ -68,18 +68,18 @@ def _with_neighbours_along(layout: Layout, axis: int) -> Layout:
     return Layout.of(layout.shape, registers, threads)
 
 
-def _candidates(team: Team, shape: Shape, dim: int, run: int, itemsize: int) -> Iterator[Layout]:
+def _candidates(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: int) -> Iterator[Layout]:
     others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
     # Short rows of an odd length lie side by side, so lanes on different rows still share cache lines.
     is_short = run == 1 and shape[dim] % 2 and shape[dim] * itemsize <= 2 * CACHE_LINE_BYTES
     stretch_bytes = CACHE_LINE_BYTES // 4 if is_short else CACHE_LINE_BYTES
     fewest_lane_digits = min(LANE_DIGITS, (stretch_bytes // (run * itemsize) - 1).bit_length())
-    lane_choices = [team.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
-    choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(team, team.warps), _subsets(team, team.blocks)]
-    for groups in itertools.product(*choices) if others else [(team.lanes, team.warps, team.blocks)]:
-        builder, along = LayoutBuilder(team, shape), set(itertools.chain(*groups))
+    lane_choices = [cta.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
+    choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(cta, cta.warps), _subsets(cta, cta.blocks)]
+    for groups in itertools.product(*choices) if others else [(cta.lanes, cta.warps, cta.blocks)]:
+        builder, along = LayoutBuilder(cta, shape), set(itertools.chain(*groups))
         builder.add_registers(dim, run)
-        for position, radix in enumerate(team.radices):
+        for position, radix in enumerate(cta.radices):
             open_dims = [other for other in others if builder.left(other) > 1]
             if (position in along and builder.left(dim) > 1) or not open_dims:
                 builder.add_threads(dim, position)
@@ -89,26 +89,26 @@ def _candidates(team: Team, shape: Shape, dim: int, run: int, itemsize: int) -> 
         yield builder.finish([dim, *others])
 
 
-def _subsets(team: Team, positions: range) -> list[tuple[int, ...]]:
+def _subsets(cta: BlockShape, positions: range) -> list[tuple[int, ...]]:
     """One subset of the digits for each number of threads they can make, largest first."""
     found: dict[int, tuple[int, ...]] = {}
     for length in range(len(positions) + 1):
         for subset in itertools.combinations(positions, length):
-            found.setdefault(team.count(subset), subset)
+            found.setdefault(cta.count(subset), subset)
     return [found[count] for count in sorted(found, reverse=True)]
 
 
-def _cost(team: Team, layout: Layout, dim: int, usage: Usage) -> float:
+def _cost(cta: BlockShape, layout: Layout, dim: int, usage: Usage) -> float:
     # Shorter stretches of memory a warp cut more sectors at their ends.
     lanes_elsewhere = sum(digit.dim not in (dim, None) for digit in layout.threads[:LANE_DIGITS])
     cost = layout.register_count * (_ELEMENT + lanes_elsewhere / 2)
     cost += sum(_BROADCAST_ELEMENT * layout.narrowed(shape).register_count for shape in usage.broadcasts)
     for axis, weight in usage.folds.items():
         positions = layout.positions(axis)
-        each = _SHUFFLE * sum(position in team.lanes for position in positions)
+        each = _SHUFFLE * sum(position in cta.lanes for position in positions)
         once = 0
-        if any(position not in team.lanes for position in positions):
+        if any(position not in cta.lanes for position in positions):
             each += _SHARED_ROUND_TRIP
-            once = _CLUSTER_BARRIER if max(positions) in team.blocks else _BARRIER
+            once = _CLUSTER_BARRIER if max(positions) in cta.blocks else _BARRIER
         cost += weight * (layout.without(axis).register_count * each + once)
     return cost

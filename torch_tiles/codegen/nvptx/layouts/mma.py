@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Digit, Layout, LayoutBuilder, Team
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Digit, Layout, LayoutBuilder
 from torch_tiles.ir import DType, Op, Shape, Value, constant_of
 from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float32, int8, int32, uint8
 
@@ -36,9 +36,9 @@ _FMA_RUN = 4
 
 WGMMA_ARCH = 90  # later GPUs do not have the instruction
 DEPTH_BYTES = 32  # of k, in one instruction
-GROUP_ROWS = 64
-GROUP_POSITION = LANE_DIGITS + 2  # the first thread digit that tells groups of four warps apart
-_GROUP_COLUMNS = range(256, 0, -16)
+WGMMA_ROWS = 64
+WARPGROUP_POSITION = LANE_DIGITS + 2  # the first thread digit that tells groups of four warps apart
+_WGMMA_COLUMNS = range(256, 0, -16)
 
 
 @dataclass(frozen=True)
@@ -72,68 +72,68 @@ def runs_on_tensor_cores(op: Op, arch: int) -> bool:
     return a in _MMA_TYPES and b in _MMA_TYPES and one_family and fits and not exact
 
 
-def suits_wgmma(op: Op, team: Team, arch: int) -> bool:
-    """It takes whole instructions only: an element of excess in shared memory would be summed like any other."""
+def suits_wgmma(op: Op, cta: BlockShape, arch: int) -> bool:
+    """It takes whole instructions only: an element of padding in shared memory would be summed like any other."""
     (a, b, total), shape = op.operands, op.result.shape
-    if arch != WGMMA_ARCH or team.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
+    if arch != WGMMA_ARCH or cta.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
         return False
-    whole = shape[0] % GROUP_ROWS == shape[1] % _GROUP_COLUMNS[-1] == a.shape[1] * a.dtype.itemsize % DEPTH_BYTES == 0
+    whole = shape[0] % WGMMA_ROWS == shape[1] % _WGMMA_COLUMNS[-1] == a.shape[1] * a.dtype.itemsize % DEPTH_BYTES == 0
     return whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype == float32
 
 
-def _split_among_groups(team: Team, shape: Shape) -> tuple[list[int], list[int]]:
+def _split_among_warpgroups(cta: BlockShape, shape: Shape) -> tuple[list[int], list[int]]:
     """The digits of the groups that go along the rows, and along the columns. Any others are replicas."""
     along: tuple[list[int], list[int]] = ([], [])
-    for position in range(GROUP_POSITION, team.warps.stop):
-        for dim, unit in enumerate((GROUP_ROWS, _GROUP_COLUMNS[-1])):
-            if shape[dim] % (unit * team.count([*along[dim], position])) == 0:
+    for position in range(WARPGROUP_POSITION, cta.warps.stop):
+        for dim, unit in enumerate((WGMMA_ROWS, _WGMMA_COLUMNS[-1])):
+            if shape[dim] % (unit * cta.count([*along[dim], position])) == 0:
                 along[dim].append(position)
                 break
     return along
 
 
-def group_columns(team: Team, shape: Shape) -> int:
+def wgmma_columns(cta: BlockShape, shape: Shape) -> int:
     """How many columns of a result one `wgmma` makes."""
-    share = shape[1] // team.count(_split_among_groups(team, shape)[1])
-    return next(columns for columns in _GROUP_COLUMNS if share % columns == 0)
+    share = shape[1] // cta.count(_split_among_warpgroups(cta, shape)[1])
+    return next(columns for columns in _WGMMA_COLUMNS if share % columns == 0)
 
 
-def group_layout(team: Team, shape: Shape) -> Layout:
-    builder, (down, across) = _fragment(team, shape), _split_among_groups(team, shape)
-    builder.add_threads(0, *range(LANE_DIGITS, GROUP_POSITION), *down)
-    builder.add_registers(1, group_columns(team, shape) // 8)
+def wgmma_layout(cta: BlockShape, shape: Shape) -> Layout:
+    builder, (down, across) = _fragment(cta, shape), _split_among_warpgroups(cta, shape)
+    builder.add_threads(0, *range(LANE_DIGITS, WARPGROUP_POSITION), *down)
+    builder.add_registers(1, wgmma_columns(cta, shape) // 8)
     builder.add_threads(1, *across)
     return builder.finish([1, 0])
 
 
-def plan_group_dot(op: Op, team: Team) -> DotPlan:
+def plan_wgmma(op: Op, cta: BlockShape) -> DotPlan:
     """An operand in shared memory is its slot, a scalar."""
-    (buffer, _), layout, slot = op.attributes["b"], group_layout(team, op.result.shape), team.replicated()
+    (buffer, _), layout, slot = op.attributes["b"], wgmma_layout(cta, op.result.shape), cta.replicated()
     dtype, name = buffer.dtype, _MMA_TYPES[buffer.dtype]
-    size = f"m64n{group_columns(team, op.result.shape)}k{DEPTH_BYTES // dtype.itemsize}"
+    size = f"m64n{wgmma_columns(cta, op.result.shape)}k{DEPTH_BYTES // dtype.itemsize}"
     a = slot if "a" in op.attributes else _operand_layout(op, 0, layout, 32 // dtype.bits)
     return DotPlan(a, slot, layout, (dtype, dtype, float32), f"wgmma.mma_async.sync.aligned.{size}.f32.{name}.{name}")
 
 
-def plan_dot(op: Op, team: Team, arch: int, whole_rows: bool) -> DotPlan:
+def plan_dot(op: Op, cta: BlockShape, arch: int, whole_rows: bool) -> DotPlan:
     """With `whole_rows`, warps split the rows first, so that a following dot or row sum needs no other warp's data."""
-    if op.opcode == "group_dot":
-        return plan_group_dot(op, team)
+    if op.opcode == "wgmma":
+        return plan_wgmma(op, cta)
     (a, b), total = _factor_types(op, arch), op.result.dtype
     accumulator = int32 if a.is_int() else float32
     if not runs_on_tensor_cores(op, arch):
         wide = float32 if total.is_floating() and total.bits < 32 else total
-        layout = _fma_layout(team, op.result.shape)
+        layout = _fma_layout(cta, op.result.shape)
         return DotPlan(*_operand_layouts(op, layout, None), layout, (wide, wide, wide), None)
     name = "s32" if a.is_int() else "f32"
     instruction = f"mma.sync.aligned.m16n8k{256 // a.bits}.row.col.{name}.{_MMA_TYPES[a]}.{_MMA_TYPES[b]}.{name}"
-    layout = _accumulator_layout(team, op.result.shape, whole_rows)
+    layout = _accumulator_layout(cta, op.result.shape, whole_rows)
     return DotPlan(*_operand_layouts(op, layout, 32 // a.bits), layout, (a, b, accumulator), instruction)
 
 
-def _fragment(team: Team, shape: Shape) -> LayoutBuilder:
+def _fragment(cta: BlockShape, shape: Shape) -> LayoutBuilder:
     """One warp's 16 x 8 accumulators."""
-    builder = LayoutBuilder(team, shape)
+    builder = LayoutBuilder(cta, shape)
     *_, rows, columns = range(len(shape))
     builder.add_registers(columns, 2)
     builder.add_threads(columns, 0, 1)
@@ -142,33 +142,33 @@ def _fragment(team: Team, shape: Shape) -> LayoutBuilder:
     return builder
 
 
-def _accumulator_layout(team: Team, shape: tuple[int, ...], whole_rows: bool) -> Layout:
-    builder = _fragment(team, shape)
+def _accumulator_layout(cta: BlockShape, shape: tuple[int, ...], whole_rows: bool) -> Layout:
+    builder = _fragment(cta, shape)
     *batch, rows, columns = range(len(shape))
-    for position in team.warps:
+    for position in cta.warps:
         tall = 2 * builder.left(rows) >= builder.left(columns) or whole_rows
         order = [*batch, rows, columns] if tall else [*batch, columns, rows]
         dim = next((dim for dim in order if builder.left(dim) > 1), rows)
         if (
             dim == columns
             and builder.covered[columns] == 8
-            and builder.left(columns) % (2 * team.radices[position]) == 0
+            and builder.left(columns) % (2 * cta.radices[position]) == 0
         ):
             builder.add_registers(columns, 2)  # 16 columns side by side fill whole sectors
         builder.add_threads(dim, position)
     return builder.finish([columns, rows, *batch])
 
 
-def _fma_layout(team: Team, shape: tuple[int, ...]) -> Layout:
+def _fma_layout(cta: BlockShape, shape: tuple[int, ...]) -> Layout:
     """Each thread gets a patch as square as can be, since it reads one row of a and one column of b for each."""
-    builder = LayoutBuilder(team, shape)
+    builder = LayoutBuilder(cta, shape)
     *batch, rows, columns = range(len(shape))
-    run = _FMA_RUN if shape[rows] * shape[columns] >= _FMA_RUN**2 * team.block_threads else 1
+    run = _FMA_RUN if shape[rows] * shape[columns] >= _FMA_RUN**2 * cta.block_threads else 1
     builder.add_registers(columns, run)
-    for position in (*team.lanes, *team.warps):
+    for position in (*cta.lanes, *cta.warps):
         wide = builder.left(columns) > 1 and builder.left(columns) * run >= builder.left(rows)
         order = [columns, rows] if wide else [rows, columns]
-        order = [*batch, *order] if position in team.warps else [*order, *batch]
+        order = [*batch, *order] if position in cta.warps else [*order, *batch]
         builder.add_threads(next((dim for dim in order if builder.left(dim) > 1), rows), position)
     return builder.finish([columns, rows, *batch])
 

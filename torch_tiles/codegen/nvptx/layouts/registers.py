@@ -9,7 +9,7 @@ A [4, 768] tile on four warps, with runs of 8 elements:
     warps       2 x 2 along dim 0 by 1, 2
 
 So register 10 of lane 3 in warp 2 holds element [2, 2 + 3 * 8 + 256]. The digits of a dimension form one number
-system. It may count past the dimension's end, and what lies there is excess: computed, but never used.
+system. It may count past the dimension's end, and what lies there is padding: computed, but never used.
 
 Thread digits are the prime factors of 32, of the warps and of the blocks, so all layouts of a kernel have the same
 ones and differ only in where they point.
@@ -61,7 +61,7 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Team:
+class BlockShape:
     """The threads that run one program. A position names a thread digit: the lanes', the warps', then the blocks'."""
 
     num_warps: int
@@ -107,7 +107,7 @@ class Layout:
 
     @staticmethod
     def of(shape: Shape, registers: Sequence[Digit], threads: Sequence[Digit]) -> Layout:
-        """The layout in its one spelling: no digit that lies wholly in the excess, and none that two could share."""
+        """The layout in its one spelling: no digit that lies wholly in the padding, and none that two could share."""
 
         def moves(digit: Digit) -> bool:
             return digit.dim is not None and digit.size > 1 and digit.stride < shape[digit.dim]
@@ -151,10 +151,10 @@ class Layout:
         return sorted((p for p, d in enumerate(self.threads) if d.dim == dim), key=lambda p: self.threads[p].stride)
 
     def extent(self, dim: int) -> int:
-        """How far the digits count along a dimension, excess included."""
+        """How far the digits count along a dimension, padding included."""
         return math.prod(digit.size for digit in (*self.registers, *self.threads) if digit.dim == dim)
 
-    def has_excess(self, dim: int) -> bool:
+    def has_padding(self, dim: int) -> bool:
         return self.extent(dim) > self.shape[dim]
 
     def run(self, dim: int) -> int:
@@ -210,7 +210,7 @@ class Layout:
     def reshaped(self, shape: Shape) -> Layout | None:
         """The same registers seen as another shape, unless a digit would straddle two of its dimensions."""
         before, after = row_major_strides(self.shape), row_major_strides(shape)
-        if any(self.has_excess(dim) and math.prod(self.shape[:dim]) > 1 for dim in range(len(self.shape))):
+        if any(self.has_padding(dim) and math.prod(self.shape[:dim]) > 1 for dim in range(len(self.shape))):
             return None
 
         def pieces(digit: Digit) -> list[Digit] | None:
@@ -238,11 +238,11 @@ class Layout:
 class LayoutBuilder:
     """Hands out digits so that each continues its dimension's number system."""
 
-    def __init__(self, team: Team, shape: Shape) -> None:
-        self.team, self.shape = team, shape
+    def __init__(self, cta: BlockShape, shape: Shape) -> None:
+        self.cta, self.shape = cta, shape
         self.covered = [1] * len(shape)
         self.registers: list[Digit] = []
-        self.threads = [Digit(radix) for radix in team.radices]
+        self.threads = [Digit(radix) for radix in cta.radices]
 
     def left(self, dim: int) -> int:
         """How many more steps the dimension needs."""
@@ -254,11 +254,11 @@ class LayoutBuilder:
 
     def add_threads(self, dim: int, *positions: int) -> None:
         for position in positions:
-            self.threads[position] = Digit(self.team.radices[position], dim, self.covered[dim])
-            self.covered[dim] *= self.team.radices[position]
+            self.threads[position] = Digit(self.cta.radices[position], dim, self.covered[dim])
+            self.covered[dim] *= self.cta.radices[position]
 
     def finish(self, order: Sequence[int]) -> Layout:
-        """Registers take what is left. As the outermost digits, they keep the excess out of all but the last few."""
+        """Registers take what is left. As the outermost digits, they keep the padding out of all but the last few."""
         for dim in order:
             self.add_registers(dim, self.left(dim))
         return Layout.of(self.shape, self.registers, self.threads)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
-from torch_tiles.codegen.nvptx.layouts.registers import Layout, LayoutBuilder, Team
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout, LayoutBuilder
 from torch_tiles.ir import DType, Shape
 
 WIDEST_PANEL_BYTES = 128
@@ -26,7 +26,7 @@ ALIGNMENT = PERIOD_ROWS * WIDEST_PANEL_BYTES
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class SharedBuffer:
     """Room for `slots` tiles of one or two dimensions."""
 
     shape: Shape
@@ -36,11 +36,11 @@ class Buffer:
     slots: int = 1
 
     @staticmethod
-    def of(shape: Shape, dtype: DType, fast: int, spans: Sequence[int] = (), slots: int = 1) -> Buffer:
+    def of(shape: Shape, dtype: DType, fast: int, spans: Sequence[int] = (), slots: int = 1) -> SharedBuffer:
         """`spans` are numbers of elements along `fast` that must each be whole panels."""
         width = math.gcd(WIDEST_PANEL_BYTES, *(span * dtype.itemsize for span in (shape[fast], *spans)))
         swizzled = math.prod(shape) // shape[fast] % PERIOD_ROWS == 0
-        return Buffer(shape, dtype, fast, width if swizzled else VECTOR_BYTES, slots)
+        return SharedBuffer(shape, dtype, fast, width if swizzled else VECTOR_BYTES, slots)
 
     @property
     def columns(self) -> int:
@@ -66,22 +66,22 @@ class Buffer:
         panel, column = divmod(steps, self.columns)
         return panel * self.panel_bytes + column * self.dtype.itemsize
 
-    def copy_layout(self, team: Team, run: int) -> Layout:
+    def copy_layout(self, cta: BlockShape, run: int) -> Layout:
         """Lanes cover a cache line of a row and then go down, so that a thread needs few addresses."""
-        builder = LayoutBuilder(team, self.shape)
+        builder = LayoutBuilder(cta, self.shape)
         builder.add_registers(self.fast, run)
         slow = len(self.shape) - 1 - self.fast
-        for position in range(len(team.radices)):
+        for position in range(len(cta.radices)):
             in_line = builder.covered[self.fast] * self.dtype.itemsize < WIDEST_PANEL_BYTES
             along = (in_line and builder.left(self.fast) % 2 == 0) or builder.left(slow) == 1
             builder.add_threads(self.fast if along else slow, position)
         return builder.finish([self.fast, slow])
 
-    def write_layout(self, team: Team) -> Layout:
+    def write_layout(self, cta: BlockShape) -> Layout:
         """Lanes go down the rows, which also reads a buffer with the other fast dimension without conflicts."""
-        builder, slow = LayoutBuilder(team, self.shape), 1 - self.fast
+        builder, slow = LayoutBuilder(cta, self.shape), 1 - self.fast
         builder.add_registers(self.fast, VECTOR_BYTES // self.dtype.itemsize)
-        for position, radix in enumerate(team.radices):
+        for position, radix in enumerate(cta.radices):
             builder.add_threads(self.fast if builder.left(slow) % radix else slow, position)
         return builder.finish([self.fast, slow])
 
@@ -89,5 +89,5 @@ class Buffer:
 class Factor(NamedTuple):
     """An operand that `wgmma` reads from a buffer."""
 
-    buffer: Buffer
+    buffer: SharedBuffer
     k: int  # the buffer's dimension that the dot sums over

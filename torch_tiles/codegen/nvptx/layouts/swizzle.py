@@ -65,7 +65,9 @@ class Transfer:
     def locate(self, side: Side, register: int) -> tuple[tuple[int, ...], int]:
         """The round that a register takes part in, and its offset in bytes before the swizzle."""
         places = [divmod(at, size) for at, size in zip(side.layout.offsets[register], self.window, strict=True)]
-        return tuple(turn for turn, _ in places), sum(at * s for (_, at), s in zip(places, self.strides, strict=True))
+        return tuple(round_ for round_, _ in places), sum(
+            at * s for (_, at), s in zip(places, self.strides, strict=True)
+        )
 
     def conflicts(self, side: Side) -> int:
         """The passes over the banks that the side's first instruction takes in warp 0."""
@@ -141,7 +143,7 @@ def matrix_side(layout: Layout, fastest: int, itemsize: int) -> Side | None:
     """
     per_word, (low, high, *upper) = _BANK_BYTES // itemsize, layout.threads[:LANE_DIGITS]
     dim = low.dim
-    if not per_word or dim is None or any(map(layout.has_excess, range(len(layout.shape)))):
+    if not per_word or dim is None or any(map(layout.has_padding, range(len(layout.shape)))):
         return None
     if (low, high) != (Digit(2, dim, per_word), Digit(2, dim, 2 * per_word)) or layout.run(dim) != per_word:
         return None

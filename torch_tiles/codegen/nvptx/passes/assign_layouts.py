@@ -1,7 +1,7 @@
 """Gives every value one layout, by copying the function.
 
-A walk from the last op to the first collects the layouts that each value is wanted in. A value with no home (see
-`homes.py`) is then made once for each of them, and any other is made once and converted:
+A walk from the last op to the first collects the layouts that each value is wanted in. A value that arises in
+none (see `infer_layouts.py`) is then made once for each of them, and any other is made once and converted:
 
     mask = rows < n                  mask.1 = rows.1 < n;  mask.2 = rows.2 < n
     x = load(src, mask)        ->    x.1 = load(src.1, mask.1)
@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 from torch_tiles.codegen.analysis.facts import Facts
 from torch_tiles.codegen.nvptx.layouts.mma import DotPlan
-from torch_tiles.codegen.nvptx.layouts.registers import Layout, Team
-from torch_tiles.codegen.nvptx.passes.infer_layouts import CONTROL_FLOW, DOTS, Homes
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout
+from torch_tiles.codegen.nvptx.passes.infer_layouts import CONTROL_FLOW, DOTS, LayoutInference
 from torch_tiles.codegen.nvptx.passes.stage_operands import stage_dots
 from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, effect_of
 from torch_tiles.ir.provenance import alias_groups
@@ -44,7 +44,7 @@ class LaidOut:
 
     @property
     def uses_wgmma(self) -> bool:
-        return any(op.opcode == "group_dot" for op in self.dots)
+        return any(op.opcode == "wgmma" for op in self.dots)
 
 
 class _Placement(NamedTuple):
@@ -53,17 +53,17 @@ class _Placement(NamedTuple):
     opcode: str | None = None  # if not the op's own
 
 
-def assign_layouts(function: Function, team: Team, arch: int) -> LaidOut:
-    function, facts = stage_dots(function, team, arch)
-    homes = Homes(function, facts, team, arch)
-    placer = _Placer(homes)
+def assign_layouts(function: Function, cta: BlockShape, arch: int) -> LaidOut:
+    function, facts = stage_dots(function, cta, arch)
+    inferred = LayoutInference(function, facts, cta, arch)
+    placer = _Placer(inferred)
     placer.place_block(function.body, [])
-    return _Copier(function, facts, homes, placer).result
+    return _Copier(function, facts, inferred, placer).result
 
 
 class _Placer:
-    def __init__(self, homes: Homes) -> None:
-        self.homes, self.scalar = homes, homes.team.replicated()
+    def __init__(self, inferred: LayoutInference) -> None:
+        self.inferred, self.scalar = inferred, inferred.cta.replicated()
         self.wanted: dict[Value, tuple[Layout, ...]] = defaultdict(tuple)
         self.placements: dict[Op, list[_Placement]] = {}
         self.arguments: dict[Value, Layout] = {}
@@ -84,7 +84,7 @@ class _Placer:
                 self.wanted[value] += (layout,)
 
     def _place(self, op: Op) -> list[_Placement]:
-        homes = self.homes
+        inferred = self.inferred
         wanted = list(dict.fromkeys(layout for result in op.results for layout in self.wanted[result]))
 
         def throughout(layout: Layout) -> _Placement:
@@ -95,59 +95,59 @@ class _Placer:
         if op.opcode == "assume" or not (wanted or effect_of(op) & ~Effect.READ):
             return []
         if op.opcode in ("assert", "print", "barrier", "prefetch"):
-            return [_Placement([homes.first([value], value.shape) for value in op.operands], [])]
+            return [_Placement([inferred.first([value], value.shape) for value in op.operands], [])]
         if op.opcode in ("store", "atomic", "atomic_cas"):
-            offered = [layout for value in (*op.operands[1:], op.operands[0]) for layout in homes[value]]
-            return [throughout(homes.for_access(op, homes[op.result] if op.results else offered))]
+            offered = [layout for value in (*op.operands[1:], op.operands[0]) for layout in inferred[value]]
+            return [throughout(inferred.for_access(op, inferred[op.result] if op.results else offered))]
         if op.opcode in ("reduce", "scan"):
             self.place_block(op.regions[0], [self.scalar] * len(op.results))
-            layout = homes.first(op.operands, op.operands[0].shape)
+            layout = inferred.first(op.operands, op.operands[0].shape)
             result = layout.without(op.attributes["axis"]) if op.opcode == "reduce" else layout
             return [_Placement([layout] * len(op.operands), [result] * len(op.results))]
         if op.opcode in DOTS:
-            plan = homes.dots[op]
+            plan = inferred.dots[op]
             return [_Placement([plan.a, plan.b, plan.total], [plan.total])]
         if op.opcode in _SHARED_OPCODES:
             return self._place_shared(op, wanted)
         if op.opcode == "gather":
-            (layout,) = homes[op.result]
-            return [_Placement([homes.first(op.operands[:1], op.operands[0].shape), layout], [layout])]
+            (layout,) = inferred[op.result]
+            return [_Placement([inferred.first(op.operands[:1], op.operands[0].shape), layout], [layout])]
         layouts = self._where_to_compute(op, wanted)
         if op.opcode == "load":
-            layouts = list(dict.fromkeys(homes.for_access(op, [layout]) for layout in layouts))
+            layouts = list(dict.fromkeys(inferred.for_access(op, [layout]) for layout in layouts))
         if op.opcode == "load" or OPS[op.opcode].elementwise or not op.operands:
             return [throughout(layout) for layout in layouts]
         return list({placement.results[0]: placement for placement in (self._view(op, at) for at in layouts)}.values())
 
     def _place_shared(self, op: Op, wanted: list[Layout]) -> list[_Placement]:
-        buffer, team = op.attributes.get("buffer"), self.homes.team
+        buffer, cta = op.attributes.get("buffer"), self.inferred.cta
         if buffer is None or not op.operands:
-            layouts = [self.homes[result][0] for result in op.results]
+            layouts = [self.inferred[result][0] for result in op.results]
             return [_Placement(layouts, layouts)]
         if op.opcode == "read_shared":
             return [_Placement([self.scalar], [layout]) for layout in wanted]
         if op.opcode == "copy":
-            layout = buffer.copy_layout(team, op.attributes["run"])
+            layout = buffer.copy_layout(cta, op.attributes["run"])
         else:
-            layout = next(iter(self.homes[op.operands[1]]), None) or buffer.write_layout(team)
+            layout = next(iter(self.inferred[op.operands[1]]), None) or buffer.write_layout(cta)
         return [_Placement([layout if operand.shape else self.scalar for operand in op.operands], [])]
 
     def _where_to_compute(self, op: Op, wanted: list[Layout]) -> list[Layout]:
         result = op.results[0]
-        own = self.homes[result]
+        own = self.inferred[result]
         if not own:
             once = bool(effect_of(op) & Effect.OTHER)
-            return (wanted[:1] or [self.homes.plain(result.shape)]) if once else wanted
-        if at_home := [layout for layout in wanted if layout in own]:
-            return at_home[:1]
+            return (wanted[:1] or [self.inferred.plain(result.shape)]) if once else wanted
+        if unconverted := [layout for layout in wanted if layout in own]:
+            return unconverted[:1]
         if op.opcode == "load":
-            return [self.homes.for_access(op, [*wanted, *own])]
+            return [self.inferred.for_access(op, [*wanted, *own])]
         widens = op.opcode == "cast" and op.operands[0].element.itemsize < result.element.itemsize
         moves_anyway = (
-            op.opcode == "reshape" and own[0].reshaped(op.operands[0].shape) not in self.homes[op.operands[0]]
+            op.opcode == "reshape" and own[0].reshaped(op.operands[0].shape) not in self.inferred[op.operands[0]]
         )
-        # A row's statistic is then converted where it is made, and not in each trip of a loop of dots.
-        hoists = op.opcode == "expand_dims" and bool(self.homes.dots)
+        # A row's statistic is then converted where it is made, and not in each iteration of a loop of dots.
+        hoists = op.opcode == "expand_dims" and bool(self.inferred.dots)
         return wanted if len(wanted) == 1 and (widens or moves_anyway or hoists) else [own[0]]
 
     def _view(self, op: Op, layout: Layout) -> _Placement:
@@ -168,12 +168,12 @@ class _Placer:
                 return _Placement([layout.with_axis(last + 1, 2)], [layout] * 2)
         if before := layout.reshaped(source.shape):
             return _Placement([before], [layout])
-        return _Placement([self.homes.first([source], source.shape)], [layout], "convert")
+        return _Placement([self.inferred.first([source], source.shape)], [layout], "convert")
 
     def _place_control_flow(self, op: Op) -> _Placement:
         count = len(op.results)
         receivers = [region.arguments[len(region.arguments) - count :] for region in op.regions if op.opcode != "if"]
-        carried = [next(iter(self.homes[result]), None) if result.shape else self.scalar for result in op.results]
+        carried = [next(iter(self.inferred[result]), None) if result.shape else self.scalar for result in op.results]
 
         def place_regions(layouts: Sequence[Layout | None]) -> None:
             for region in reversed(op.regions):
@@ -182,11 +182,11 @@ class _Placer:
 
         before = self.wanted.copy()
         if receivers and None in carried:
-            place_regions(carried)  # a trial, to learn what the body wants of values with no home
+            place_regions(carried)  # a trial, to learn what the body wants of values with no layout
         layouts = []
-        for index, (result, home) in enumerate(zip(op.results, carried, strict=True)):
+        for index, (result, own) in enumerate(zip(op.results, carried, strict=True)):
             wishes = [layout for values in (*receivers, op.results) for layout in self.wanted[values[index]]]
-            layouts.append(home or (wishes[0] if wishes else self.homes.plain(result.shape)))
+            layouts.append(own or (wishes[0] if wishes else self.inferred.plain(result.shape)))
         self.wanted = before
         place_regions(layouts)
         for values in receivers:
@@ -196,8 +196,8 @@ class _Placer:
 
 
 class _Copier:
-    def __init__(self, function: Function, facts: Facts, homes: Homes, placer: _Placer) -> None:
-        self.facts, self.groups, self.homes, self.placer = facts, alias_groups(function), homes, placer
+    def __init__(self, function: Function, facts: Facts, inferred: LayoutInference, placer: _Placer) -> None:
+        self.facts, self.groups, self.inferred, self.placer = facts, alias_groups(function), inferred, placer
         self.versions: dict[Value, dict[Layout, Value]] = defaultdict(dict)
         self.defined_in: dict[Value, Block] = {}
         self.result = LaidOut()
@@ -225,7 +225,7 @@ class _Copier:
                 new.results = [self._version(*pair, new) for pair in zip(op.results, placement.results, strict=True)]
                 copy.ops.append(new)
                 if op.opcode in DOTS:
-                    self.result.dots[new] = self.homes.dots[op]
+                    self.result.dots[new] = self.inferred.dots[op]
         return copy
 
     def _in_layout(self, value: Value, layout: Layout, user: Op) -> Value:

@@ -1,4 +1,4 @@
-"""Finds the layouts that values arise in, their homes. A value with none can be made in whatever layout needs it.
+"""Layout inference: the layouts that values arise in. A value with none can be made in whatever layout needs it.
 
     cols = arange(0, 768)                      none: an index
     w = load(weight + cols)[None, :]           none: it is broadcast, so it follows its user
@@ -22,24 +22,24 @@ from torch_tiles.codegen.nvptx.layouts.blocked import (
     blocked_layout,
     widest_access,
 )
-from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, group_layout, plan_dot
-from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout, Team
+from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, plan_dot, wgmma_layout
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Layout
 from torch_tiles.ir import OPS, Block, Function, Op, Shape, Value
 from torch_tiles.ir.provenance import value_flows
 
 ACCESSES = ("load", "store", "atomic", "atomic_cas")
 CONTROL_FLOW = ("for", "while", "if")
-DOTS = ("dot", "group_dot")
+DOTS = ("dot", "wgmma")
 _VIEWS = ("expand_dims", "permute", "reshape")
-_TRIPS = 8  # a guess at how often a loop runs
+_ITERATIONS = 8  # a guess at how often a loop runs
 _SECTOR_BYTES = 32
 _STRIDED_LOAD_BYTES = 8  # between neighbouring lanes
 
 
-class Homes:
-    def __init__(self, function: Function, facts: Facts, team: Team, arch: int) -> None:
-        self.facts, self.team, self.arch = facts, team, arch
-        self._homes: dict[Value, tuple[Layout, ...]] = {}
+class LayoutInference:
+    def __init__(self, function: Function, facts: Facts, cta: BlockShape, arch: int) -> None:
+        self.facts, self.cta, self.arch = facts, cta, arch
+        self._inferred: dict[Value, tuple[Layout, ...]] = {}
         self._blocked: dict[tuple[Shape, int], Layout] = {}
         self._fragments: set[Layout] = set()
         ops = list(function.body.walk())
@@ -55,14 +55,14 @@ class Homes:
         dots = [op for op in ops if op.opcode in DOTS]
         factors = _feeding(ops, (op.operands[0] for op in dots))
         chained = any(op.result in factors for op in dots)
-        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, team, arch, chained) for op in dots}
+        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, cta, arch, chained) for op in dots}
         for plan in self.dots.values():
             self._fragments.update(layout for layout in (plan.a, plan.b, plan.total) if layout.shape)
         self._visit(function.body)
 
     def __getitem__(self, value: Value) -> tuple[Layout, ...]:
         """The layouts that the value's sources are in, the one dearest to leave first."""
-        return self._homes.get(value, ())
+        return self._inferred.get(value, ())
 
     def first(self, values: Iterable[Value], shape: Shape) -> Layout:
         return next(iter(self._merged(values)), None) or self.plain(shape)
@@ -70,7 +70,7 @@ class Homes:
     def plain(self, shape: Shape) -> Layout:
         """The layout for a tile that nothing else decides."""
         if not shape:
-            return self.team.replicated()
+            return self.cta.replicated()
         dims = [dim for other, dim in self._streams if other == shape]
         return self._blocked_along(shape, dims[0] if dims else max(range(len(shape)), key=lambda d: (shape[d] > 1, d)))
 
@@ -118,7 +118,7 @@ class Homes:
             # The narrowest type wants a whole vector, as far as the other accesses allow.
             wanted = max((self._width(op, dim) for op in accesses), default=1)
             run = min([wanted, *(self._longest_run(op, dim) for op in (*accesses, *self._strided[shape]))])
-            self._blocked[shape, dim] = blocked_layout(self.team, shape, dim, run, narrowest, self._usage[shape])
+            self._blocked[shape, dim] = blocked_layout(self.cta, shape, dim, run, narrowest, self._usage[shape])
         return self._blocked[shape, dim]
 
     def _longest_run(self, op: Op, dim: int) -> int:
@@ -142,20 +142,20 @@ class Homes:
             if op.opcode in CONTROL_FLOW:
                 self._visit_control_flow(op)
             elif op.opcode == "wait_dots":
-                self._homes.update({result: (group_layout(self.team, result.shape),) for result in op.results})
+                self._inferred.update({result: (wgmma_layout(self.cta, result.shape),) for result in op.results})
             elif op.results and op.results[0].shape:
-                homes = self._derive(op)
-                self._homes.update(dict.fromkeys(op.results, homes))
+                inferred = self._derive(op)
+                self._inferred.update(dict.fromkeys(op.results, inferred))
 
     def _visit_control_flow(self, op: Op) -> None:
-        """A loop's values live where its body makes them, so the body is seen once before they have a home."""
+        """A loop's values live where its body makes them, so the body is seen once before they have a layout."""
         for _ in range(1 if op.opcode == "if" else 2):
             for region in op.regions:
                 self._visit(region)
             sources = defaultdict(list)
             for source, target in reversed(list(value_flows(op))):
                 sources[target].append(source)
-            self._homes.update({target: self._merged(values)[:1] for target, values in sources.items()})
+            self._inferred.update({target: self._merged(values)[:1] for target, values in sources.items()})
 
     def _derive(self, op: Op) -> tuple[Layout, ...]:
         shape, merged = op.results[0].shape, self._merged(op.operands)
@@ -166,7 +166,7 @@ class Homes:
                 return merged
             case "atomic" | "atomic_cas":
                 return (self.for_access(op, merged),)
-            case "dot" | "group_dot":
+            case "dot" | "wgmma":
                 return (self.dots[op].total,)
             case "reduce":
                 return (self.first(op.operands, op.operands[0].shape).without(op.attributes["axis"]),)
@@ -204,23 +204,23 @@ def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
     scanned: dict[Shape, set[int]] = defaultdict(set)
     busiest: dict[Shape, int] = defaultdict(int)
 
-    def visit(block: Block, trips: int) -> None:
+    def visit(block: Block, iterations: int) -> None:
         for op in block.ops:
             for value in op.operands:
-                busiest[value.shape] = max(busiest[value.shape], trips)
+                busiest[value.shape] = max(busiest[value.shape], iterations)
             if op.opcode == "scan":
                 scanned[op.operands[0].shape].add(op.attributes["axis"])
             if op.opcode in ("reduce", "scan"):
-                folds[op.operands[0].shape][op.attributes["axis"]] += trips * len(op.operands)
+                folds[op.operands[0].shape][op.attributes["axis"]] += iterations * len(op.operands)
             elif op.opcode == "broadcast" and op.operands[0].shape:
                 broadcasts[op.result.shape].add(op.operands[0].shape)
             elif op.opcode in CONTROL_FLOW:
                 for region in op.regions:
-                    visit(region, trips if op.opcode == "if" else trips * _TRIPS)
+                    visit(region, iterations if op.opcode == "if" else iterations * _ITERATIONS)
 
     visit(body, 1)
     usage: dict[Shape, Usage] = defaultdict(Usage)
-    for shape, trips in busiest.items():
-        weights = {axis: count / trips for axis, count in folds[shape].items()}
+    for shape, iterations in busiest.items():
+        weights = {axis: count / iterations for axis, count in folds[shape].items()}
         usage[shape] = Usage(weights, sorted(broadcasts[shape]), scanned[shape])
     return usage

@@ -22,7 +22,7 @@ _UNSIGNED = {dtype.itemsize: dtype for dtype in (uint64, uint32, uint16, uint8)}
 
 
 @dataclass(frozen=True)
-class _Access:
+class _OffsetAccess:
     """A load or store at `base + index + constant`."""
 
     op: Op
@@ -37,7 +37,7 @@ class _Access:
         return op.opcode, self.base, self.index, *op.operands[1 + (op.opcode == "store") :], *op.attributes.items()
 
 
-def with_words(function: Function) -> Function:
+def merge_accesses(function: Function) -> Function:
     places = {(access.family, access.constant) for op in function.body.walk() if (access := _as_access(op))}
     if not any((family, constant + 1) in places for family, constant in places):
         return function
@@ -47,14 +47,14 @@ def with_words(function: Function) -> Function:
         (block, word)
         for block in blocks_of(function.body)
         for streak in _streaks(block, groups)
-        for word in _words(streak, facts)
+        for word in _mergeable(streak, facts)
     ]
     for block, word in joined:
         _join(block, word)
     return function
 
 
-def _as_access(op: Op) -> _Access | None:
+def _as_access(op: Op) -> _OffsetAccess | None:
     if op.opcode not in ("load", "store") or effect_of(op) & Effect.OTHER:
         return None
     pointer, after = _less_constants(op.operands[0], "offset")
@@ -63,7 +63,7 @@ def _as_access(op: Op) -> _Access | None:
     base, count = pointer.producer.operands
     index, before = _less_constants(count, "add")
     may_wrap = index.dtype.bits < 32 or index.dtype.is_int_unsigned()
-    return None if may_wrap else _Access(op, base, index, before + after)
+    return None if may_wrap else _OffsetAccess(op, base, index, before + after)
 
 
 def _less_constants(value: Value, opcode: str) -> tuple[Value, int]:
@@ -73,7 +73,7 @@ def _less_constants(value: Value, opcode: str) -> tuple[Value, int]:
     return value, total
 
 
-def _streaks(block: Block, groups: dict[Value, frozenset[int]]) -> Iterator[list[_Access]]:
+def _streaks(block: Block, groups: dict[Value, frozenset[int]]) -> Iterator[list[_OffsetAccess]]:
     """Accesses of one family, with nothing between them that they could not pass."""
 
     def may_pass(op: Op, other: Op) -> bool:
@@ -81,7 +81,7 @@ def _streaks(block: Block, groups: dict[Value, frozenset[int]]) -> Iterator[list
             return False
         return op.opcode == other.opcode == "load" or groups[op.operands[0]].isdisjoint(groups[other.operands[0]])
 
-    growing: dict[Hashable, list[_Access]] = {}
+    growing: dict[Hashable, list[_OffsetAccess]] = {}
     for op in filter(effect_of, block.ops):
         access = _as_access(op)
         for family, streak in list(growing.items()):
@@ -92,8 +92,8 @@ def _streaks(block: Block, groups: dict[Value, frozenset[int]]) -> Iterator[list
     yield from growing.values()
 
 
-def _words(streak: list[_Access], facts: Facts) -> Iterator[list[_Access]]:
-    """Those that make up aligned words, lowest address first. Stores may overlap, so they keep their turns."""
+def _mergeable(streak: list[_OffsetAccess], facts: Facts) -> Iterator[list[_OffsetAccess]]:
+    """Those that make up aligned words, lowest address first. Stores may overlap, so they keep their order."""
     if streak[0].op.opcode == "load":
         streak = sorted(streak, key=lambda access: access.constant)
     itemsize, at = streak[0].base.dtype.itemsize, 0
@@ -109,7 +109,7 @@ def _words(streak: list[_Access], facts: Facts) -> Iterator[list[_Access]]:
             at += 1
 
 
-def _join(block: Block, word: Sequence[_Access]) -> None:
+def _join(block: Block, word: Sequence[_OffsetAccess]) -> None:
     ops = [access.op for access in word]
     lowest = _as_access(ops[0])  # afresh: its index may come from loads that have been joined since
     assert lowest is not None

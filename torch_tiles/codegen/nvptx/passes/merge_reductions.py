@@ -14,10 +14,10 @@ _MOST_OPERANDS = 4
 _REACH = 64  # ops that a reduction may wait for another, which keeps the search linear
 
 
-def pair_reductions(code: LaidOut, block: Block) -> None:
+def merge_reductions(code: LaidOut, block: Block) -> None:
     for op in block.ops:
         for region in op.regions:
-            pair_reductions(code, region)
+            merge_reductions(code, region)
     place = 0
     while place < len(block.ops):
         if not (_can_share(code, block.ops[place]) and _join_next(code, block.ops, place)):

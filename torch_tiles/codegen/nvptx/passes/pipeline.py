@@ -1,10 +1,10 @@
-"""Software pipelining: a loop's loads become asynchronous copies into a ring of buffers, made some trips ahead.
+"""Software pipelining: a loop's loads become asynchronous copies into a ring of buffers, made some iterations ahead.
 
     for k in range(0, K, 64):              copy(ring[0], p);  copy(ring[1], p + 64)
         a = load(p)                        for k in range(0, K, 64):
         total = dot(a, b, total)     ->        wait for the oldest copy, then a barrier
         p += 64                                total = dot(ring[slot], b, total)
-                                               copy(ring[slot - 1], ahead), unless that trip will not come
+                                               copy(ring[slot - 1], ahead), unless that iteration will not come
                                                ahead += 64
 
 The ops that lead to the addresses and masks are copied, and so are the carried values that they need.
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_tiles.codegen.analysis.facts import Facts
-from torch_tiles.codegen.nvptx.layouts.shared import Buffer
+from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, copy_op
 from torch_tiles.ir import Block, DType, Effect, Op, TileType, Value, effect_of
 from torch_tiles.ir.types import int32
@@ -27,7 +27,7 @@ class Copy(NamedTuple):
     """A load that goes straight to shared memory."""
 
     operands: list[Value]  # the pointer, and the mask if there is one
-    buffer: Buffer
+    buffer: SharedBuffer
     run: int  # elements in one instruction
     load: Op
 
@@ -39,7 +39,7 @@ class Copy(NamedTuple):
 
 @dataclass
 class Slice:
-    """The part of a loop's body that some values depend on, in this trip or through earlier ones."""
+    """The part of a loop's body that some values depend on, in this iteration or through earlier ones."""
 
     ops: list[Op]
     carried: list[int]  # positions among the carried values
@@ -91,18 +91,18 @@ class Pipeline:
         before = Writer(self.facts, loop.location)
         for copy in self.copies:
             before.op("allocate", buffer=copy.buffer).location = copy.load.location
-        trips, state = _count_trips(before, loop), [initial[at] for at in self.carried]
-        for trip in range(ahead):
-            state = self._fetch(before, start, step, trips, trip, before.constant(trip, int32), state)
-        entering = [before.constant(0, int32), trips, *state]
+        iterations, state = _count_iterations(before, loop), [initial[at] for at in self.carried]
+        for iteration in range(ahead):
+            state = self._fetch(before, start, step, iterations, iteration, before.constant(iteration, int32), state)
+        entering = [before.constant(0, int32), iterations, *state]
 
-        left, arguments = self._like(trips), [self._like(body.arguments[1 + at]) for at in self.carried]
+        left, arguments = self._like(iterations), [self._like(body.arguments[1 + at]) for at in self.carried]
         head, refill = Writer(self.facts, loop.location), Writer(self.facts, loop.location)
         head.op("wait_copies", pending=ahead - 1)
         state = self._fetch(refill, body.arguments[0], step, left, ahead, self._slot_after(refill, ahead), arguments)
         following = [self._slot_after(refill, 1), refill.value("sub", left, refill.constant(1, left.dtype)), *state]
         # The tensor cores get their work first, and the addresses are worked out while they run.
-        first = next((at + 1 for at, op in enumerate(body.ops) if op.opcode == "group_dot"), 0)
+        first = next((at + 1 for at, op in enumerate(body.ops) if op.opcode == "wgmma"), 0)
         body.ops = [*head.ops, *body.ops[:first], *refill.ops, *body.ops[first:]]
         for argument, value, yielded in zip([self.slot, left, *arguments], entering, following, strict=True):
             body.arguments.append(argument)
@@ -121,7 +121,7 @@ class Pipeline:
     def _fetch(
         self, writer: Writer, counter: Value, step: Value, left: Value, ahead: int, slot: Value, state: list[Value]
     ) -> list[Value]:
-        """Start the copies of the trip `ahead` of `counter`'s, given its carried values, and give the next trip's."""
+        """Start the copies of the iteration `ahead` of `counter`'s, given its carried values, and give the next iteration's."""
         body, facts = self.body, self.facts
         comes = writer.value("gt", left, writer.constant(ahead, left.dtype))
         counter = writer.value("add", counter, writer.value("mul", step, writer.constant(ahead, step.dtype)))
@@ -142,7 +142,7 @@ class Pipeline:
         return [values.get(body.yielded[at], body.yielded[at]) for at in self.carried]
 
 
-def _count_trips(writer: Writer, loop: Op) -> Value:
+def _count_iterations(writer: Writer, loop: Op) -> Value:
     """Unsigned, since the distance between two signed bounds may not fit their type."""
     (start, stop, step), value = loop.operands[:3], writer.value
     unsigned = DType(f"uint{step.dtype.bits}")
@@ -151,12 +151,12 @@ def _count_trips(writer: Writer, loop: Op) -> Value:
     stride = value("cast", value("select", rises, step, value("neg", step)), to=unsigned)
     zero, one = writer.constant(0, unsigned), writer.constant(1, unsigned)
     distance = value("cast", value("sub", high, low), to=unsigned)
-    trips = value("add", value("div", value("sub", distance, one), stride), one)
-    return value("select", value("and", value("lt", low, high), value("ne", stride, zero)), trips, zero)
+    iterations = value("add", value("div", value("sub", distance, one), stride), one)
+    return value("select", value("and", value("lt", low, high), value("ne", stride, zero)), iterations, zero)
 
 
 def _mask_load(writer: Writer, load: Op, comes: Value) -> None:
-    """A trip that will not come must not read."""
+    """An iteration that will not come must not read."""
     pointer, *rest = load.operands
     mask, other = comes, writer.constant(0, pointer.dtype)
     if pointer.shape:

@@ -24,7 +24,7 @@ BLOCK, CLUSTER = 0, 1
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class MemoryAccess:
     """Of a range of bytes in shared memory, or of some groups of parameters that may alias."""
 
     memory: range | frozenset[int]
@@ -38,7 +38,7 @@ class Access:
             return self.memory.start < memory.stop and memory.start < self.memory.stop
         return isinstance(self.memory, frozenset) and isinstance(memory, frozenset) and bool(self.memory & memory)
 
-    def conflicts(self, other: Access, level: int) -> bool:
+    def conflicts(self, other: MemoryAccess, level: int) -> bool:
         hazard = (self.writes or other.writes) and max(self.reach, other.reach) >= level
         return hazard and self.overlaps(other.memory) and self.keys.isdisjoint(other.keys)
 
@@ -47,10 +47,10 @@ class Access:
 class _LoopHead:
     """Pending from the top of a loop's body until a barrier; it collects the accesses on the way."""
 
-    exposed: list[Access] = field(default_factory=list)
+    exposed: list[MemoryAccess] = field(default_factory=list)
 
 
-Pending = tuple[frozenset[Access | _LoopHead], frozenset[Access | _LoopHead]]  # by level
+Pending = tuple[frozenset[MemoryAccess | _LoopHead], frozenset[MemoryAccess | _LoopHead]]  # by level
 
 
 class Barriers:
@@ -59,10 +59,10 @@ class Barriers:
         self.pending: Pending = (frozenset(), frozenset())
         self.used_cluster = False
 
-    def accesses(self, level: int) -> list[Access]:
-        return [each for each in self.pending[level] if isinstance(each, Access)]
+    def accesses(self, level: int) -> list[MemoryAccess]:
+        return [each for each in self.pending[level] if isinstance(each, MemoryAccess)]
 
-    def before(self, access: Access) -> None:
+    def before(self, access: MemoryAccess) -> None:
         """Call this ahead of an access, where all threads pass."""
         for level in (CLUSTER, BLOCK):
             if any(access.conflicts(earlier, level) for earlier in self.accesses(level)):
@@ -72,7 +72,7 @@ class Barriers:
                 head.exposed.append(access)
         self.note(access)
 
-    def note(self, access: Access) -> None:
+    def note(self, access: MemoryAccess) -> None:
         """An access that is known to be safe, but that later ones may conflict with."""
         self.pending = (self.pending[BLOCK] | {access}, self.pending[CLUSTER] | {access})
 
@@ -94,7 +94,7 @@ class Barriers:
         self.merge((frozenset([heads[BLOCK]]), frozenset([heads[CLUSTER]])))
         yield
         for level in (CLUSTER, BLOCK):
-            # A pointer made in the body is another pointer on the next trip.
+            # A pointer made in the body is another pointer on the next iteration.
             left = [replace(a, keys=frozenset(k for k in a.keys if k[1] <= depth)) for a in self.accesses(level)]
             if any(access.conflicts(earlier, level) for access in heads[level].exposed for earlier in left):
                 self.emit(level)

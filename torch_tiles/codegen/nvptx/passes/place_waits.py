@@ -1,13 +1,13 @@
 """Waits for asynchronous dots and copies as late as can be, and frees each buffer after its last use.
 
-    s = group_dot(Q, K[slot])
-    d = group_dot(G, V[slot])
+    s = wgmma(Q, K[slot])
+    d = wgmma(G, V[slot])
     s = wait_dots(s, pending=1)           the second dot runs on during the exponentials
     p = exp(s)
 
 A dot's result is used only through a wait, or as the accumulator of another dot. In a pipelined loop, last dots that
-only accumulate run on into the next trip. That trip waits for them, and passes a barrier, before it refills the slot
-that they read. If it read their results too, the assembler would run every dot of the kernel in turn.
+only accumulate run on into the next iteration. That iteration waits for them, and passes a barrier, before it refills the slot
+that they read. If it read their results too, the assembler would serialise every dot of the kernel.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from torch_tiles.codegen.analysis.facts import Facts
-from torch_tiles.codegen.nvptx.layouts.shared import Buffer
+from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, buffers_of, replace_uses, within
 from torch_tiles.ir import Block, Effect, Op, Value, effect_of
 
@@ -26,7 +26,7 @@ _CONTROL_FLOW = ("for", "while", "if")
 @dataclass
 class _Running:
     result: Value | None  # None once another dot accumulates on it
-    buffers: set[Buffer]
+    buffers: set[SharedBuffer]
 
 
 def place_waits(body: Block, facts: Facts) -> None:
@@ -34,7 +34,7 @@ def place_waits(body: Block, facts: Facts) -> None:
 
 
 def _first_accumulator(value: Value) -> Value:
-    while value.producer is not None and value.producer.opcode == "group_dot":
+    while value.producer is not None and value.producer.opcode == "wgmma":
         value = value.producer.operands[2]
     return value
 
@@ -49,11 +49,11 @@ def _trades_accumulators(body: Block) -> bool:
     return any(first not in (own, last) and first in body.arguments for own, first, last in pairs)
 
 
-def _take_turns(body: Block) -> None:
+def _ping_pong(body: Block) -> None:
     """Where one dot feeds another, a group that gets ahead at the first computes during the other group's dots."""
-    dots = [op for op in body.ops if op.opcode == "group_dot"]
+    dots = [op for op in body.ops if op.opcode == "wgmma"]
     if any("a" not in dot.attributes for dot in dots[1:]):
-        dots[0].attributes["takes_turns"] = True
+        dots[0].attributes["ping_pong"] = True
 
 
 class _Waits:
@@ -76,9 +76,9 @@ class _Waits:
                 running = running[count:]
                 self._wait(block, at, results, len(running))
                 at += 1
-            if op.opcode == "group_dot" and moves_registers:
+            if op.opcode == "wgmma" and moves_registers:
                 op.attributes["waits"] = True
-            elif op.opcode == "group_dot":
+            elif op.opcode == "wgmma":
                 for each in running:
                     each.result = None if each.result is op.operands[2] else each.result
                 running.append(_Running(op.result, buffers_of(op)))
@@ -86,7 +86,7 @@ class _Waits:
                 if overrunning := self.place(op.regions[0], may_overrun=True):
                     self._overrun(op, overrunning)
                 else:
-                    _take_turns(op.regions[0])
+                    _ping_pong(op.regions[0])
             elif op.opcode in _CONTROL_FLOW:
                 for region in op.regions:
                     self.place(region)
@@ -97,7 +97,7 @@ class _Waits:
         """Whether the op needs the value to be finished."""
         if value is None or not any(value in inner.operands for inner in within(op)):
             return False
-        return not (op.opcode == "group_dot" and op.operands[2] is value and self.uses[value] == 1)
+        return not (op.opcode == "wgmma" and op.operands[2] is value and self.uses[value] == 1)
 
     def _must_finish(self, op: Op, running: list[_Running]) -> int:
         """How many of the oldest dots. They finish in order."""
@@ -120,7 +120,7 @@ class _Waits:
         return _first_accumulator(result) is argument and self.uses[argument] == 1
 
     def _overrun(self, loop: Op, yielded: list[Value]) -> None:
-        """Wait for a loop's last dots in its next trip. The loop itself waits for them on its way out."""
+        """Wait for a loop's last dots in its next iteration. The loop itself waits for them on its way out."""
         (body,) = loop.regions
         places = [body.yielded.index(value) for value in yielded]
         arriving = [body.arguments[1 + place] for place in places]
@@ -130,7 +130,7 @@ class _Waits:
             if op is refill or op.opcode in _CONTROL_FLOW:
                 self._wait(body, at, arriving, started)
                 break
-            if op.opcode == "group_dot":
+            if op.opcode == "wgmma":
                 started += 1
                 arriving = [value for value in arriving if value is not op.operands[2]]
         body.ops.insert(body.ops.index(refill), Writer(self.facts, loop.location).op("barrier"))
@@ -148,11 +148,11 @@ class _Waits:
     def _wait_for_copies(self, block: Block) -> None:
         """For those outside rings: before their first use, and before any write that could change their source."""
         ops: list[Op] = []
-        copying: set[Buffer] = set()
+        copying: set[SharedBuffer] = set()
         for op in block.ops:
             waits = bool(copying) and bool(copying & buffers_of(op) or effect_of(op) & Effect.WRITE)
             wait = [Writer(self.facts, op.location).op("wait_copies", pending=0)] if waits else []
-            # A pipelined loop's first wait covers all older copies, but the loop may have no trip.
+            # A pipelined loop's first wait covers all older copies, but the loop may have no iteration.
             ops += [op, *wait] if op.attributes.get("pipelined") else [*wait, op]
             if waits:
                 copying.clear()

@@ -19,7 +19,7 @@ _FEWEST_ELEMENTS = 64  # with fewer widened elements a thread, registers do not 
 _MOST_SOURCES = 6
 
 
-class Pressure:
+class Rematerializer:
     def __init__(self, layouts: dict[Value, Layout]) -> None:
         self._layouts = layouts
         self._costs: dict[Value, int] = {}

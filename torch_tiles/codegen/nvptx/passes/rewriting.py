@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_tiles.codegen.analysis.facts import Fact, Facts, Runs
-from torch_tiles.codegen.nvptx.layouts.shared import Buffer, Factor
+from torch_tiles.codegen.nvptx.layouts.shared import Factor, SharedBuffer
 from torch_tiles.errors import Location
 from torch_tiles.ir import Block, DType, Op, Value, make_op
 
@@ -43,10 +43,12 @@ def replace_uses(ops: Sequence[Op], replacements: dict[Value, Value]) -> None:
         op.operands = [replacements.get(operand, operand) for operand in op.operands]
 
 
-def buffers_of(op: Op) -> set[Buffer]:
+def buffers_of(op: Op) -> set[SharedBuffer]:
     """Those that the op or its regions touch."""
     named = [value for inner in within(op) for value in inner.attributes.values()]
-    return {each.buffer if isinstance(each, Factor) else each for each in named if isinstance(each, Buffer | Factor)}
+    return {
+        each.buffer if isinstance(each, Factor) else each for each in named if isinstance(each, SharedBuffer | Factor)
+    }
 
 
 class Writer:

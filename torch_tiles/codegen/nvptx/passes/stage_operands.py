@@ -4,8 +4,8 @@
     for ...:                               for ...:
         k = load(k_ptr)                        copy(K[ahead], k_ptr)      see pipeline.py
         v = load(v_ptr) * 2           ->       copy(V[ahead], v_ptr);  write_shared(W, read_shared(V[slot]) * 2)
-        p = exp(dot(q, trans(k)))              p = exp(group_dot(Q, K[slot]))
-        total = dot(p, v, total)               total = group_dot(p, W, total)        p stays in registers
+        p = exp(dot(q, trans(k)))              p = exp(wgmma(Q, K[slot]))
+        total = dot(p, v, total)               total = wgmma(p, W, total)        p stays in registers
 
 Transposing a buffer only changes which of its dimensions the dot sums over. Where `wgmma` cannot be used, a dot
 stays as it is and gets its pipelined operands through `read_shared`.
@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 from torch_tiles.codegen.analysis.facts import Facts, analyze
 from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
-from torch_tiles.codegen.nvptx.layouts.mma import GROUP_ROWS, group_columns, is_zero, runs_on_tensor_cores, suits_wgmma
-from torch_tiles.codegen.nvptx.layouts.registers import Team, power_of_two_in
-from torch_tiles.codegen.nvptx.layouts.shared import Buffer, Factor
+from torch_tiles.codegen.nvptx.layouts.mma import WGMMA_ROWS, is_zero, runs_on_tensor_cores, suits_wgmma, wgmma_columns
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, power_of_two_in
+from torch_tiles.codegen.nvptx.layouts.shared import Factor, SharedBuffer
 from torch_tiles.codegen.nvptx.passes.pipeline import Copy, Pipeline, Slice, drop_unused_carried
 from torch_tiles.codegen.nvptx.passes.place_waits import place_waits
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_block, within
@@ -48,15 +48,15 @@ class _Reader(NamedTuple):
         return fast == self.k or self.dot.operands[self.position].dtype.bits == 16
 
 
-def stage_dots(function: Function, team: Team, arch: int) -> tuple[Function, Facts]:
+def stage_dots(function: Function, cta: BlockShape, arch: int) -> tuple[Function, Facts]:
     """A copy of the function with its dots prepared, and the facts of its values."""
-    if team.num_ctas > 1 or not any(op.opcode == "dot" for op in function.body.walk()):
+    if cta.num_ctas > 1 or not any(op.opcode == "dot" for op in function.body.walk()):
         return function, analyze(function)
     function = replace(function, body=copy_block(function.body, {}))
     if function.options.enable_fp_fusion:
         _accumulate_in_dots(function, arch)
     facts = analyze(function)
-    _Stager(function, facts, team, arch).run()
+    _Stager(function, facts, cta, arch).run()
     place_waits(function.body, facts)
     return function, facts
 
@@ -100,7 +100,7 @@ def _sources(block: Block, values: list[Value]) -> list[Op]:
 def _follows(dots: Container[Op], block: Block, value: Value) -> bool:
     """Whether the value comes element by element from one of the block's `wgmma` dots.
 
-    It is then in fragments already, and made after a wait, when no earlier trip's dot still reads its registers.
+    It is then in fragments already, and made after a wait, when no earlier iteration's dot still reads its registers.
     """
     reached = {value}
     for op in reversed(block.ops):
@@ -113,8 +113,8 @@ def _follows(dots: Container[Op], block: Block, value: Value) -> bool:
 
 
 class _Stager:
-    def __init__(self, function: Function, facts: Facts, team: Team, arch: int) -> None:
-        self.function, self.facts, self.team, self.arch = function, facts, team, arch
+    def __init__(self, function: Function, facts: Facts, cta: BlockShape, arch: int) -> None:
+        self.function, self.facts, self.cta, self.arch = function, facts, cta, arch
         self.groups, self.written = alias_groups(function), written_groups(function)
         self.readers: dict[Value, list[_Reader]] = defaultdict(list)
         self.factors: dict[Op, dict[int, tuple[Factor, Value]]] = {}  # by operand, with the slot
@@ -125,7 +125,7 @@ class _Stager:
         blocks = list(blocks_of(body))
         for block in blocks:
             for op in block.ops:
-                if op.opcode == "dot" and suits_wgmma(op, self.team, self.arch):
+                if op.opcode == "dot" and suits_wgmma(op, self.cta, self.arch):
                     self._note_readers(block, op)
                 elif op.opcode == "load" and (dim := self._contiguous_dim(op)) is not None:
                     self.contiguous[op.result] = dim
@@ -137,7 +137,7 @@ class _Stager:
             self._copy_loads(block)
             self._write_the_rest(block)
         for dot, factors in self.factors.items():
-            dot.opcode, dot.attributes = "group_dot", {}
+            dot.opcode, dot.attributes = "wgmma", {}
             for position, (factor, slot) in factors.items():
                 dot.attributes["ab"[position]], dot.operands[position] = factor, slot
         for block, pipeline in pipelines:
@@ -150,7 +150,7 @@ class _Stager:
 
     def _note_readers(self, block: Block, dot: Op) -> None:
         self.factors[dot] = {}
-        for position, span in enumerate((GROUP_ROWS, group_columns(self.team, dot.result.shape))):
+        for position, span in enumerate((WGMMA_ROWS, wgmma_columns(self.cta, dot.result.shape))):
             source, k = dot.operands[position], 1 - position
             if position == 0 and _follows(self.factors, block, source):
                 continue
@@ -163,11 +163,11 @@ class _Stager:
         dims = [dim for dim, size in enumerate(shape) if size > 1 and fact.contiguity(dim) > 1]
         return dims[-1] if dims else None
 
-    def _buffer(self, value: Value, fast: int, slots: int = 1) -> Buffer:
+    def _buffer(self, value: Value, fast: int, slots: int = 1) -> SharedBuffer:
         spans = [reader.span for reader in self.readers[value] if reader.accepts(fast) and reader.k != fast]
-        return Buffer.of(value.shape, value.dtype, fast, spans, slots)
+        return SharedBuffer.of(value.shape, value.dtype, fast, spans, slots)
 
-    def _serve(self, value: Value, buffer: Buffer, slot: Value) -> None:
+    def _serve(self, value: Value, buffer: SharedBuffer, slot: Value) -> None:
         """Give the buffer to the value's readers that can use it."""
         for reader in self.readers[value]:
             if reader.accepts(buffer.fast):
