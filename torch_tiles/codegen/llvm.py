@@ -23,6 +23,15 @@ def initialize() -> None:
     binding.initialize_native_asmparser()
 
 
+def run_passes(module: binding.ModuleRef, machine: binding.TargetMachine, *names: str) -> None:
+    """Passes by the names of llvmlite's `add_<name>_pass`."""
+    with binding.create_new_module_pass_manager() as manager, binding.create_pipeline_tuning_options() as tuning:
+        for name in names:
+            getattr(manager, f"add_{name}_pass")()
+        with binding.create_pass_builder(machine, tuning) as builder:
+            manager.run(module, builder)
+
+
 class BFloatType(ll.Type):
     """LLVM's bfloat, which llvmlite lacks."""
 

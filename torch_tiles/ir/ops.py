@@ -14,11 +14,12 @@ from dataclasses import dataclass
 
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir.nodes import Op, Value
-from torch_tiles.ir.types import DType, PointerType, Shape, TileType, float32, float64, int1, int32
+from torch_tiles.ir.types import DType, ElementType, PointerType, Shape, TileType, float32, float64, int1, int32
 
 MATH_FUNCTIONS = ("exp", "exp2", "log", "log2", "cos", "sin", "sqrt", "sqrt_rn", "rsqrt", "erf", "floor", "ceil")
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-LAYOUT_CHANGES = ("convert", "relabel")  # the GPU back end adds these last; they keep their operands' values
+ORDERINGS = ("lt", "le", "gt", "ge")
+COMPARISONS = (*ORDERINGS, "eq", "ne")
+MASK_POSITION = {"load": 1, "store": 2, "atomic": 2}  # among the operands, if there are three
 
 
 class Effect(enum.Flag):
@@ -28,6 +29,16 @@ class Effect(enum.Flag):
     OTHER = enum.auto()  # must happen, and in order
 
 
+class Trait(enum.Flag):
+    NONE = 0
+    ELEMENTWISE = enum.auto()  # element i of a result depends on element i of the operands alone
+    VIEW = enum.auto()  # only rearranges or repeats elements
+    ONE_TO_ONE = enum.auto()  # a view that has each element of its one operand once
+    FOLD = enum.auto()  # combines elements along an axis
+    CONTROL_FLOW = enum.auto()
+    DOT = enum.auto()
+
+
 TypeRule = Callable[[Op], list[TileType]]
 
 
@@ -35,7 +46,11 @@ TypeRule = Callable[[Op], list[TileType]]
 class OpInfo:
     rule: TypeRule
     effect: Effect = Effect.NONE
-    elementwise: bool = False  # element i of a result depends on element i of the operands alone
+    traits: Trait = Trait.NONE
+
+    @property
+    def elementwise(self) -> bool:
+        return Trait.ELEMENTWISE in self.traits
 
 
 def _require(holds: bool, op: Op, problem: str) -> None:
@@ -54,26 +69,18 @@ def _one_shape(op: Op) -> Shape:
     return shape
 
 
-def _is_integer(element: object) -> bool:
-    return isinstance(element, DType) and element.is_int()
+def _is_number(element: ElementType) -> bool:
+    return element.is_int() or element.is_standard_floating()
 
 
-def _is_float(element: object) -> bool:
-    return isinstance(element, DType) and element.is_floating() and not element.is_fp8()
-
-
-def _is_number(element: object) -> bool:
-    return _is_integer(element) or _is_float(element)
-
-
-def _arithmetic(arity: int, accepts: Callable[[object], bool], result: DType | None = None) -> OpInfo:
+def _arithmetic(arity: int, accepts: Callable[[ElementType], bool], result: DType | None = None) -> OpInfo:
     def rule(op: Op) -> list[TileType]:
         first = op.operands[0].type
         _require(_types(op.operands) == [first] * arity, op, f"needs {arity} operands of one type")
         _require(accepts(first.element), op, f"is not defined on {first.element}")
         return [TileType(result or first.element, first.shape)]
 
-    return OpInfo(rule, elementwise=True)
+    return OpInfo(rule, traits=Trait.ELEMENTWISE)
 
 
 def _select(op: Op) -> list[TileType]:
@@ -93,7 +100,7 @@ def _cast(op: Op) -> list[TileType]:
 
 def _offset(op: Op) -> list[TileType]:
     pointer, count = op.operands
-    _require(pointer.element.is_ptr() and _is_integer(count.element), op, "needs a pointer and an integer")
+    _require(pointer.element.is_ptr() and count.element.is_int(), op, "needs a pointer and an integer")
     return [TileType(pointer.element, _one_shape(op))]
 
 
@@ -180,7 +187,7 @@ def _dot(op: Op) -> list[TileType]:
 
 def _for(op: Op) -> list[TileType]:
     bounds, carried, (body,) = _types(op.operands[:3]), _types(op.operands[3:]), op.regions
-    _require(bounds == [TileType(bounds[0].element)] * 3 and _is_integer(bounds[0].element), op, "bad bounds")
+    _require(bounds == [TileType(bounds[0].element)] * 3 and bounds[0].element.is_int(), op, "bad bounds")
     _require(_types(body.arguments) == [bounds[0], *carried], op, "the body takes other types")
     _require(_types(body.yielded) == carried, op, "the body yields other types")
     return carried
@@ -233,37 +240,37 @@ OPS: dict[str, OpInfo] = {
     **dict.fromkeys(("min", "max"), _arithmetic(2, _is_number)),
     **dict.fromkeys(("neg", "abs"), _arithmetic(1, _is_number)),
     # A shift count is read as unsigned; the width or more shifts everything out. shr keeps a signed type's sign.
-    **dict.fromkeys(("and", "or", "xor", "shl", "shr", "mulhi"), _arithmetic(2, _is_integer)),
-    "fma": _arithmetic(3, _is_float),
+    **dict.fromkeys(("and", "or", "xor", "shl", "shr", "mulhi"), _arithmetic(2, lambda element: element.is_int())),
+    "fma": _arithmetic(3, lambda element: element.is_standard_floating()),
     # With a NaN operand only ne is true.
     **dict.fromkeys(COMPARISONS, _arithmetic(2, _is_number, int1)),
     # Attribute: function, one of MATH_FUNCTIONS. On a GPU, fp32 exp, exp2, sqrt and rsqrt are approximate.
     "math": _arithmetic(1, lambda element: element in (float32, float64)),
-    "select": OpInfo(_select, elementwise=True),
+    "select": OpInfo(_select, traits=Trait.ELEMENTWISE),
     # Attributes: to; rounding, "rtne" (the default) or "rtz", for narrowing floats. To int1 is `!= 0`.
     # Float to integer truncates and saturates. To fp8 saturates at the largest finite value.
-    "cast": OpInfo(_cast, elementwise=True),
+    "cast": OpInfo(_cast, traits=Trait.ELEMENTWISE),
     # Attribute: to. Also between pointer types, and between pointers and 64-bit integers.
-    "bitcast": OpInfo(_cast, elementwise=True),
+    "bitcast": OpInfo(_cast, traits=Trait.ELEMENTWISE),
     # A pointer moved by a number of elements.
-    "offset": OpInfo(_offset, elementwise=True),
+    "offset": OpInfo(_offset, traits=Trait.ELEMENTWISE),
     # A libdevice call. Attributes: symbol, dtypes (of the one result).
-    "extern": OpInfo(_declared, elementwise=True),
+    "extern": OpInfo(_declared, traits=Trait.ELEMENTWISE),
     # Attributes: asm, constraints, dtypes, pack, pure.
-    "inline_asm": OpInfo(_declared, elementwise=True),
+    "inline_asm": OpInfo(_declared, traits=Trait.ELEMENTWISE),
     # The operand, with a promise. Attributes: kind (multiple_of, max_contiguous, max_constancy), values (by dimension).
-    "hint": OpInfo(lambda op: _types(op.operands), elementwise=True),
+    "hint": OpInfo(lambda op: _types(op.operands), traits=Trait.ELEMENTWISE),
     # Attribute: shape. From a scalar, or from a tile of the same rank.
-    "broadcast": OpInfo(_broadcast),
+    "broadcast": OpInfo(_broadcast, traits=Trait.VIEW),
     # Attribute: axis.
-    "expand_dims": OpInfo(_expand_dims),
+    "expand_dims": OpInfo(_expand_dims, traits=Trait.VIEW | Trait.ONE_TO_ONE),
     # Attribute: shape. Keeps row-major order.
-    "reshape": OpInfo(_reshape),
+    "reshape": OpInfo(_reshape, traits=Trait.VIEW | Trait.ONE_TO_ONE),
     # Attribute: order. Dimension i of the result is dimension order[i] of the operand.
-    "permute": OpInfo(_permute),
+    "permute": OpInfo(_permute, traits=Trait.VIEW | Trait.ONE_TO_ONE),
     # Two tiles into one with a last dimension of 2, and back.
-    "join": OpInfo(_join),
-    "split": OpInfo(_split),
+    "join": OpInfo(_join, traits=Trait.VIEW),
+    "split": OpInfo(_split, traits=Trait.VIEW),
     # (source, index). Attribute: axis.
     "gather": OpInfo(_gather),
     # (pointer) or (pointer, mask, other). Optional attributes: cache_modifier, eviction_policy, volatile.
@@ -277,18 +284,19 @@ OPS: dict[str, OpInfo] = {
     # (pointer, expected, value); compares bits and gives the old value. Attributes: sem, scope.
     "atomic_cas": OpInfo(_access("vv"), _READ_WRITE),
     # Attribute: axis. The combiner takes (*left, *right) and must be associative and commutative.
-    "reduce": OpInfo(_fold),
+    "reduce": OpInfo(_fold, traits=Trait.FOLD),
     # Inclusive. Attributes: axis, reverse. The combiner takes (*earlier, *later) and must be associative.
-    "scan": OpInfo(_fold),
+    "scan": OpInfo(_fold, traits=Trait.FOLD),
     # (a, b, accumulator). Attribute: precision for fp32 operands ("tf32" or "ieee").
-    "dot": OpInfo(_dot),
+    "dot": OpInfo(_dot, traits=Trait.DOT),
     # (start, stop, step, *carried), counting as Python's range; the body takes (counter, *carried).
     # Optional attribute: num_stages.
-    "for": OpInfo(_for),
+    "for": OpInfo(_for, traits=Trait.CONTROL_FLOW),
     # (*carried). Both regions take the carried values; the first yields whether to run the second.
-    "while": OpInfo(_while),
-    "if": OpInfo(_if),
+    "while": OpInfo(_while, traits=Trait.CONTROL_FLOW),
+    "if": OpInfo(_if, traits=Trait.CONTROL_FLOW),
     "yield": OpInfo(_nothing, Effect.OTHER),
+    # The GPU back end adds the attributes level and reason.
     "barrier": OpInfo(_nothing, Effect.OTHER),
     # (pointer, count), both scalars: a hint that these elements will be read soon.
     "prefetch": OpInfo(_prefetch, Effect.OTHER),
@@ -298,26 +306,40 @@ OPS: dict[str, OpInfo] = {
     "assume": OpInfo(_condition, Effect.OTHER),
     # One line for each element of each operand. Attributes: prefix, hex.
     "print": OpInfo(_nothing, Effect.OTHER),
-    # The rest exist only inside the GPU back end. Attribute: buffer, a ring of tiles in shared memory.
+    # The rest exist only inside the GPU back end.
+    # Any number of tiles, moved between threads into other layouts. With the attribute shape, also reshaped.
+    "convert": OpInfo(lambda op: [TileType(v.element, op.attributes.get("shape", v.shape)) for v in op.operands]),
+    # The same tile in the same threads, with its registers in another order.
+    "relabel": OpInfo(lambda op: _types(op.operands), traits=Trait.VIEW),
+    # Attribute: buffer, a ring of tiles in shared memory.
     **dict.fromkeys(("allocate", "release"), OpInfo(_nothing, Effect.OTHER)),
     # (slot, whether to copy at all, pointer[, mask]): an asynchronous load, of zeros where masked off. Also: run.
     "copy": OpInfo(_nothing, Effect.OTHER),
-    # The first closes a group of copies. The second waits until at most `pending` groups run, then is a barrier.
+    # The first closes a group of copies. The second waits until at most `pending` of the thread's groups run.
     **dict.fromkeys(("commit_copies", "wait_copies"), OpInfo(_nothing, Effect.OTHER)),
     # (slot, tile) and (slot).
     "write_shared": OpInfo(_nothing, Effect.OTHER),
     "read_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.attributes["buffer"].shape)]),
     # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.
-    # With the attribute waits, it is not asynchronous after all. With ping_pong, one group of warps goes first.
-    "wgmma": OpInfo(lambda op: [op.operands[2].type]),
+    # With the attribute waits, it is not asynchronous after all. With ping_pong, one warpgroup goes first.
+    "wgmma": OpInfo(lambda op: [op.operands[2].type], traits=Trait.DOT),
     # Its operands, once at most `pending` dots run.
     "wait_dots": OpInfo(lambda op: _types(op.operands), Effect.OTHER),
 }
 
 
+def _having(trait: Trait) -> frozenset[str]:
+    return frozenset(opcode for opcode, info in OPS.items() if trait in info.traits)
+
+
+VIEWS, ONE_TO_ONE_VIEWS, FOLDS = _having(Trait.VIEW), _having(Trait.ONE_TO_ONE), _having(Trait.FOLD)
+CONTROL_FLOW, DOTS = _having(Trait.CONTROL_FLOW), _having(Trait.DOT)
+ACCESSES = frozenset(opcode for opcode, info in OPS.items() if info.effect & _READ_WRITE)
+
+
 def effect_of(op: Op) -> Effect:
     """What the op does besides giving results, its regions included."""
-    effect = Effect.NONE if op.opcode in LAYOUT_CHANGES else OPS[op.opcode].effect
+    effect = OPS[op.opcode].effect
     if op.attributes.get("volatile") or not op.attributes.get("pure", True):
         effect |= Effect.OTHER
     for region in op.regions:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from torch_tiles.ir.nodes import Block, Function, Value
+from torch_tiles.ir.nodes import Block, Function, Op, Value
 
 
-def print_function(function: Function) -> str:
+def print_function(function: Function, comment: Callable[[Op], str] = lambda op: "") -> str:
     names: dict[Value, str] = {}
 
     def define(values: list[Value]) -> str:
@@ -18,7 +18,7 @@ def print_function(function: Function) -> str:
             inputs = [names[operand] for operand in op.operands]
             inputs += [f"{key}={value!r}" for key, value in op.attributes.items()]
             results = f"{define(op.results)} = " if op.results else ""
-            yield f"{indent}{results}{op.opcode}({', '.join(inputs)})"
+            yield f"{indent}{results}{op.opcode}({', '.join(inputs)}){comment(op)}"
             for region in op.regions:
                 yield f"{indent}  ^({define(region.arguments)})"
                 yield from lines(region, indent + "    ")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,7 +13,9 @@ _MAY_ALIAS = -1
 
 
 def value_flows(op: Op) -> Iterator[tuple[Value, Value]]:
-    """Pairs (source, target) of an op with regions, where the target may take the source's value."""
+    """Pairs (source, target) where the target may take the source's value, or is computed from it."""
+    if not op.regions:
+        return itertools.product(op.operands, op.results)
     if op.opcode == "if":
         sources, targets = [region.yielded for region in op.regions], [op.results]
     elif op.opcode == "for":
@@ -24,9 +27,7 @@ def value_flows(op: Op) -> Iterator[tuple[Value, Value]]:
         count, combiner = len(op.operands), op.regions[0]
         sources = [op.operands, combiner.yielded]
         targets = [combiner.arguments[:count], combiner.arguments[count:], op.results]
-    for values in sources:
-        for receivers in targets:
-            yield from zip(values, receivers, strict=True)
+    return (pair for values in sources for receivers in targets for pair in zip(values, receivers, strict=True))
 
 
 def pointer_origins(function: Function) -> dict[Value, frozenset[int]]:
@@ -35,8 +36,7 @@ def pointer_origins(function: Function) -> dict[Value, frozenset[int]]:
     pending = [(value, frozenset([i])) for i, value in pointers]
     receivers: dict[Value, list[Value]] = defaultdict(list)
     for op in function.body.walk():
-        flows = value_flows(op) if op.regions else ((a, b) for a in op.operands for b in op.results)
-        for source, target in flows:
+        for source, target in value_flows(op):
             if source.element.is_ptr() and target.element.is_ptr():
                 receivers[source].append(target)
         if not op.regions and not any(operand.element.is_ptr() for operand in op.operands):

@@ -174,3 +174,30 @@ def test_invalid_llvm_ir_raises_and_leaves_the_process_alive(monkeypatch):
     monkeypatch.setattr(compiler, "emit_kernel", out_of_order)
     with pytest.raises(RuntimeError, match="does not dominate"):
         kernel.compile(torch.zeros(1), target="sm_90")
+
+
+def summed(builder, x):
+    with builder.region([ir.TileType(float32)] * 2) as combiner:
+        builder.op("yield", builder.value("add", *combiner.arguments))
+    return builder.value("broadcast", builder.op("reduce", x, regions=[combiner], axis=0).result, shape=x.shape)
+
+
+def test_a_dump_has_every_stage_and_says_why_a_barrier_stands(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_TILES_DUMP", str(tmp_path))
+    compiled = nvptx.compile_function(kernel(summed), 90)
+    stages = {path.stem[3:]: path.read_text() for path in sorted(tmp_path.glob("*/*"))}
+    assert list(stages) == ["tile_ir", *(each.__name__ for each in compiler.PASSES), "emitted", "optimized", "ptx"]
+    assert "layout 0: [128]; registers ; lanes 2 along 0 by 1" in stages["assign_layouts"]
+    reason = "place_barriers: a shared read by reduce on line 8 follows a shared write by reduce on line 8"
+    assert (reason in stages["allocate_shared"], reason in stages["place_barriers"]) == (False, True)
+    assert f"bar.sync 0; // {reason}" in stages["ptx"] == compiled.ptx
+
+
+def test_the_verifier_names_the_pass_that_broke_a_layout(monkeypatch):
+    def lose_a_layout(kernel):
+        del kernel.layouts[kernel.body.ops[0].result]
+
+    monkeypatch.setattr(compiler, "PASSES", (*compiler.PASSES, lose_a_layout))
+    with pytest.raises(CompilationError, match="has no layout") as error:
+        nvptx.compile_function(kernel(), 90)
+    assert error.value.__notes__[0].startswith("after the pass lose_a_layout")

@@ -10,6 +10,10 @@ Along each dimension a tile falls into aligned runs, inside which it is `start +
 Lengths and divisors are powers of two, and a dimension's end may cut its last run short. Pointers count in
 elements. A sign is assumed to survive arithmetic (offsets must not overflow), so it may shape an access but must
 never change how a value is computed.
+
+Two kinds of fact can be wrong in a kernel that is right. Those of `//` and `%` assume that nothing overflowed, which
+holds of addresses and their masks but not of a hash. And `max_contiguous(rows % M, 128)` is a common way to ask for
+vectors even where the rows do wrap, so it is believed only within one vector.
 """
 
 from __future__ import annotations
@@ -18,9 +22,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, constant_of, effect_of
+from torch_tiles.ir.ops import CONTROL_FLOW, MASK_POSITION, ORDERINGS
 from torch_tiles.ir.provenance import value_flows
 
 UNBOUNDED = 1 << 30
+_LOGIC = ("and", "or", "xor", "broadcast", "expand_dims")
 
 
 def _power_of_two_in(number: int) -> int:
@@ -74,13 +80,43 @@ def analyze(function: Function) -> Facts:
     return facts
 
 
+def hinted_values(body: Block) -> set[Value]:
+    """The tiles whose facts rest on a promise of contiguity."""
+    return _downstream(body, lambda op: op.opcode == "hint" and op.attributes["kind"] == "max_contiguous")
+
+
+def steady_comparisons(body: Block) -> set[Value]:
+    """The comparisons that need computing only once in each run over which the facts call them constant."""
+    ops = list(body.walk())
+    masks = {op.operands[MASK_POSITION[op.opcode]] for op in ops if op.opcode in MASK_POSITION and op.operands[2:]}
+    for op in reversed(ops):
+        if op.opcode in _LOGIC and op.result in masks:
+            masks.update(op.operands)
+    doubtful = _downstream(body, lambda op: op.opcode in ("div", "rem", "hint")) - masks
+    return {op.result for op in ops if op.opcode in ORDERINGS and op.result not in doubtful}
+
+
+def _downstream(body: Block, is_source: Callable[[Op], bool]) -> set[Value]:
+    """The tiles computed from the tiles that some ops give."""
+    ops = list(body.walk())
+    found = {result for op in ops if is_source(op) for result in op.results if result.shape}
+    flows = [flow for op in ops for flow in value_flows(op)] if found else []
+    count = 0
+    while count < len(found):
+        count = len(found)
+        for source, target in flows:
+            if source in found:
+                found.add(target)
+    return found
+
+
 def _unknown(value: Value) -> Fact:
     return Fact((Runs(),) * len(value.shape), nonnegative=value.dtype.kind == "uint")
 
 
 def _analyze_block(block: Block, facts: Facts) -> None:
     for op in block.ops:
-        if op.opcode in ("for", "while", "if"):
+        if op.opcode in CONTROL_FLOW:
             _analyze_control_flow(op, facts)
         elif op.opcode == "assume":
             _note_assumption(op.operands[0], facts)
@@ -156,7 +192,7 @@ def _infer(op: Op, result: Value, inputs: list[Fact]) -> Fact:
 
 def may_wrap(op: Op, first: Fact) -> bool:
     """Whether an integer op wraps around in ordinary use, given the fact of its first operand."""
-    if op.opcode in _ORDERINGS or op.result.element.is_ptr():
+    if op.opcode in ORDERINGS or op.result.element.is_ptr():
         return False
     before, after = op.operands[-1].dtype, op.result.dtype
     if op.opcode == "cast":
@@ -315,10 +351,9 @@ def _bitcast(op: Op, plain: Fact, source: Fact) -> Fact:
     return Fact(runs, source.divisor // ratio, source.nonnegative)
 
 
-_ORDERINGS = ("lt", "le", "gt", "ge")
 _INTEGER_RULES: dict[str, Callable[..., Fact]] = {
     **dict.fromkeys(("add", "sub", "offset"), _sum),
-    **dict.fromkeys(_ORDERINGS, _ordering),
+    **dict.fromkeys(ORDERINGS, _ordering),
     **dict.fromkeys(("min", "max"), _extremum),
     "mul": _product,
     "neg": lambda op, plain, a: _scaled(a, -1),

@@ -12,11 +12,13 @@ from typing import Any
 from llvmlite import binding
 from llvmlite import ir as ll
 
+from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.grid import ENTRY_POINT, OUT_OF_MEMORY, emit_entry_point
 from torch_tiles.codegen.cpu.host import Host, address_of, this_host
 from torch_tiles.codegen.cpu.program import ProgramEmitter
 from torch_tiles.errors import KernelFault
 from torch_tiles.ir import Function, Op
+from torch_tiles.stages import Stages
 
 _C_TYPES = {"ptr": ctypes.c_void_p, "i64": ctypes.c_int64, "double": ctypes.c_double}
 _library_numbers = itertools.count()
@@ -72,8 +74,12 @@ def compile_for(function: Function, host: Host) -> CpuKernel:
     emit_entry_point(program.function, program.scratch_bytes)
     with binding.create_context() as context, binding.parse_assembly(str(module), context) as parsed:
         parsed.verify()
-        _tidy(parsed, machine)
+        # The loops are already fused, vectorised and hoisted, so LLVM's full pipeline would only take time.
+        llvm.run_passes(parsed, machine, "sroa", "instruction_combine", "simplify_cfg")
         llvm_ir, object_code = str(parsed), machine.emit_object(parsed)
+        stages = Stages(f"{function.name}.cpu")
+        stages.show("emitted", module.__str__, "ll")
+        stages.show("optimized", lambda: llvm_ir, "ll")
     return CpuKernel(
         function.name,
         llvm_ir,
@@ -83,20 +89,6 @@ def compile_for(function: Function, host: Host) -> CpuKernel:
         faults=tuple(_describe_fault(function, op) for op in program.asserts),
         scratch_bytes=program.scratch_bytes,
     )
-
-
-def _tidy(module: binding.ModuleRef, machine: binding.TargetMachine) -> None:
-    """The loops are already fused, vectorised and hoisted, so LLVM's full pipeline would only take time."""
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    with (
-        passes,
-        binding.create_pipeline_tuning_options() as tuning,
-        binding.create_pass_builder(machine, tuning) as builder,
-    ):
-        passes.run(module, builder)
 
 
 def _describe_fault(function: Function, op: Op) -> str:

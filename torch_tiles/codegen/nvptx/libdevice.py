@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from llvmlite import binding
+from llvmlite.binding import ModuleRef, TargetMachine
 
-from torch_tiles.codegen.nvptx.targets import TRIPLE, Architecture, run_passes, target_machine
+from torch_tiles.codegen.llvm import run_passes
 from torch_tiles.errors import CompilationError, Location
 
 PATH_VARIABLE = "TORCH_TILES_LIBDEVICE_PATH"
@@ -22,10 +22,6 @@ _BITCODE_MAGIC = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 class Call(NamedTuple):
     signature: str  # as LLVM prints a function's type
     location: Location | None
-
-
-def is_symbol(name: str) -> bool:
-    return re.fullmatch(r"__nv_\w+", name, re.ASCII) is not None
 
 
 def libdevice_path() -> Path | None:
@@ -44,14 +40,12 @@ def _installed_path() -> Path | None:
         return None
 
 
-def link(
-    module: binding.ModuleRef, calls: Mapping[str, Call], target: Architecture, context: binding.ContextRef
-) -> None:
+def link(module: ModuleRef, calls: Mapping[str, Call], machine: TargetMachine, context: binding.ContextRef) -> None:
     path, (symbol, first) = libdevice_path(), next(iter(calls.items()))
     if path is None or not path.is_file():
         problem = "is not installed" if path is None else f"is not at {path}"
         raise CompilationError(f"{symbol} needs libdevice, which {problem}", first.location, _INSTALL)
-    bitcode, signatures = _slice(path, path.stat().st_mtime_ns, frozenset(calls), target)
+    bitcode, signatures = _slice(path, path.stat().st_mtime_ns, frozenset(calls), machine)
     for symbol, call in calls.items():
         if symbol not in signatures:
             raise CompilationError(f"libdevice has no function {symbol!r}", call.location)
@@ -63,7 +57,7 @@ def link(
 
 
 @functools.lru_cache(maxsize=256)
-def _slice(path: Path, modified: int, symbols: frozenset[str], target: Architecture) -> tuple[bytes, dict[str, str]]:
+def _slice(path: Path, modified: int, symbols: frozenset[str], machine: TargetMachine) -> tuple[bytes, dict[str, str]]:
     """The bitcode of some functions and all that they use, and their signatures."""
     context, bitcode = binding.create_context(), path.read_bytes()
     if not bitcode.startswith(_BITCODE_MAGIC):
@@ -79,8 +73,7 @@ def _slice(path: Path, modified: int, symbols: frozenset[str], target: Architect
             value.linkage = "external"
         elif not value.is_declaration:
             value.linkage = "internal"
-    machine = target_machine(target)
-    library.triple, library.data_layout = TRIPLE, str(machine.target_data)
+    library.triple, library.data_layout = machine.triple, str(machine.target_data)
     run_passes(library, machine, "global_dead_code_eliminate")
     # Once for all its uses, this settles the library's questions about the target and tidies what is left.
     builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from torch_tiles.codegen.nvptx.layouts.blocked import Usage, blocked_layout
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Digit, LayoutBuilder
-from torch_tiles.codegen.nvptx.layouts.swizzle import plan_transfer
+from torch_tiles.codegen.nvptx.layouts.transfers import plan_transfer
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 block_shapes = st.builds(BlockShape, st.sampled_from([1, 2, 3, 4]), st.sampled_from([1, 2]))
@@ -27,11 +27,21 @@ def layouts(draw, cta=None, shape=None):
     return builder.finish(draw(st.permutations(range(len(shape)))))
 
 
+def origin(layout, thread):
+    """The coordinates of a thread's first element, with threads counted through the whole cluster."""
+    coordinates = [0] * len(layout.shape)
+    for size, dim, stride in layout.threads:
+        thread, step = divmod(thread, size)
+        if dim is not None:
+            coordinates[dim] += step * stride
+    return coordinates
+
+
 def holdings(layout):
     """For each thread, the coordinates of the elements that it holds."""
     found = []
     for thread in range(math.prod(digit.size for digit in layout.threads)):
-        places = (tuple(map(sum, zip(layout.origin(thread), at, strict=True))) for at in layout.offsets)
+        places = (tuple(map(sum, zip(origin(layout, thread), at, strict=True))) for at in layout.offsets)
         found.append([at for at in places if all(c < size for c, size in zip(at, layout.shape, strict=True))])
     return found
 
@@ -91,7 +101,7 @@ def test_a_leader_lies_in_its_registers_run(layout, data):
     lengths = [data.draw(st.sampled_from([1, 2, 4, 16, 1 << 30])) for _ in layout.shape]
     for thread in range(0, 32, 5):
         runs = [
-            [(o + a) // n for o, a, n in zip(layout.origin(thread), at, lengths, strict=True)] for at in layout.offsets
+            [(o + a) // n for o, a, n in zip(origin(layout, thread), at, lengths, strict=True)] for at in layout.offsets
         ]
         assert [runs[leader] for leader in layout.leaders(lengths)] == runs
 

@@ -6,8 +6,8 @@ import torch
 import torch_tiles as tt
 import torch_tiles.language as tl
 from torch_tiles.codegen.nvptx.emit.cluster import MbarrierExchange
+from torch_tiles.codegen.nvptx.emit.shared import SharedMemory
 from torch_tiles.codegen.nvptx.emit.thread import Thread
-from torch_tiles.codegen.nvptx.passes.place_barriers import Barriers
 
 
 @pytest.fixture(params=[1, 2], ids=["block", "cluster"])
@@ -108,7 +108,7 @@ def run_afresh(monkeypatch, tmp_path, kernel, *arguments, **options):
 
 
 def test_the_emulator_notices_a_missing_barrier(monkeypatch, tmp_path):
-    monkeypatch.setattr(Barriers, "emit", lambda self, level: None)
+    monkeypatch.setattr(SharedMemory, "barrier", lambda self, barrier: None)
     with pytest.raises(tt.KernelFault, match="race"):
         run_afresh(monkeypatch, tmp_path, rotate, torch.arange(512), 3, 512)
 

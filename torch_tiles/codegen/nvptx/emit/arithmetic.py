@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections.abc import Sequence
 
 from llvmlite import ir as ll
@@ -11,12 +13,12 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.analysis import intervals
 from torch_tiles.codegen.analysis.intervals import Interval
 from torch_tiles.codegen.arithmetic import Arithmetic
-from torch_tiles.codegen.llvm import F16, F32, I1, I16, I32
+from torch_tiles.codegen.llvm import F16, F32, I1, I16, I32, constant, intrinsic
 from torch_tiles.codegen.nvptx import libdevice
 from torch_tiles.codegen.nvptx.emit import ptx
-from torch_tiles.codegen.nvptx.emit.erf import erf
 from torch_tiles.codegen.nvptx.emit.packing import Part, Register, from_bits, pack, scalar, unpack
 from torch_tiles.codegen.nvptx.emit.ptx import FALSE, TRUE, known
+from torch_tiles.devices import Architecture
 from torch_tiles.errors import CompilationError, Location
 from torch_tiles.ir import DType, Op
 from torch_tiles.ir.ops import COMPARISONS
@@ -26,14 +28,16 @@ _PAIR_NAMES = {float16: "f16x2", bfloat16: "bf16x2", float8e4nv: "e4m3x2", float
 _APPROXIMATE = {"exp2": "ex2.approx.ftz.f32", "sqrt": "sqrt.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32"}
 _NEAR = 1 << 29  # sums and differences of numbers below this cannot wrap
 _BEYOND_NEAR = I32(-_NEAR), I32(_NEAR)
-_FIRST_FP8_ARCH = 89
-_FIRST_BF16_ARITHMETIC_ARCH = 90
+# Minimax fits, lowest power first. Below the split erf(x) = x + x P(x^2); above it erf(x) = 1 - 2^(x Q(x)).
+_ERF_SPLIT = 0.9375
+_ERF_P = (0.12837915, -0.3761248, 0.112816185, -0.02675861, 0.00498077, -0.00059256016)
+_ERF_Q = (-1.6283151, -0.9162502, -0.1533991, 0.03439511, -0.0053088437, 0.0004789899, -1.753304e-05)
 
 
 class GpuArithmetic(Arithmetic):
     pointer_type = ptx.GLOBAL_POINTER
 
-    def __init__(self, builder: ll.IRBuilder, arch: int) -> None:
+    def __init__(self, builder: ll.IRBuilder, arch: Architecture) -> None:
         super().__init__(builder)
         self.arch = arch
         self.library_calls: dict[str, libdevice.Call] = {}
@@ -70,14 +74,14 @@ class GpuArithmetic(Arithmetic):
     def works_in_pairs(self, op: Op) -> bool:
         if op.opcode in ("add", "sub", "mul", "fma"):
             dtype = op.result.dtype
-            return dtype == float16 or (dtype == bfloat16 and self.arch >= _FIRST_BF16_ARITHMETIC_ARCH)
+            return dtype == float16 or (dtype == bfloat16 and self.arch.has_bf16_arithmetic)
         if op.opcode != "cast" or op.attributes.get("rounding") == "rtz":
             return False
         source, target = op.operands[0].dtype, op.result.dtype
         return self._converts_pairs(target) or (source.is_fp8() and self._converts_pairs(source))
 
     def _converts_pairs(self, dtype: DType) -> bool:
-        return dtype in _PAIR_NAMES and (dtype.bits == 16 or self.arch >= _FIRST_FP8_ARCH)
+        return dtype in _PAIR_NAMES and (dtype.bits == 16 or self.arch.has_fp8_conversions)
 
     def lower_pair(self, op: Op, low: Sequence[Register], high: Sequence[Register]) -> list[Register]:
         builder, source, target = self.builder, op.operands[0].dtype, op.result.dtype
@@ -171,16 +175,10 @@ class GpuArithmetic(Arithmetic):
         return self.integer_op(opcode, [a, I32(b) if isinstance(b, int) else b], int32)
 
     def all_of(self, *predicates: ll.Value) -> ll.Value:
-        result = TRUE
-        for predicate in predicates:
-            result = self.integer_op("and", [result, predicate], int1)
-        return result
+        return functools.reduce(lambda a, b: self.integer_op("and", [a, b], int1), predicates, TRUE)
 
     def any_of(self, *predicates: ll.Value) -> ll.Value:
-        result = FALSE
-        for predicate in predicates:
-            result = self.integer_op("or", [result, predicate], int1)
-        return result
+        return functools.reduce(lambda a, b: self.integer_op("or", [a, b], int1), predicates, FALSE)
 
     def negate(self, predicate: ll.Value) -> ll.Value:
         truth = known(predicate)
@@ -205,9 +203,9 @@ class GpuArithmetic(Arithmetic):
 
     def math(self, function: str, value: ll.Value, dtype: DType) -> ll.Value:
         if dtype == float32 and function == "erf":
-            return erf(self.builder, value)
+            return _erf(self.builder, value)
         if dtype == float32 and function == "exp":
-            function, value = "exp2", self.builder.fmul(value, llvm.constant(F32, math.log2(math.e)))
+            function, value = "exp2", self.builder.fmul(value, constant(F32, math.log2(math.e)))
         if dtype == float32 and function in _APPROXIMATE:
             return ptx.compute(self.builder, _APPROXIMATE[function], F32, value)
         if function in ("sqrt", "sqrt_rn"):
@@ -221,7 +219,7 @@ class GpuArithmetic(Arithmetic):
 
     def _library_call(self, symbol: str, result: ll.Type, operands: Sequence[ll.Value]) -> ll.Value:
         call = libdevice.Call(f"{result} ({', '.join(str(operand.type) for operand in operands)})", self._location)
-        if not libdevice.is_symbol(symbol):
+        if not re.fullmatch(r"__nv_\w+", symbol, re.ASCII):
             raise CompilationError(f"libdevice has no function {symbol!r}", self._location)
         if self.library_calls.setdefault(symbol, call).signature != call.signature:
             raise CompilationError(f"{symbol} is called with two signatures", self._location)
@@ -243,7 +241,7 @@ class GpuArithmetic(Arithmetic):
         result = ptx.compute(self.builder, f"{opcode}.f64", a.type, a, b)
         if not propagate_nan:
             return result
-        return self.builder.select(self.builder.fcmp_unordered("uno", a, b), llvm.constant(a.type, math.nan), result)
+        return self.builder.select(self.builder.fcmp_unordered("uno", a, b), constant(a.type, math.nan), result)
 
     def float_to_integer(self, value: ll.Value, target: DType) -> ll.Value:
         """`cvt` saturates by itself, but gives zero for NaN only from fp32 to 32 bits or fewer."""
@@ -253,3 +251,20 @@ class GpuArithmetic(Arithmetic):
         if 64 in (source, target.bits):
             result = builder.select(builder.fcmp_unordered("uno", value, value), result.type(0), result)
         return from_bits(builder, result, self.type_of(target))
+
+
+def _polynomial(builder: ll.IRBuilder, coefficients: Sequence[float], x: ll.Value) -> ll.Value:
+    total = constant(F32, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = intrinsic(builder, "fma", total, x, constant(F32, coefficient))
+    return total
+
+
+def _erf(builder: ll.IRBuilder, x: ll.Value) -> ll.Value:
+    """In fp32, to 2 ulp. libdevice selects each coefficient by the argument's size. Evaluating both polynomials is
+    shorter, and runs on the multiply-add units, of which a GPU has twice as many as of those that select."""
+    size = intrinsic(builder, "fabs", x)
+    near = intrinsic(builder, "fma", _polynomial(builder, _ERF_P, builder.fmul(x, x)), x, x)
+    tail = ptx.compute(builder, "ex2.approx.ftz.f32", F32, builder.fmul(_polynomial(builder, _ERF_Q, size), size))
+    far = intrinsic(builder, "copysign", builder.fsub(constant(F32, 1), tail), x)
+    return builder.select(builder.fcmp_ordered(">=", size, constant(F32, _ERF_SPLIT)), far, near)

@@ -16,18 +16,14 @@ from llvmlite import ir as ll
 from torch_tiles.codegen.llvm import I16
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
-from torch_tiles.codegen.nvptx.emit.convert import copy_to_replicas
-from torch_tiles.codegen.nvptx.emit.memory import Footprint, order_access
+from torch_tiles.codegen.nvptx.emit.convert import define_in_replicas
+from torch_tiles.codegen.nvptx.emit.memory import Footprint
 from torch_tiles.codegen.nvptx.emit.packing import Register, from_bits, pack, scalar, to_bits, unpack
 from torch_tiles.codegen.nvptx.emit.ptx import Address, known
 from torch_tiles.codegen.nvptx.layouts.blocked import widest_access
 from torch_tiles.errors import CompilationError
-from torch_tiles.ir import Block, Op, make_op
-from torch_tiles.ir.ops import effect_of
+from torch_tiles.ir import Op, make_op
 from torch_tiles.ir.types import bfloat16, float16
-
-_FIRST_BF16_ADD_ARCH = 90
-_ORDERS = {(False, False): "relaxed", (False, True): "acquire", (True, False): "release", (True, True): "acq_rel"}
 
 
 def emit_atomic(context: Context, op: Op) -> None:
@@ -35,12 +31,6 @@ def emit_atomic(context: Context, op: Op) -> None:
     mask = values.pop() if op.opcode == "atomic" and len(values) == 2 else None
     footprint = Footprint(context, pointer, mask, widest_access(op, context.arch))
     atomic, arithmetic, registers = _Atomic(context, op, footprint), context.arithmetic, context.registers
-    keys = footprint.keys(writes=True)
-    if atomic.is_relaxed and not atomic.is_read and atomic.kind not in ("xchg", "cas"):
-        keys.add((atomic.kind, 0))  # these commute
-    # Acquire and release speak for the whole program, so they are ordered with all its accesses.
-    groups = context.alias_groups(pointer) if atomic.is_relaxed else context.written_groups
-    order_access(context, groups, keys, writes=True)
     first = context.thread.is_first(footprint.layout.positions(None))
 
     def single(register: int, when: ll.Value) -> ll.Value:
@@ -61,35 +51,29 @@ def emit_atomic(context: Context, op: Op) -> None:
     for vector in footprint.vectors:
         old.update(zip(vector, several(vector) if len(vector) > 1 else [single(vector[0], first)], strict=True))
     atomic.fence(atomic.acquires)
-    ordered = [old[register] for register in range(len(old))]
-    registers.define(op.result, copy_to_replicas(context, footprint.layout, ordered) if atomic.is_read else ordered)
+    define_in_replicas(context, op, old)
 
 
-def _is_last_access(op: Op, block: Block) -> bool:
-    last = next((each for each in reversed(block.ops) if each.opcode != "yield" and effect_of(each)), None)
-    if last is not None and last.opcode == "if":
-        return any(_is_last_access(op, region) for region in last.regions)
-    return last is op
+emit_atomic_cas = emit_atomic
 
 
 class _Atomic:
     def __init__(self, context: Context, op: Op, footprint: Footprint) -> None:
         self.context, self.builder, self.op, self.dtype = context, context.builder, op, op.result.dtype
         self.kind = op.attributes.get("kind", "cas")
-        asked, self.scope = op.attributes.get("sem") or "acq_rel", op.attributes.get("scope") or "gpu"
+        asked, self.scope = op.attributes["sem"], op.attributes["scope"]
         if self.scope == "cta" and context.cta.num_ctas > 1:
             self.scope = "cluster"  # the scope of one program
         self.releases = asked in ("release", "acq_rel")
-        self.acquires = asked in ("acquire", "acq_rel") and not _is_last_access(op, context.body)
-        self.is_relaxed = not (self.releases or self.acquires)
+        self.acquires = asked in ("acquire", "acq_rel")
         self.is_fenced = footprint.layout.register_count > 1
-        self.sem = "relaxed" if self.is_fenced else _ORDERS[self.releases, self.acquires]
+        self.sem = "relaxed" if self.is_fenced else asked
         self.is_read = context.uses[op.result] > 0
         self.type, self.word = context.type_of(op.result), ll.IntType(max(16, self.dtype.bits))
 
     def fence(self, needed: bool) -> None:
         if needed and self.is_fenced:
-            ptx.assembly(self.builder, f"fence.acq_rel.{self.scope};", [], [], pure=False)
+            ptx.effect(self.builder, f"fence.acq_rel.{self.scope};")
 
     def add_vector(self, address: Address, addends: list[Register], when: ll.Value) -> list[Register]:
         """The old values, or zeros where `when` is false."""
@@ -118,7 +102,7 @@ class _Atomic:
         dtype, kind, bits = self.dtype, self.kind, self.dtype.bits
         if kind == "cas":
             return f"cas.b{bits}" if bits >= 16 else None
-        if kind == "add" and (dtype == float16 or (dtype == bfloat16 and self.context.arch >= _FIRST_BF16_ADD_ARCH)):
+        if kind == "add" and (dtype == float16 or (dtype == bfloat16 and self.context.arch.has_bf16_arithmetic)):
             return f"add.noftz.{'f16' if dtype == float16 else 'bf16'}"
         if bits < 32 or (kind in ("min", "max") and dtype.is_floating()):
             return None

@@ -10,15 +10,13 @@ from torch_tiles.codegen.llvm import I32
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.convert import read_vector
-from torch_tiles.codegen.nvptx.emit.memory import Footprint, order_access
+from torch_tiles.codegen.nvptx.emit.memory import Footprint
 from torch_tiles.codegen.nvptx.emit.packing import Register
 from torch_tiles.codegen.nvptx.emit.ptx import Address
-from torch_tiles.codegen.nvptx.emit.thread import appending_to
-from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import Digit, Offsets
-from torch_tiles.codegen.nvptx.layouts.shared import WIDEST_PANEL_BYTES, SharedBuffer
-from torch_tiles.codegen.nvptx.layouts.swizzle import matrix_side, plain_side
-from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK
+from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
+from torch_tiles.codegen.nvptx.layouts.transfers import matrix_side, plain_side
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import Op, Value
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # without it, wgmma need not see what a thread wrote
@@ -26,10 +24,8 @@ _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # without it, wgmma need not se
 
 def slot_offset(context: Context, buffer: SharedBuffer, slot: Value) -> ll.Value:
     """In bytes from the start of shared memory."""
-    index = context.arithmetic.index
-    return index(
-        "add", index("mul", context.registers.scalar(slot), buffer.slot_bytes), context.shared.held[buffer].start
-    )
+    index, start = context.arithmetic.index, context.kernel.buffers[buffer].start
+    return index("add", index("mul", context.registers.scalar(slot), buffer.slot_bytes), start)
 
 
 class _Addresses:
@@ -48,7 +44,7 @@ class _Addresses:
                 context.thread.weighted((p, digit.stride) for p, digit in enumerate(self.threads) if digit.dim == dim)
                 for dim in range(len(near))
             ]
-            with appending_to(context.builder, context.registers.outermost()):
+            with context.builder.goto_block(context.registers.outermost()):
                 own = self._swizzled([context.builder.add(c, I32(o)) for c, o in zip(coordinates, near, strict=True)])
                 own = context.shared.base(own)
             self.bases[near] = context.builder.add(own, self.slot)
@@ -61,16 +57,7 @@ class _Addresses:
         plain = builder.add(plain, builder.mul(builder.urem(column, columns), I32(buffer.dtype.itemsize)))
         for row in coordinates:
             plain = builder.add(plain, builder.mul(row, I32(buffer.width)))
-        flips = builder.udiv(plain, I32(WIDEST_PANEL_BYTES // VECTOR_BYTES))
-        return builder.xor(plain, builder.and_(flips, I32(buffer.width - VECTOR_BYTES)))
-
-
-def emit_allocate(context: Context, op: Op) -> None:
-    context.shared.hold(op.attributes["buffer"])
-
-
-def emit_release(context: Context, op: Op) -> None:
-    context.shared.release(op.attributes["buffer"])
+        return self.context.shared.swizzled(buffer.swizzle, plain)
 
 
 def emit_copy(context: Context, op: Op) -> None:
@@ -78,7 +65,6 @@ def emit_copy(context: Context, op: Op) -> None:
     buffer, run, layout = op.attributes["buffer"], op.attributes["run"], context.layouts[pointer]
     size, addresses = run * buffer.dtype.itemsize, _Addresses(context, op, layout.threads)
     footprint = Footprint(context, pointer, mask[0] if mask else None, size)
-    order_access(context, context.alias_groups(pointer), set(), writes=False)
     copies = arithmetic.all_of(context.registers.scalar(wanted), thread.is_first(layout.positions(None)))
     name = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
     for first, *_ in layout.vectors(buffer.fast, run):
@@ -91,36 +77,31 @@ def emit_copy(context: Context, op: Op) -> None:
 
 
 def emit_commit_copies(context: Context, op: Op) -> None:
-    ptx.assembly(context.builder, "cp.async.commit_group;", [], [], pure=False)
+    ptx.effect(context.builder, "cp.async.commit_group;")
 
 
 def emit_wait_copies(context: Context, op: Op) -> None:
-    ptx.assembly(context.builder, f"cp.async.wait_group {op.attributes['pending']};", [], [], pure=False)
-    if context.uses_wgmma:
-        ptx.assembly(context.builder, _PROXY_FENCE, [], [], pure=False)
-    context.barriers.emit(BLOCK)
+    ptx.effect(context.builder, f"cp.async.wait_group {op.attributes['pending']};")
+    if context.kernel.uses_wgmma:
+        ptx.effect(context.builder, _PROXY_FENCE)
 
 
 def emit_write_shared(context: Context, op: Op) -> None:
     buffer, value, thread = op.attributes["buffer"], op.operands[1], context.thread
-    layout, itemsize = context.layouts[value], buffer.dtype.itemsize
-    side, addresses = (
-        plain_side(layout, buffer.fast, VECTOR_BYTES // itemsize, itemsize),
-        _Addresses(context, op, layout.threads),
-    )
-    context.shared.touch(buffer, writes=True)
+    layout = context.layouts[value]
+    side, addresses = plain_side(layout, buffer.fast, buffer.dtype.itemsize), _Addresses(context, op, layout.threads)
     first = thread.is_first(layout.positions(None))
     for vector in side.vectors:
         when = context.arithmetic.all_of(first, thread.holds(layout, vector[0]))
         values = [context.registers.get(value, register) for register in vector]
         context.shared.write(addresses.at(layout.offsets[vector[0]]), values, when)
-    ptx.assembly(context.builder, _PROXY_FENCE, [], [], pure=False)
+    ptx.effect(context.builder, _PROXY_FENCE)
 
 
 def emit_read_shared(context: Context, op: Op) -> None:
     buffer, layout = op.attributes["buffer"], context.layouts[op.result]
     itemsize = buffer.dtype.itemsize
-    side = plain_side(layout, buffer.fast, VECTOR_BYTES // itemsize, itemsize)
+    side = plain_side(layout, buffer.fast, itemsize)
     if side.size < VECTOR_BYTES:
         side = matrix_side(layout, buffer.fast, itemsize) or side
     addresses = _Addresses(context, op, side.threads)

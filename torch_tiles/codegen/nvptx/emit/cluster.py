@@ -1,18 +1,15 @@
 """Passes values between the blocks of a cluster with no cluster barrier, whose fence waits on global memory.
 
-    at entry    each block sets up a mailbox: an mbarrier and its buffers
+    at entry    each block sets up an mbarrier and its buffers
     senders     st.async writes into a peer's buffer and counts the bytes at its mbarrier
     receivers   say how many bytes will come, and wait until they have them all
 
-In a loop, a mailbox has four slots that take turns. A peer can write to a slot again only after it has had this
+In a loop, four slots of them are used in rotation. A peer can write to a slot again only after it has had this
 block's next three messages, and a barrier of the block lies between the reads of the slot and the second of those.
 A block cannot exit too early, since it waits for everything that is sent to it.
 """
 
 from __future__ import annotations
-
-import itertools
-from collections.abc import Sequence
 
 from llvmlite import ir as ll
 
@@ -21,36 +18,17 @@ from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import itemsize, to_bits
 from torch_tiles.codegen.nvptx.emit.ptx import Address
-from torch_tiles.codegen.nvptx.emit.thread import appending_to
-from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK
-
-_MBARRIER_BYTES = 8
-_SLOTS_IN_LOOP = 4
-
-
-def open_mailbox(context: Context, sizes: Sequence[int]) -> MbarrierExchange | None:
-    """For one exchange of buffers of these sizes, unless shared memory is short."""
-    slots = _SLOTS_IN_LOOP if context.registers.depth else 1
-    *starts, slot_bytes = itertools.accumulate(
-        (size + -size % _MBARRIER_BYTES for size in sizes), initial=_MBARRIER_BYTES
-    )
-    offset = context.shared.reserve(slots * slot_bytes)
-    return (
-        None
-        if offset is None
-        else MbarrierExchange(context, range(offset, offset + slots * slot_bytes, slot_bytes), starts)
-    )
 
 
 class MbarrierExchange:
-    def __init__(self, context: Context, slots: range, starts: list[int]) -> None:
+    def __init__(self, context: Context, slots: range) -> None:
         thread, builder, shared = context.thread, context.builder, context.shared
-        self._context, self.starts = context, starts  # of the buffers, within a slot
-        with appending_to(builder, thread.entry):
+        self._context = context
+        with builder.goto_block(thread.entry):
             self._first = thread.is_first(range(thread.cta.blocks.start))
             for offset in slots:
                 ptx.guarded(builder, "mbarrier.init.shared.b64 [$0], 1;", [shared.base(I32(offset))], self._first)
-            ptx.assembly(builder, "fence.mbarrier_init.release.cluster;", [], [], pure=False)
+            ptx.effect(builder, "fence.mbarrier_init.release.cluster;")
         shared.wait_for_peers()
         self.slot, self._parity = I32(slots.start), I32(0)
         if len(slots) > 1:
@@ -61,7 +39,7 @@ class MbarrierExchange:
     def _count_iterations(self) -> ll.Value:
         """How often the program has been here before. LLVM keeps the counter in a register."""
         builder = self._context.builder
-        with appending_to(builder, self._context.thread.entry):
+        with builder.goto_block(self._context.thread.entry):
             counter = builder.alloca(I32)
             builder.store(I32(0), counter)
         iteration = builder.load(counter)
@@ -77,13 +55,11 @@ class MbarrierExchange:
 
     def wait(self, expected_bytes: int) -> None:
         builder, own = self._context.builder, self._context.shared.base(self.slot)
-        ptx.guarded(
-            builder, f"mbarrier.arrive.expect_tx.shared.b64 $0, [$1], {expected_bytes};", [own], self._first, [I64(0)]
-        )
+        text = f"mbarrier.arrive.expect_tx.shared.b64 $0, [$1], {expected_bytes};"
+        ptx.guarded(builder, text, [own], self._first, [I64(0)])
         polling, received = builder.append_basic_block("polling"), builder.append_basic_block("received")
         builder.branch(polling)
         builder.position_at_end(polling)
         text = "mbarrier.try_wait.parity.acquire.cluster.shared.b64 $0, [$1], $2;"
         builder.cbranch(*ptx.assembly(builder, text, [I1], [own, self._parity], pure=False), received, polling)
         builder.position_at_end(received)
-        self._context.barriers.emit(BLOCK)  # lanes may leave the loop apart, and a block acts as one from here

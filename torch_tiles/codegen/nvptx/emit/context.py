@@ -2,55 +2,41 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.analysis.trust import hinted_values
+from torch_tiles.codegen.analysis.facts import hinted_values
 from torch_tiles.codegen.nvptx.emit.arithmetic import GpuArithmetic
 from torch_tiles.codegen.nvptx.emit.lines import LineTable
 from torch_tiles.codegen.nvptx.emit.registers import Registers
 from torch_tiles.codegen.nvptx.emit.shared import SharedMemory
 from torch_tiles.codegen.nvptx.emit.thread import Thread
-from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
-from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut
-from torch_tiles.codegen.nvptx.passes.place_barriers import Barriers
-from torch_tiles.ir import Block, Function, Op, Value
-from torch_tiles.ir.provenance import written_groups
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.ir import Block, Op, Value
 
 
 class Context:
-    def __init__(
-        self,
-        function: Function,
-        code: LaidOut,
-        cta: BlockShape,
-        arch: int,
-        entry: ll.Block,
-        emit_op: Callable[[Context, Op], None],
-    ) -> None:
-        self.cta, self.arch, self._emit_op = cta, arch, emit_op
-        self.layouts, self.facts, self.dots, self._groups = code.layouts, code.facts, code.dots, code.groups
-        self.body = code.body
-        self.uses, self.hinted = code.body.use_counts(), hinted_values(code.body)
-        self.uses_wgmma = code.uses_wgmma
+    def __init__(self, kernel: KernelIR, entry: ll.Block, emit_op: Callable[[Context, Op], None]) -> None:
+        self.kernel, self.cta, self.arch, self._emit_op = kernel, kernel.cta, kernel.arch, emit_op
+        self.layouts, self.facts = kernel.layouts, kernel.facts
+        self.uses, self.hinted = kernel.body.use_counts(), hinted_values(kernel.body)
         self.builder = ll.IRBuilder(entry)
-        self.lines = LineTable(self.builder, next((op.location for op in code.body.walk() if op.location), None))
-        self.arithmetic = GpuArithmetic(self.builder, arch)
-        self.thread = Thread(self.arithmetic, cta, entry)
-        self.registers = Registers(self.thread, code, self.lines)
-        self.barriers = Barriers(self.builder)
-        self.shared = SharedMemory(self.thread, self.registers, self.barriers)
-        self.written_groups = written_groups(function)
-
-    def alias_groups(self, pointer: Value) -> frozenset[int]:
-        return self._groups[pointer]
+        self.lines = LineTable(self.builder, next((op.location for op in kernel.body.walk() if op.location), None))
+        self.arithmetic = GpuArithmetic(self.builder, kernel.arch)
+        self.thread = Thread(self.arithmetic, kernel.cta, entry)
+        self.registers = Registers(self.thread, kernel, self.lines)
+        self.shared = SharedMemory(self.thread, self.registers, kernel)
 
     def type_of(self, value: Value) -> ll.Type:
         return self.arithmetic.type_of(value.element)
 
     def emit_block(self, block: Block) -> None:
-        for op in block.ops:
+        for op, following in itertools.zip_longest(block.ops, block.ops[1:]):
+            if op.opcode == "barrier" and following and following.opcode == "yield":
+                for value in following.operands:  # computed first, while other warps catch up
+                    self.registers.scalars(value)
             if op.opcode != "yield":
                 self.lines.point_at(op.location)
                 self._emit_op(self, op)

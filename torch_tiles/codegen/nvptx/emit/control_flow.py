@@ -9,7 +9,7 @@ from llvmlite import ir as ll
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.ptx import known
 from torch_tiles.codegen.nvptx.emit.wgmma import wait_for
-from torch_tiles.ir import DType, Op, Value
+from torch_tiles.ir import Op, Value
 
 Tiles = list[list[ll.Value]]  # the registers of several values
 
@@ -37,18 +37,14 @@ def _arrive(phis: Tiles, tiles: Tiles, block: ll.Block) -> None:
 
 
 def emit_if(context: Context, op: Op) -> None:
-    builder, barriers, condition = context.builder, context.barriers, context.registers.scalar(op.operands[0])
-    before, entering = builder.block, barriers.pending
-    starts, paths, left = [], [], []
+    builder, condition = context.builder, context.registers.scalar(op.operands[0])
+    before, starts, paths = builder.block, [], []
     for region, name in zip(op.regions, ("then", "else"), strict=True):
         starts.append(builder.append_basic_block(name))
         builder.position_at_end(starts[-1])
-        barriers.pending = entering
         with context.registers.region(before):
             context.emit_block(region)
             paths.append((_read(context, region.yielded), builder.block))
-        left.append(barriers.pending)
-    barriers.merge(left[0])
     after = builder.append_basic_block("joined")
     for _, end in paths:
         builder.position_at_end(end)
@@ -60,23 +56,21 @@ def emit_if(context: Context, op: Op) -> None:
 
 
 def emit_while(context: Context, op: Op) -> None:
-    builder, barriers, registers, (test, body) = context.builder, context.barriers, context.registers, op.regions
+    builder, registers, (test, body) = context.builder, context.registers, op.regions
     initial = _read(context, op.operands)
     before, head = builder.block, builder.append_basic_block("while")
     builder.position_at_end(head)
     carried = _phis(builder, (initial, before))
-    with barriers.loop(registers.depth):
-        with registers.region(before):
-            _bind(context, test.arguments, carried)
-            context.emit_block(test)
-            condition = registers.scalar(test.yielded[0])
-        tested, leaving, start = builder.block, barriers.pending, builder.append_basic_block("do")
-        builder.position_at_end(start)
-        with registers.region(before):
-            _bind(context, body.arguments, carried)
-            context.emit_block(body)
-            following = _read(context, body.yielded)
-    barriers.merge(leaving)
+    with registers.region(before):
+        _bind(context, test.arguments, carried)
+        context.emit_block(test)
+        condition = registers.scalar(test.yielded[0])
+    tested, start = builder.block, builder.append_basic_block("do")
+    builder.position_at_end(start)
+    with registers.region(before):
+        _bind(context, body.arguments, carried)
+        context.emit_block(body)
+        following = _read(context, body.yielded)
     _arrive(carried, following, builder.block)
     builder.branch(head)
     after = builder.append_basic_block("done")
@@ -106,7 +100,7 @@ def emit_for(context: Context, op: Op) -> None:
     if dtype.is_int_signed() and known(rises):
         least = arithmetic.interval(start)[0]
         arithmetic.bound(counter, least, max(least, arithmetic.interval(stop)[1] - 1))
-    with context.barriers.loop(registers.depth), registers.region(before):
+    with registers.region(before):
         _bind(context, body.arguments, [[counter], *carried])
         context.emit_block(body)
         following = _read(context, body.yielded)
@@ -114,7 +108,12 @@ def emit_for(context: Context, op: Op) -> None:
     end, after = builder.block, builder.append_basic_block("done")
     advanced = arithmetic.integer_op("add", [counter, step], dtype)
     _arrive(phis, [[advanced], *following], end)
-    continues = _continues(context, dtype, counter, advanced, stop, step, rises)
+    largest = arithmetic.interval(counter)[1] + arithmetic.interval(step)[1]
+    if dtype.is_int_signed() and known(rises) and largest <= dtype.get_int_max_value():
+        continues = builder.icmp_signed("<", advanced, stop)
+    else:  # the next counter may wrap, but the distance left cannot
+        distance = arithmetic.choose(rises, builder.sub(stop, counter), builder.sub(counter, stop))
+        continues = builder.icmp_unsigned(">", distance, arithmetic.choose(rises, step, builder.neg(step)))
     if places := op.attributes.get("running"):
         # Before the paths join, where moving a register of a running dot would make the assembler serialise them.
         builder.cbranch(continues, head, end := builder.append_basic_block("drain"))
@@ -128,21 +127,3 @@ def emit_for(context: Context, op: Op) -> None:
     builder.cbranch(enters, head, after)
     builder.position_at_end(after)
     _bind(context, op.results, _phis(builder, (initial, before), (following, end)))
-
-
-def _continues(
-    context: Context,
-    dtype: DType,
-    counter: ll.Value,
-    advanced: ll.Value,
-    stop: ll.Value,
-    step: ll.Value,
-    rises: ll.Value,
-) -> ll.Value:
-    builder, arithmetic = context.builder, context.arithmetic
-    largest = arithmetic.interval(counter)[1] + arithmetic.interval(step)[1]
-    if dtype.is_int_signed() and known(rises) and largest <= dtype.get_int_max_value():
-        return builder.icmp_signed("<", advanced, stop)
-    # The next counter may wrap, but the distance left cannot.
-    distance = arithmetic.choose(rises, builder.sub(stop, counter), builder.sub(counter, stop))
-    return builder.icmp_unsigned(">", distance, arithmetic.choose(rises, step, builder.neg(step)))

@@ -11,7 +11,6 @@ from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import to_bits
 from torch_tiles.codegen.nvptx.emit.ptx import known
-from torch_tiles.codegen.nvptx.emit.thread import appending_to
 from torch_tiles.errors import Location
 from torch_tiles.ir import DType, ElementType, Op
 from torch_tiles.ir.types import float64
@@ -50,7 +49,7 @@ def emit_print(context: Context, op: Op) -> None:
         arguments = [*program, *arguments]
         fields = ll.LiteralStructType([argument.type for argument in arguments])
         if form not in forms:
-            with appending_to(builder, thread.entry):
+            with builder.goto_block(thread.entry):
                 record = builder.alloca(fields)
             record.type = POINTER  # vprintf is declared once, for records of every type
             forms[form] = _text(context, f"pid (%d, %d, %d) {form}\n"), record

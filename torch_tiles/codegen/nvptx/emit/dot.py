@@ -16,9 +16,11 @@ from torch_tiles.ir import DType, Op, Value
 
 _MMA_ROWS, _MMA_COLUMNS, _MMA_DEPTH_BITS = 16, 8, 256
 
+Elements = dict[Offsets, Register]
+
 
 def emit_dot(context: Context, op: Op) -> None:
-    plan, builder = context.dots[op], context.builder
+    plan, builder = context.kernel.dots[op], context.builder
     a, b, total = (_elements(context, *pair) for pair in zip(op.operands, plan.dtypes, strict=True))
     sums = {at: scalar(builder, register) for at, register in total.items()}
     if plan.instruction is None:
@@ -29,16 +31,14 @@ def emit_dot(context: Context, op: Op) -> None:
     context.registers.define(op.result, results)
 
 
-def _elements(context: Context, value: Value, dtype: DType) -> dict[Offsets, Register]:
+def _elements(context: Context, value: Value, dtype: DType) -> Elements:
     registers = context.registers.all(value)
     if dtype != value.dtype:
         registers = [context.arithmetic.cast(scalar(context.builder, each), value.dtype, dtype) for each in registers]
     return dict(zip(context.layouts[value].offsets, registers, strict=True))
 
 
-def _multiply_add(
-    context: Context, op: Op, a: dict[Offsets, Register], b: dict[Offsets, Register], sums: dict[Offsets, ll.Value]
-) -> None:
+def _multiply_add(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
     builder = context.builder
     for k, at in itertools.product(range(op.operands[0].shape[-1]), sums):
         x, y, total = scalar(builder, a[(*at[:-1], k)]), scalar(builder, b[(*at[:-2], k, at[-1])]), sums[at]
@@ -46,24 +46,21 @@ def _multiply_add(
         sums[at] = builder.add(builder.mul(x, y), total) if is_integer else llvm.intrinsic(builder, "fma", x, y, total)
 
 
-def _tensor_cores(
-    context: Context, op: Op, a: dict[Offsets, Register], b: dict[Offsets, Register], sums: dict[Offsets, ll.Value]
-) -> None:
-    builder, arithmetic, plan = context.builder, context.arithmetic, context.dots[op]
+def _tensor_cores(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
+    builder, arithmetic, plan = context.builder, context.arithmetic, context.kernel.dots[op]
     depth, step = op.operands[0].shape[-1], _MMA_DEPTH_BITS // plan.dtypes[0].bits
     per_word, words = step // 8, {}
     nothing = zero(arithmetic.type_of(plan.dtypes[2]))
 
-    def word(operand: int, elements: dict[Offsets, Register], outer: Sequence[int], k: int) -> ll.Value:
+    def word(operand: int, elements: Elements, outer: Sequence[int], k: int) -> ll.Value:
         """One register of a fragment. What lies past the end of k counts as zero; other padding only feeds padding."""
         if (key := (operand, *outer, k)) not in words:
             empty, found = zero(arithmetic.type_of(plan.dtypes[operand])), []
             for at in range(k, k + per_word):
                 element = elements.get((*outer[:-1], at, outer[-1]) if operand else (*outer, at), empty)
                 inside = arithmetic.index("lt", context.thread.number(range(2), per_word), depth - at)
-                found.append(
-                    element if ptx.known(inside) else arithmetic.choose(inside, scalar(builder, element), empty)
-                )
+                is_inside = ptx.known(inside)
+                found.append(element if is_inside else arithmetic.choose(inside, scalar(builder, element), empty))
             (words[key],) = pack(builder, found)
         return words[key]
 

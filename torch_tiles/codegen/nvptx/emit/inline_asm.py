@@ -42,9 +42,8 @@ def _parse(op: Op) -> tuple[str, list[ll.Type]]:
             hint = "use b, h, r, l, f or d, with = for an output; an input may name one output by its number"
             raise refuse(f"constraint {constraint!r} cannot stand at position {position}", hint)
         types.append(_REGISTER_TYPES[found[1]] if found[1] else types[int(found[2])])
-        if itemsize(types[-1]) < elements * value.element.itemsize or (
-            types[-1] == I1 and value.element.bits * elements > 1
-        ):
+        bits = 1 if types[-1] == I1 else 8 * itemsize(types[-1])
+        if bits < elements * (value.element.bits if bits == 1 else 8 * value.element.itemsize):
             hint = "b holds a predicate, h 16 bits, r and f 32, l and d 64"
             raise refuse(f"constraint {constraint!r} is too narrow for {elements} x {value.element}", hint)
     text = op.attributes["asm"]

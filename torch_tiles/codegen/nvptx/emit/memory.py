@@ -16,23 +16,20 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.analysis.facts import UNBOUNDED
+from torch_tiles.codegen.llvm import I32, I64
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
-from torch_tiles.codegen.nvptx.emit.convert import copy_to_replicas
+from torch_tiles.codegen.nvptx.emit.convert import define_in_replicas
 from torch_tiles.codegen.nvptx.emit.packing import Register, identity, pack, unpack, zero
 from torch_tiles.codegen.nvptx.emit.ptx import FALSE, Address, known
-from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import power_of_two_in
-from torch_tiles.codegen.nvptx.passes.place_barriers import BLOCK, CLUSTER, MemoryAccess
-from torch_tiles.errors import CompilationError
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import Op, Value
+from torch_tiles.ir.ops import ORDERINGS
 
-_CACHE_MODIFIERS = {"load": (".ca", ".cg", ".cs", ".cv"), "store": (".wb", ".cg", ".cs", ".wt")}
-_EVICTION_POLICIES = ("evict_normal", "evict_first", "evict_last")
-_LARGEST_IMMEDIATE = 1 << 28
+_LARGEST_IMMEDIATE = 1 << 28  # for one dimension, so that the offsets of several still add up to 32 bits
 _ELEMENTS_PER_BRANCH = 16  # each takes a register while it is in flight
-_FEW_VECTORS = 4
-_FIRST_THREAD = "first thread"
+_FEW_VECTORS = 4  # the assembler keeps this many loads together by itself
 
 
 class Footprint:
@@ -52,9 +49,8 @@ class Footprint:
         self.vectors = list(layout.vectors(self.dim, self.width))
         near = [abs(runs[d].step) * layout.extent(d) * self.itemsize < _LARGEST_IMMEDIATE for d in dims]
         believed = [near[d] and (pointer not in context.hinted or runs[d].step == 0) for d in dims]
-        self._bases = layout.leaders(
-            [runs[d].length if believed[d] else self.width if d == self.dim else 1 for d in dims]
-        )
+        lengths = [runs[d].length if believed[d] else self.width if d == self.dim else 1 for d in dims]
+        self._bases = layout.leaders(lengths)
 
     def _width_along(self, dim: int, widest: int) -> int:
         aligned = self.context.facts[self.pointer].aligned_run(dim)
@@ -72,7 +68,7 @@ class Footprint:
             return False
         if op.opcode in ("and", "or", "broadcast", "expand_dims"):
             return all(self._has_few_edges(operand, _dim_in_operand(op, dim), width) for operand in op.operands)
-        ordering = op.opcode in ("lt", "le", "gt", "ge") and op.operands[0].dtype.is_int_signed()
+        ordering = op.opcode in ORDERINGS and op.operands[0].dtype.is_int_signed()
         return ordering and all(facts[operand].runs[dim].length >= width for operand in op.operands)
 
     def address(self, register: int) -> Address:
@@ -122,34 +118,14 @@ class Footprint:
         join = arithmetic.any_of if op.opcode == "or" else arithmetic.all_of
         return join(*(part[0] for part in parts)), join(*(part[1] for part in parts))
 
-    def keys(self, *, writes: bool) -> set[tuple[Hashable, int]]:
-        """What shows that another access meets this one only within single threads."""
-        layout, fact = self.layout, self.context.facts[self.pointer]
-        keys: set[tuple[Hashable, int]] = set()
-        repeats = any(size > 1 and fact.constancy(dim) > 1 for dim, size in enumerate(layout.shape))
-        if not repeats and (writes or not layout.positions(None)):
-            keys.add((self.pointer, self.context.registers.depth_of(self.pointer)))
-        if writes and len(layout.positions(None)) == len(layout.threads):
-            keys.add((_FIRST_THREAD, 0))
-        return keys
-
 
 def _dim_in_operand(op: Op, dim: int) -> int:
     return dim - (op.opcode == "expand_dims" and dim > op.attributes["axis"])
 
 
-def order_access(context: Context, groups: frozenset[int], keys: set[tuple[Hashable, int]], *, writes: bool) -> None:
-    if groups & context.written_groups:
-        reach = CLUSTER if context.cta.num_ctas > 1 else BLOCK
-        context.barriers.before(MemoryAccess(groups, writes, reach, frozenset(keys)))
-
-
 def _instruction(op: Op, read_only: bool = False) -> str:
     name = "ld" if op.opcode == "load" else "st"
     modifier, policy = op.attributes.get("cache_modifier") or "", op.attributes.get("eviction_policy") or ""
-    for given, accepted in ((modifier, _CACHE_MODIFIERS[op.opcode]), (policy, _EVICTION_POLICIES)):
-        if given and given not in accepted:
-            raise CompilationError(f"a {op.opcode} cannot take {given!r}", op.location, f"use {', '.join(accepted)}")
     if op.attributes.get("volatile"):
         return f"{name}.volatile.global"
     # PTX takes one hint or the other.
@@ -184,7 +160,7 @@ def _would_serialize(context: Context, load: Op, footprint: Footprint) -> bool:
     """To save registers, the assembler moves each read-only load of a long copy down to the write that takes it."""
     return len(footprint.vectors) > _FEW_VECTORS and any(
         op.operands[1] is load.result if op.opcode == "store" else op.result.shape == load.result.shape
-        for op in context.body.walk()
+        for op in context.kernel.body.walk()
         if op.opcode in ("store", "atomic")
     )
 
@@ -193,11 +169,10 @@ def emit_load(context: Context, op: Op) -> None:
     pointer, mask, other = (*op.operands, None, None)[:3]
     assert pointer is not None
     builder, registers, type_ = context.builder, context.registers, context.type_of(op.result)
-    footprint, groups = Footprint(context, pointer, mask), context.alias_groups(pointer)
+    footprint, groups = Footprint(context, pointer, mask), context.kernel.alias_groups[pointer]
     # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
     may_sink = context.cta.num_ctas == 1 and not _would_serialize(context, op, footprint)
-    name = _instruction(op, read_only=may_sink and not groups & context.written_groups)
-    order_access(context, groups, footprint.keys(writes=False), writes=False)
+    name = _instruction(op, read_only=may_sink and not groups & context.kernel.written_groups)
     nothing = zero(type_)
 
     def defaults(vector: list[int]) -> list[Register]:
@@ -209,11 +184,9 @@ def emit_load(context: Context, op: Op) -> None:
             otherwise = [word(0) for word in ptx.word_types(size, footprint.itemsize)]
         else:
             otherwise = pack(builder, defaults(vector))
-        return (
-            otherwise
-            if known(when) == 0
-            else ptx.load(builder, name, footprint.address(vector[0]), size, otherwise, when)
-        )
+        if known(when) == 0:
+            return otherwise
+        return ptx.load(builder, name, footprint.address(vector[0]), size, otherwise, when)
 
     issued: dict[Hashable, list[Register]] = {}
     loaded: dict[int, Register] = {}
@@ -243,16 +216,13 @@ def emit_load(context: Context, op: Op) -> None:
                 words[index].add_incoming(replacement, rare)
     for vector, _, words in ragged:
         loaded.update(zip(vector, unpack(builder, words, type_, len(vector)), strict=True))
-    ordered = [loaded[register] for register in range(len(loaded))]
-    changes = op.attributes.get("volatile")  # replicas could see different values, and leave a loop apart
-    registers.define(op.result, copy_to_replicas(context, footprint.layout, ordered) if changes else ordered)
+    define_in_replicas(context, op, loaded)
 
 
 def emit_store(context: Context, op: Op) -> None:
     pointer, value, *mask = op.operands
     builder, arithmetic, name = context.builder, context.arithmetic, _instruction(op)
     footprint = Footprint(context, pointer, mask[0] if mask else None)
-    order_access(context, context.alias_groups(pointer), footprint.keys(writes=True), writes=True)
     first = context.thread.is_first(footprint.layout.positions(None))
     ragged = []
     for vector in footprint.vectors:
@@ -271,3 +241,17 @@ def emit_store(context: Context, op: Op) -> None:
                 for register, element in zip(vector, elements, strict=True):
                     when, word = arithmetic.all_of(partial, footprint.is_on(register)), pack(builder, [element])
                     ptx.store(builder, name, footprint.address(register), footprint.itemsize, word, when)
+
+
+def emit_prefetch(context: Context, op: Op) -> None:
+    """The first thread of each block asks the copy engine to bring the block's share into L2, in whole vectors."""
+    if not context.arch.has_bulk_copies:
+        return
+    builder, thread, cta, index = context.builder, context.thread, context.cta, context.arithmetic.index
+    pointer, count = (context.registers.scalar(operand) for operand in op.operands)
+    share = index("div", index("mul", count, op.operands[0].dtype.itemsize), cta.num_ctas)
+    share = builder.and_(share, I32(-VECTOR_BYTES))
+    start = builder.and_(builder.ptrtoint(pointer, I64), I64(-VECTOR_BYTES))
+    start = builder.add(start, builder.sext(index("mul", thread.number(cta.blocks), share), I64))
+    when = context.arithmetic.all_of(thread.is_first(range(cta.blocks.start)), index("gt", share, 0))
+    ptx.guarded(builder, "cp.async.bulk.prefetch.L2.global [$0], $1;", [start, share], when)

@@ -43,7 +43,7 @@ def assembly(
     callee = ll.InlineAsm(ll.FunctionType(returned, [o.type for o in operands]), text, constraints, not pure)
     call = builder.call(callee, operands)
     add_attributes(call, *(_PURE if pure else _ORDERED))
-    return [builder.extract_value(call, i) for i in range(len(results))] if len(results) > 1 else [call][: len(results)]
+    return [call] if len(results) == 1 else [builder.extract_value(call, i) for i in range(len(results))]
 
 
 def add_attributes(target: ll.Function | ll.CallInstr, *attributes: str) -> None:
@@ -55,6 +55,11 @@ def compute(builder: ll.IRBuilder, name: str, result: ll.Type, *operands: ll.Val
     """An instruction with one result and no effect."""
     names = ", ".join(f"${index}" for index in range(len(operands) + 1))
     return assembly(builder, f"{name} {names};", [result], operands, pure=True)[0]
+
+
+def effect(builder: ll.IRBuilder, text: str) -> None:
+    """An instruction with no operands and no results."""
+    assembly(builder, text, [], [], pure=False)
 
 
 def braces(first: int, count: int) -> str:

@@ -13,44 +13,24 @@ padding. Any other is applied only where its right operand exists, and the first
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32
-from torch_tiles.codegen.nvptx.emit.cluster import open_mailbox
+from torch_tiles.codegen.nvptx.emit.cluster import MbarrierExchange
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import itemsize, scalar
 from torch_tiles.codegen.nvptx.emit.ptx import TRUE, Address, known
-from torch_tiles.codegen.nvptx.emit.shared import ROUND_BYTES
-from torch_tiles.ir import Block, Op
+from torch_tiles.codegen.nvptx.passes.allocate_shared import Exchange
+from torch_tiles.codegen.nvptx.passes.merge_reductions import identities_of
+from torch_tiles.ir import Op
 
 Values = list[ll.Value]  # one for each operand
 
 _FEW_PARTS = 4  # which each thread reads for itself sooner than lanes can share them
-
-
-def identities_of(combiner: Block) -> list[int | float] | None:
-    """One for each operand, if each has one plain op, which gives the same bits whichever side comes first."""
-    count, found = len(combiner.yielded), []
-    for place, value in enumerate(combiner.yielded):
-        op = value.producer
-        if op is None or set(op.operands) != set(combiner.arguments[place::count]) or (number := _identity(op)) is None:
-            return None
-        found.append(number)
-    return found
-
-
-def _identity(op: Op) -> int | float | None:
-    dtype = op.result.dtype
-    if dtype.is_floating():
-        strict = op.attributes.get("propagate_nan")
-        extremes = {"min": math.inf, "max": -math.inf} if strict else {"min": math.nan, "max": math.nan}
-        return {"add": -0.0, "mul": 1.0, **extremes}.get(op.opcode)
-    extremes = {"min": dtype.get_int_max_value(), "max": dtype.get_int_min_value()}
-    return {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": dtype.wrap(-1), **extremes}.get(op.opcode)
 
 
 class _Reduction:
@@ -70,9 +50,8 @@ class _Reduction:
             totals = [self._over_lanes(total, steps, self._exists) for total in totals]
         if not self.beyond:
             return totals
-        slots = self.cta.count(self.beyond) * self.cta.count(self._apart())
-        each = max(1, ROUND_BYTES // (slots * sum(itemsize(value.type) for value in totals[0])))
-        return [total for at in range(0, len(totals), each) for total in self._over_warps(totals[at : at + each])]
+        waiting, exchanges = iter(totals), self.op.attributes["exchanges"]
+        return [total for each in exchanges for total in self._over_warps(each, [*islice(waiting, each.members)])]
 
     def _exists(self, offset: int) -> ll.Value:
         return self.thread.inside(self.layout, self.axis, offset)
@@ -90,7 +69,7 @@ class _Reduction:
                 return fetch(offsets[0])
             pairs = zip(fetch(offsets[0]), self.identity, strict=True)
             return [self.context.arithmetic.choose(exists(offsets[0]), *pair) for pair in pairs]
-        half = 1 << (len(offsets) - 1).bit_length() - 1
+        half = 1 << ((len(offsets) - 1).bit_length() - 1)  # the largest power of two below the length
         left, right = self._tree(offsets[:half], fetch, exists), self._tree(offsets[half:], fetch, exists)
         return self._combine(left, right, exists(offsets[half]) if self.identity is None else TRUE)
 
@@ -118,20 +97,12 @@ class _Reduction:
         first = self.thread.peer([position for position, _ in steps], I32(0))
         return [self.thread.shuffle("idx", value, first) for value in total]
 
-    def _apart(self) -> list[int]:
-        """The digits that tell apart the threads of a block which hold different results."""
-        digits = self.layout.threads[: self.cta.blocks.start]
-        return [position for position, digit in enumerate(digits) if digit.dim not in (None, self.axis)]
-
-    def _over_warps(self, totals: list[Values]) -> list[Values]:
-        """Each operand has a buffer of [result][part][thread apart], where a part is what one warp reduced."""
+    def _over_warps(self, exchange: Exchange, totals: list[Values]) -> list[Values]:
         shared, thread, index = self.context.shared, self.thread, self.context.arithmetic.index
-        apart, parts = self._apart(), self.cta.count(self.beyond)
+        apart, starts, parts = exchange.apart, exchange.offsets, self.cta.count(self.beyond)
         row, types = self.cta.count(apart), [value.type for value in totals[0]]
-        sizes = [len(totals) * parts * row * itemsize(type_) for type_ in types]
-        remote = max(self.beyond) in self.cta.blocks
-        mailbox = open_mailbox(self.context, sizes) if remote and min(map(itemsize, types)) >= 4 else None
-        origin, starts = (mailbox.slot, mailbox.starts) if mailbox else (I32(0), shared.allocate(sizes))
+        mbarrier = MbarrierExchange(self.context, exchange.slots) if exchange.slots else None
+        origin = mbarrier.slot if mbarrier else I32(0)
 
         def addresses(part: ll.Value, block: ll.Value | None = None) -> Callable[[int, int], list[Address]]:
             slot = index("add", index("mul", part, row), thread.number(apart))
@@ -141,20 +112,17 @@ class _Reduction:
                 for base, start, type_ in zip(bases, starts, types, strict=True)
             ]
 
-        if mailbox is None:
-            shared.begin(starts, sizes, writes=True, remote=remote)
-        for block, when in self._destinations():
-            place = addresses(thread.number(self.beyond), block)
-            for result, total in enumerate(totals):
-                for address, value in zip(place(result, 0), total, strict=True):
-                    if mailbox is None:
-                        shared.write(address, [value], when, remote)
-                    else:
-                        mailbox.send(block, address, value, when)
-        if mailbox is None:
-            shared.begin(starts, sizes, writes=False)
-        else:
-            mailbox.wait(sum(sizes))
+        with shared.writing(exchange):
+            for block, when in self._destinations():
+                place = addresses(thread.number(self.beyond), block)
+                for result, total in enumerate(totals):
+                    for address, value in zip(place(result, 0), total, strict=True):
+                        if mbarrier:
+                            mbarrier.send(block, address, value, when)
+                        else:
+                            shared.write(address, [value], when, exchange.remote_writes)
+            if mbarrier:
+                mbarrier.wait(sum(exchange.sizes))
 
         present = sum(origin < self.layout.shape[self.axis] for origin in self._part_origins())
         helpers = self.lanes[: present.bit_length() - 1] if present > _FEW_PARTS else []

@@ -5,6 +5,14 @@
 With runs of 8, the load asks for register 0 of the mask and of `p`, so the other seven are never built. Likewise a
 store pulls the whole chain for one vector before the next, which keeps few values alive. Code goes into the region
 that defines the value, so nothing sinks into a loop.
+
+Some values are rematerialised, or computed early, so that a thread holds few registers:
+
+    x = load(src).to(float32)           128 elements: 64 registers as loaded, 128 when widened
+    centred = x - mean(x)[:, None]
+    store(dst, centred * rsqrt(mean(centred * centred))[:, None])
+
+Across each reduction only the loaded words stay. `x` and `centred` are then computed again, for an instruction each.
 """
 
 from __future__ import annotations
@@ -14,27 +22,33 @@ from contextlib import contextmanager
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.analysis.trust import steady_comparisons
+from torch_tiles.codegen.analysis.facts import steady_comparisons
 from torch_tiles.codegen.nvptx.emit.lines import LineTable
 from torch_tiles.codegen.nvptx.emit.packing import Part, Register, identity, scalar, zero
 from torch_tiles.codegen.nvptx.emit.thread import Thread
-from torch_tiles.codegen.nvptx.layouts.registers import Offsets, row_major_strides
-from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut
-from torch_tiles.codegen.nvptx.passes.rematerialize import Rematerializer
-from torch_tiles.ir import Op, Value
+from torch_tiles.codegen.nvptx.layouts.registers import Layout, Offsets, row_major_strides
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.ir import OPS, Op, Value
+from torch_tiles.ir.ops import VIEWS
+from torch_tiles.ir.types import float32
 
-VIEWS = frozenset({"broadcast", "expand_dims", "permute", "reshape", "join", "split", "relabel"})
+_CHEAP_OPCODES = ("add", "sub", "mul", "fma", "neg")
+_MOST_INSTRUCTIONS = 4  # to compute one element again
+_FEWEST_ELEMENTS = 64  # with fewer widened elements a thread, registers do not limit the warps that run
+_MOST_SOURCES = 6  # tiles that a value not yet computed may keep alive
 
 Place = tuple[Value, int]
 
 
 class Registers:
-    def __init__(self, thread: Thread, code: LaidOut, lines: LineTable) -> None:
+    def __init__(self, thread: Thread, kernel: KernelIR, lines: LineTable) -> None:
         self._thread, self._arithmetic, self._builder = thread, thread.arithmetic, thread.builder
-        self._layouts, self._lines, self._rematerializer = code.layouts, lines, Rematerializer(code.layouts)
+        self._layouts, self._lines, self._rematerializer = kernel.layouts, lines, _Rematerializer(kernel.layouts)
         self._leaders = {
-            value: code.layouts[value].leaders([code.facts[value].constancy(dim) for dim in range(len(value.shape))])
-            for value in steady_comparisons(code.body)
+            value: kernel.layouts[value].leaders(
+                [kernel.facts[value].constancy(dim) for dim in range(len(value.shape))]
+            )
+            for value in steady_comparisons(kernel.body)
         }
         self._visible: list[list[Value]] = [[]]  # what each open region computes on demand
         self._zeros: dict[Value, ll.Value] = {}  # for the widened values that are computed again
@@ -46,9 +60,6 @@ class Registers:
     @property
     def depth(self) -> int:
         return len(self._paused)
-
-    def depth_of(self, value: Value) -> int:
-        return self._depths[value]
 
     def define(self, value: Value, registers: Sequence[Register]) -> None:
         self._held[value], self._depths[value] = dict(enumerate(registers)), self.depth
@@ -111,9 +122,8 @@ class Registers:
                 target, index, inputs = stack.pop()
                 if inputs is not None:
                     depth = self._depths[target]
-                    builder.position_at_end(
-                        self._paused[depth] if depth < self.depth and self._aside is None else block
-                    )
+                    is_outside = depth < self.depth and self._aside is None
+                    builder.position_at_end(self._paused[depth] if is_outside else block)
                     self._compute(target, index, [held[source][at] for source, at in inputs])
                 elif index not in held[target]:
                     inputs = self.inputs(target, index)
@@ -196,3 +206,41 @@ class Registers:
         self._held[value][key] = register
         if self._aside is not None:
             self._aside.append((value, key))
+
+
+class _Rematerializer:
+    def __init__(self, layouts: dict[Value, Layout]) -> None:
+        self._layouts = layouts
+        self._costs: dict[Value, int] = {}
+        self._sources: dict[Value, frozenset[Value]] = {}
+
+    def note(self, op: Op) -> bool:
+        """Note an op that is computed on demand. True if it must not wait, since that would keep many tiles alive."""
+        if not op.results[0].shape or not OPS[op.opcode].elementwise:
+            return False
+        tiles = [value for value in op.operands if not value.producer or value.producer.opcode != "broadcast"]
+        if _widens_a_load(op):
+            self._costs[op.result] = 1
+        elif op.opcode in _CHEAP_OPCODES and tiles and all(value in self._costs for value in tiles):
+            cost = 1 + sum(self._costs[value] for value in set(tiles))
+            if cost <= _MOST_INSTRUCTIONS:
+                self._costs[op.result] = cost
+        sources = frozenset().union(*(self._sources.get(value, {value}) for value in tiles))
+        if len(sources) > _MOST_SOURCES and op.result.dtype.is_floating() and not op.result.element.is_ptr():
+            return True
+        self._sources[op.result] = sources
+        return False
+
+    def worth_forgetting(self, held: list[Value]) -> list[Value]:
+        """Those of the values now in registers that should be computed again after a reduction."""
+        cheap = [value for value in held if value in self._costs]
+        widened = sum(self._layouts[value].register_count for value in cheap if self._costs[value] == 1)
+        return cheap if widened >= _FEWEST_ELEMENTS else []
+
+
+def _widens_a_load(op: Op) -> bool:
+    if op.opcode != "cast" or op.result.dtype != float32:
+        return False
+    source = op.operands[0]
+    is_half = source.dtype.is_floating() and source.dtype.bits == 16
+    return is_half and source.producer is not None and source.producer.opcode == "load"

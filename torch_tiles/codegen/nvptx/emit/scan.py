@@ -41,23 +41,19 @@ class _Scan:
         self.context, self.op, self.thread, self.cta = context, op, context.thread, context.cta
         self.axis, self.layout = op.attributes["axis"], context.layouts[op.operands[0]]
         self.reverse = bool(op.attributes.get("reverse"))
-        self.arithmetic = context.arithmetic
+        self.arithmetic, self.exchanges = context.arithmetic, iter(op.attributes.get("exchanges", ()))
         # Forwards the padding comes last and harms nothing. Backwards it comes first, and spans may be empty.
         self.ragged = self.reverse and self.layout.has_padding(self.axis)
 
     def run(self) -> list[list[ll.Value]]:
         axis, offsets, sign = self.axis, self.layout.offsets, -1 if self.reverse else 1
-        order = sorted(
-            range(len(offsets)), key=lambda r: (offsets[r][:axis], offsets[r][axis + 1 :], sign * offsets[r][axis])
-        )
-        members = [
-            _Span(
-                [self.context.registers.scalar(operand, register) for operand in self.op.operands],
-                self.thread.inside(self.layout, axis, offsets[register][axis]) if self.ragged else TRUE,
-            )
-            for register in order
-        ]
-        levels = self._levels()
+        at = [each[axis] for each in offsets]
+        order = sorted(range(len(offsets)), key=lambda r: (offsets[r][:axis], offsets[r][axis + 1 :], sign * at[r]))
+        members = []
+        for register in order:
+            values = [self.context.registers.scalar(operand, register) for operand in self.op.operands]
+            members.append(_Span(values, self.thread.inside(self.layout, axis, at[register]) if self.ragged else TRUE))
+        levels = self.layout.levels(axis)
         run = levels.pop(0) if levels and isinstance(levels[0], int) else 1
         assert isinstance(run, int)
         groups = self._accumulate(members, run)
@@ -66,21 +62,6 @@ class _Scan:
             self._join(carry, span).values for carry, group in zip(before, groups, strict=True) for span in group
         ]
         return [values for _, values in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])]
-
-    def _levels(self) -> list[_Level]:
-        layout = self.layout
-        sizes = {digit.stride: digit.size for digit in layout.registers if digit.dim == self.axis}
-        positions = {layout.threads[position].stride: position for position in layout.positions(self.axis)}
-        levels: list[_Level] = []
-        for stride in sorted([*sizes, *positions]):
-            last = levels[-1] if levels else None
-            if stride in sizes:
-                levels.append(sizes[stride])
-            elif isinstance(last, list) and (last[0] in self.cta.lanes) == (positions[stride] in self.cta.lanes):
-                last.append(positions[stride])
-            else:
-                levels.append([positions[stride]])
-        return levels
 
     def _join(self, earlier: _Span, later: _Span) -> _Span:
         """Where the earlier one exists so does the later, since the only elements that do not exist come first."""
@@ -146,19 +127,12 @@ class _Scan:
     def _across_warps(self, positions: list[int], members: list[_Span], wants_total: bool) -> list[tuple[_Span, _Span]]:
         """All members' spans go to every block concerned, in buffers of [member][rank][thread apart]."""
         context, thread, cta, index = self.context, self.thread, self.cta, self.arithmetic.index
-        shared, count, layout = context.shared, cta.count(positions), self.layout
-        first_stride = layout.threads[positions[0]].stride
-        # Threads on the lower levels hold the same totals by now.
-        alike = [
-            p for p, d in enumerate(layout.threads) if d.dim is None or (d.dim == self.axis and d.stride < first_stride)
-        ]
-        local = range(cta.blocks.start)
-        apart = [position for position in local if position not in alike and position not in positions]
+        shared, count, exchange = context.shared, cta.count(positions), next(self.exchanges)
+        apart, starts = exchange.apart, exchange.offsets
         blocks = [position for position in positions if position in cta.blocks]
         payloads = [[*span.values, span.exists] if self.ragged else span.values for span in members]
         row, types = cta.count(apart), [value.type for value in payloads[0]]
-        sizes = [len(members) * count * row * itemsize(type_) for type_ in types]
-        starts, rank = shared.allocate(sizes), self._flip(positions, thread.number(positions))
+        rank = self._flip(positions, thread.number(positions))
 
         def addresses(slot: ll.Value, member: int, further: int, block: ll.Value | None = None) -> list[Address]:
             return [
@@ -166,14 +140,13 @@ class _Scan:
                 for start, size in zip(starts, map(itemsize, types), strict=True)
             ]
 
-        shared.begin(starts, sizes, writes=True, remote=bool(blocks))
-        slot = index("add", index("mul", rank, row), thread.number(apart))
-        writes = thread.is_first([position for position in alike if position in local])
-        for block in [thread.peer(blocks, I32(number)) for number in range(cta.count(blocks))] if blocks else [None]:
-            for member, payload in enumerate(payloads):
-                for address, value in zip(addresses(slot, member, 0, block), payload, strict=True):
-                    shared.write(address, [value], writes, bool(blocks))
-        shared.begin(starts, sizes, writes=False)
+        with shared.writing(exchange):
+            slot = index("add", index("mul", rank, row), thread.number(apart))
+            writes = thread.is_first([p for p in range(cta.blocks.start) if p not in apart and p not in positions])
+            for block in [thread.peer(blocks, I32(peer)) for peer in range(cta.count(blocks))] if blocks else [None]:
+                for member, payload in enumerate(payloads):
+                    for address, value in zip(addresses(slot, member, 0, block), payload, strict=True):
+                        shared.write(address, [value], writes, bool(blocks))
         found = []
         for member in range(len(members)):
             running = before = _EMPTY

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 from llvmlite import ir as ll
 
@@ -19,15 +18,6 @@ Weights = tuple[tuple[int, int], ...]
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
-@contextmanager
-def appending_to(builder: ll.IRBuilder, block: ll.Block) -> Iterator[None]:
-    """Emit at the end of a block that is not closed yet, then go on at the end of the present one."""
-    present = builder.block
-    builder.position_at_end(block)
-    yield
-    builder.position_at_end(present)
-
-
 class Thread:
     def __init__(self, arithmetic: GpuArithmetic, cta: BlockShape, entry: ll.Block) -> None:
         self.arithmetic, self.builder, self.cta = arithmetic, arithmetic.builder, cta
@@ -39,7 +29,7 @@ class Thread:
     def special(self, name: str, limit: int) -> ll.Value:
         """A special register, such as tid.x, whose value is below `limit`."""
         if name not in self._special:
-            with appending_to(self.builder, self.entry):
+            with self.builder.goto_block(self.entry):
                 value = llvm.call(self.builder, f"llvm.nvvm.read.ptx.sreg.{name}", I32)
             value.set_metadata("range", self.builder.module.add_metadata([I32(0), llvm.constant(I32, limit)]))
             self._special[name] = self.arithmetic.bound(value, 0, limit - 1)
@@ -66,7 +56,7 @@ class Thread:
         """The sum of this thread's digits, given as (position, weight)."""
         key = tuple(sorted(pair for pair in weights if pair[1]))
         if key not in self._sums:
-            with appending_to(self.builder, self.entry):
+            with self.builder.goto_block(self.entry):
                 self._sums[key] = self._sum(key)
         return self._sums[key]
 
@@ -74,7 +64,7 @@ class Thread:
         """The same for digits of the warps, in a way that shows the assembler that all lanes agree."""
         total = self.weighted(weights)
         if ptx.known(total) is None and total not in self._uniform:
-            with appending_to(self.builder, self.entry):
+            with self.builder.goto_block(self.entry):
                 self._uniform[total] = self.shuffle("idx", total, 0)
         return self._uniform.get(total, total)
 
@@ -125,9 +115,8 @@ class Thread:
         builder, lane = self.builder, I32(lane) if isinstance(lane, int) else lane
 
         def moved(word: ll.Value) -> ll.Value:
-            return ptx.assembly(builder, f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", [I32], [word, lane], pure=False)[
-                0
-            ]
+            text = f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;"
+            return ptx.assembly(builder, text, [I32], [word, lane], pure=False)[0]
 
         if itemsize(value.type) < 8:
             return from_bits(builder, moved(to_bits(builder, value, I32)), value.type)

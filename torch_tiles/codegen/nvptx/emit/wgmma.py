@@ -36,7 +36,6 @@ class _Descriptors:
     def __init__(self, context: Context, op: Op, position: int) -> None:
         self.builder, self.factor = context.builder, op.attributes["ab"[position]]
         (buffer, k), builder, digits = self.factor, context.builder, context.layouts[op.result].threads
-        context.shared.touch(buffer, writes=False)
         own = [(p, digit) for p, digit in enumerate(digits) if p >= WARPGROUP_POSITION and digit.dim == position]
         group = context.thread.uniform((p, buffer.plain_offset(1 - k, digit.stride)) for p, digit in own)
         address = context.shared.base(builder.add(group, slot_offset(context, buffer, op.operands[position])))
@@ -47,9 +46,8 @@ class _Descriptors:
         offset = buffer.plain_offset(k, depth) + buffer.plain_offset(1 - k, outer)
         low = offset >> _UNIT_SHIFT | buffer.panel_bytes >> _UNIT_SHIFT << 16
         high = PERIOD_ROWS * buffer.width >> _UNIT_SHIFT | _WIDTH_CODES[buffer.width] << 30
-        return ptx.assembly(
-            builder, f"mov.b64 $0, {{$1, {high}}};", [I64], [builder.add(self.start, I32(low))], pure=True
-        )[0]
+        low_word = builder.add(self.start, I32(low))
+        return ptx.assembly(builder, f"mov.b64 $0, {{$1, {high}}};", [I64], [low_word], pure=True)[0]
 
 
 def _is_transposed(factor: Factor) -> int:
@@ -57,7 +55,7 @@ def _is_transposed(factor: Factor) -> int:
 
 
 def emit_wgmma(context: Context, op: Op) -> None:
-    plan, builder, registers = context.dots[op], context.builder, context.registers
+    plan, builder, registers = context.kernel.dots[op], context.builder, context.registers
     a, b = op.attributes.get("a"), op.attributes["b"]
     itemsize, count = b.buffer.dtype.itemsize, plan.total.register_count
     step, columns = DEPTH_BYTES // itemsize, wgmma_columns(context.cta, op.result.shape)
@@ -82,32 +80,24 @@ def emit_wgmma(context: Context, op: Op) -> None:
         places = [(r, c + i) for c in range(column, column + columns, 8) for r in (row, row + 8) for i in (0, 1)]
         totals = ", ".join(f"${plan.total.register_at[place]}" for place in places)
         first = named(left.at(row, k)) if left else named(*fragment(row, k))
-        adds = int(k > 0 or not fresh)
-        lines.append(
-            f"{plan.instruction} {{{totals}}}, {first}, {named(right.at(column, k))}, {adds}, 1, 1{transposes};"
-        )
+        second, adds = named(right.at(column, k)), int(k > 0 or not fresh)
+        lines.append(f"{plan.instruction} {{{totals}}}, {first}, {second}, {adds}, 1, 1{transposes};")
     lines.append("wgmma.commit_group.sync.aligned;")
     if op.attributes.get("waits"):
         lines.append("wgmma.wait_group.sync.aligned 0;")
-    with (
-        _one_warpgroup_first(context)
-        if op.attributes.get("ping_pong") and context.cta.num_warps == 8
-        else nullcontext()
-    ):
+    ping_pong = op.attributes.get("ping_pong") and context.cta.num_warps == 8
+    with _one_warpgroup_first(context) if ping_pong else nullcontext():
         registers.define(op.result, _updating(builder, "\n\t".join(lines), count, operands, sums))
 
 
 @contextmanager
 def _one_warpgroup_first(context: Context) -> Iterator[None]:
-    """The second group starts once the first has issued its own."""
-    group, index, threads = (
-        context.thread.uniform([(WARPGROUP_POSITION, 1)]),
-        context.arithmetic.index,
-        context.cta.block_threads,
-    )
-    ptx.guarded(context.builder, f"bar.sync 1, {threads};", [], index("eq", group, 1))
+    """The second warpgroup starts once the first has issued its own."""
+    group, index = context.thread.uniform([(WARPGROUP_POSITION, 1)]), context.arithmetic.index
+    operands = f"1, {context.cta.block_threads}; // place_waits: ping-pong"
+    ptx.guarded(context.builder, f"bar.sync {operands}", [], index("eq", group, 1))
     yield
-    ptx.guarded(context.builder, f"bar.arrive 1, {threads};", [], index("eq", group, 0))
+    ptx.guarded(context.builder, f"bar.arrive {operands}", [], index("eq", group, 0))
 
 
 def emit_wait_dots(context: Context, op: Op) -> None:

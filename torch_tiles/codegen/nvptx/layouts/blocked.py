@@ -11,16 +11,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Layout, LayoutBuilder
+from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES, Architecture
 from torch_tiles.ir import Op, Shape
 from torch_tiles.ir.types import bfloat16, float16, float32
 
-VECTOR_BYTES = 16
 CACHE_LINE_BYTES = 128
-_FIRST_VECTOR_ATOMIC_ARCH = 90
 
 # Costs, in instructions of one thread.
 _ELEMENT = 12
@@ -35,19 +34,21 @@ _CLUSTER_BARRIER = 200
 class Usage:
     """What a kernel does with the tiles of one shape. Weights are relative to its busiest loop."""
 
-    folds: Mapping[int, float] = field(default_factory=dict)  # reductions and scans, by axis
-    broadcasts: Sequence[Shape] = ()  # the shapes that widen to this one
-    scanned: Collection[int] = ()  # axes
+    folds: dict[int, float] = field(default_factory=dict)  # reductions and scans, by axis
+    broadcasts: set[Shape] = field(default_factory=set)  # the shapes that widen to this one
+    scanned: set[int] = field(default_factory=set)  # axes
 
 
-def widest_access(op: Op, arch: int) -> int:
+def widest_access(op: Op, arch: Architecture) -> int:
     """The most bytes that one instruction of a load, store or atomic can take."""
     if op.opcode in ("load", "store"):
         return VECTOR_BYTES
     dtype = op.result.dtype
     if op.attributes.get("kind") != "add" or dtype not in (float16, bfloat16, float32):
         return dtype.itemsize
-    return VECTOR_BYTES if arch >= _FIRST_VECTOR_ATOMIC_ARCH else 4 if dtype == float16 else dtype.itemsize
+    if arch.has_vector_atomics:
+        return VECTOR_BYTES
+    return 2 * dtype.itemsize if dtype == float16 else dtype.itemsize
 
 
 def blocked_layout(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: int, usage: Usage) -> Layout:
@@ -55,7 +56,7 @@ def blocked_layout(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: 
     share = -(-math.prod(shape) // (cta.block_threads * cta.num_ctas))
     run = min(run, 1 << (min(share, shape[dim]) - 1).bit_length())
     best = min(_candidates(cta, shape, dim, run, itemsize), key=lambda layout: _cost(cta, layout, dim, usage))
-    for axis in set(usage.scanned) - {dim}:
+    for axis in usage.scanned - {dim}:
         best = _with_neighbours_along(best, axis)
     return best
 
@@ -72,7 +73,7 @@ def _candidates(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: int
     others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
     # Short rows of an odd length lie side by side, so lanes on different rows still share cache lines.
     is_short = run == 1 and shape[dim] % 2 and shape[dim] * itemsize <= 2 * CACHE_LINE_BYTES
-    stretch_bytes = CACHE_LINE_BYTES // 4 if is_short else CACHE_LINE_BYTES
+    stretch_bytes = SECTOR_BYTES if is_short else CACHE_LINE_BYTES
     fewest_lane_digits = min(LANE_DIGITS, (stretch_bytes // (run * itemsize) - 1).bit_length())
     lane_choices = [cta.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
     choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(cta, cta.warps), _subsets(cta, cta.blocks)]

@@ -18,6 +18,7 @@ import math
 from dataclasses import dataclass
 
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Digit, Layout, LayoutBuilder
+from torch_tiles.devices import Architecture
 from torch_tiles.ir import DType, Op, Shape, Value, constant_of
 from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float32, int8, int32, uint8
 
@@ -30,14 +31,11 @@ _MMA_TYPES = {
     float8e4nv: "e4m3",
     float8e5: "e5m2",
 }
-# Elsewhere the assembler itself widens an fp8 `mma.sync` to fp16, and miscompiles operands that are constant.
-_FP8_MMA_ARCHS = (89, 120, 121)
-_FMA_RUN = 4
+_FMA_RUN = 4  # columns of fp32, which are one vector
 
-WGMMA_ARCH = 90  # later GPUs do not have the instruction
 DEPTH_BYTES = 32  # of k, in one instruction
 WGMMA_ROWS = 64
-WARPGROUP_POSITION = LANE_DIGITS + 2  # the first thread digit that tells groups of four warps apart
+WARPGROUP_POSITION = LANE_DIGITS + 2  # the first thread digit that tells warpgroups, of four warps each, apart
 _WGMMA_COLUMNS = range(256, 0, -16)
 
 
@@ -58,13 +56,14 @@ def is_zero(value: Value) -> bool:
     return number == 0 and math.copysign(1, number) > 0
 
 
-def _factor_types(op: Op, arch: int) -> tuple[DType, DType]:
+def _factor_types(op: Op, arch: Architecture) -> tuple[DType, DType]:
     a, b = op.operands[0].dtype, op.operands[1].dtype
-    widened = a.is_fp8() and b.is_fp8() and (arch not in _FP8_MMA_ARCHS or a not in _MMA_TYPES or b not in _MMA_TYPES)
-    return (float16, float16) if widened else (a, b)
+    # Where the assembler itself widens an fp8 `mma.sync`, it miscompiles operands that are constant.
+    is_native = arch.has_fp8_mma and a in _MMA_TYPES and b in _MMA_TYPES
+    return (float16, float16) if a.is_fp8() and b.is_fp8() and not is_native else (a, b)
 
 
-def runs_on_tensor_cores(op: Op, arch: int) -> bool:
+def runs_on_tensor_cores(op: Op, arch: Architecture) -> bool:
     (a, b), total = _factor_types(op, arch), op.result.dtype
     one_family = a == b or (a.bits == b.bits == 8 and a.is_int() == b.is_int())
     fits = total.bits <= 32 and total.is_int() == a.is_int()
@@ -72,17 +71,17 @@ def runs_on_tensor_cores(op: Op, arch: int) -> bool:
     return a in _MMA_TYPES and b in _MMA_TYPES and one_family and fits and not exact
 
 
-def suits_wgmma(op: Op, cta: BlockShape, arch: int) -> bool:
+def suits_wgmma(op: Op, cta: BlockShape, arch: Architecture) -> bool:
     """It takes whole instructions only: an element of padding in shared memory would be summed like any other."""
     (a, b, total), shape = op.operands, op.result.shape
-    if arch != WGMMA_ARCH or cta.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
+    if not arch.has_wgmma or cta.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
         return False
     whole = shape[0] % WGMMA_ROWS == shape[1] % _WGMMA_COLUMNS[-1] == a.shape[1] * a.dtype.itemsize % DEPTH_BYTES == 0
     return whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype == float32
 
 
 def _split_among_warpgroups(cta: BlockShape, shape: Shape) -> tuple[list[int], list[int]]:
-    """The digits of the groups that go along the rows, and along the columns. Any others are replicas."""
+    """The digits of the warpgroups that go along the rows, and along the columns. Any others are replicas."""
     along: tuple[list[int], list[int]] = ([], [])
     for position in range(WARPGROUP_POSITION, cta.warps.stop):
         for dim, unit in enumerate((WGMMA_ROWS, _WGMMA_COLUMNS[-1])):
@@ -115,20 +114,20 @@ def plan_wgmma(op: Op, cta: BlockShape) -> DotPlan:
     return DotPlan(a, slot, layout, (dtype, dtype, float32), f"wgmma.mma_async.sync.aligned.{size}.f32.{name}.{name}")
 
 
-def plan_dot(op: Op, cta: BlockShape, arch: int, whole_rows: bool) -> DotPlan:
+def plan_dot(op: Op, cta: BlockShape, arch: Architecture, whole_rows: bool) -> DotPlan:
     """With `whole_rows`, warps split the rows first, so that a following dot or row sum needs no other warp's data."""
     if op.opcode == "wgmma":
         return plan_wgmma(op, cta)
     (a, b), total = _factor_types(op, arch), op.result.dtype
-    accumulator = int32 if a.is_int() else float32
-    if not runs_on_tensor_cores(op, arch):
+    if runs_on_tensor_cores(op, arch):
+        name, per_word, dtypes = "s32" if a.is_int() else "f32", 32 // a.bits, (a, b, int32 if a.is_int() else float32)
+        instruction = f"mma.sync.aligned.m16n8k{256 // a.bits}.row.col.{name}.{_MMA_TYPES[a]}.{_MMA_TYPES[b]}.{name}"
+        layout = _accumulator_layout(cta, op.result.shape, whole_rows)
+    else:
         wide = float32 if total.is_floating() and total.bits < 32 else total
-        layout = _fma_layout(cta, op.result.shape)
-        return DotPlan(*_operand_layouts(op, layout, None), layout, (wide, wide, wide), None)
-    name = "s32" if a.is_int() else "f32"
-    instruction = f"mma.sync.aligned.m16n8k{256 // a.bits}.row.col.{name}.{_MMA_TYPES[a]}.{_MMA_TYPES[b]}.{name}"
-    layout = _accumulator_layout(cta, op.result.shape, whole_rows)
-    return DotPlan(*_operand_layouts(op, layout, 32 // a.bits), layout, (a, b, accumulator), instruction)
+        layout, per_word, dtypes, instruction = _fma_layout(cta, op.result.shape), None, (wide, wide, wide), None
+    left, right = (_operand_layout(op, position, layout, per_word) for position in (0, 1))
+    return DotPlan(left, right, layout, dtypes, instruction)
 
 
 def _fragment(cta: BlockShape, shape: Shape) -> LayoutBuilder:
@@ -149,11 +148,8 @@ def _accumulator_layout(cta: BlockShape, shape: tuple[int, ...], whole_rows: boo
         tall = 2 * builder.left(rows) >= builder.left(columns) or whole_rows
         order = [*batch, rows, columns] if tall else [*batch, columns, rows]
         dim = next((dim for dim in order if builder.left(dim) > 1), rows)
-        if (
-            dim == columns
-            and builder.covered[columns] == 8
-            and builder.left(columns) % (2 * cta.radices[position]) == 0
-        ):
+        starts_columns = dim == columns and builder.covered[columns] == 8
+        if starts_columns and builder.left(columns) % (2 * cta.radices[position]) == 0:
             builder.add_registers(columns, 2)  # 16 columns side by side fill whole sectors
         builder.add_threads(dim, position)
     return builder.finish([columns, rows, *batch])
@@ -171,10 +167,6 @@ def _fma_layout(cta: BlockShape, shape: tuple[int, ...]) -> Layout:
         order = [*batch, *order] if position in cta.warps else [*order, *batch]
         builder.add_threads(next((dim for dim in order if builder.left(dim) > 1), rows), position)
     return builder.finish([columns, rows, *batch])
-
-
-def _operand_layouts(op: Op, total: Layout, per_word: int | None) -> tuple[Layout, Layout]:
-    return _operand_layout(op, 0, total, per_word), _operand_layout(op, 1, total, per_word)
 
 
 def _operand_layout(op: Op, position: int, total: Layout, per_word: int | None) -> Layout:

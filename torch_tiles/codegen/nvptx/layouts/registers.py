@@ -17,15 +17,16 @@ ones and differ only in where they point.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from torch_tiles.devices import WARP_SIZE
 from torch_tiles.ir import Shape
 
-LANES = 32
 LANE_DIGITS = 5
 
 Offsets = tuple[int, ...]
@@ -69,7 +70,7 @@ class BlockShape:
 
     @property
     def block_threads(self) -> int:
-        return LANES * self.num_warps
+        return WARP_SIZE * self.num_warps
 
     @cached_property
     def radices(self) -> tuple[int, ...]:
@@ -107,7 +108,7 @@ class Layout:
 
     @staticmethod
     def of(shape: Shape, registers: Sequence[Digit], threads: Sequence[Digit]) -> Layout:
-        """The layout in its one spelling: no digit that lies wholly in the padding, and none that two could share."""
+        """The layout in its one spelling: no digit lies wholly in the padding, and neighbours that can merge have."""
 
         def moves(digit: Digit) -> bool:
             return digit.dim is not None and digit.size > 1 and digit.stride < shape[digit.dim]
@@ -119,6 +120,13 @@ class Layout:
             else:
                 merged.append(digit)
         return Layout(shape, tuple(merged), tuple(digit if moves(digit) else Digit(digit.size) for digit in threads))
+
+    def __str__(self) -> str:
+        def spelt(digits: Sequence[Digit]) -> str:
+            return ", ".join(f"{n} replicas" if dim is None else f"{n} along {dim} by {by}" for n, dim, by in digits)
+
+        lanes, warps = spelt(self.threads[:LANE_DIGITS]), spelt(self.threads[LANE_DIGITS:])
+        return f"{list(self.shape)}; registers {spelt(self.registers)}; lanes {lanes}; warps and blocks {warps}"
 
     @cached_property
     def offsets(self) -> list[Offsets]:
@@ -137,15 +145,6 @@ class Layout:
     def register_count(self) -> int:
         return math.prod(digit.size for digit in self.registers)
 
-    def origin(self, thread: int) -> Offsets:
-        """The coordinates of a thread's first element, with threads counted through the whole cluster."""
-        coordinates = [0] * len(self.shape)
-        for size, dim, stride in self.threads:
-            thread, step = divmod(thread, size)
-            if dim is not None:
-                coordinates[dim] += step * stride
-        return tuple(coordinates)
-
     def positions(self, dim: int | None) -> list[int]:
         """The thread digits that move along a dimension, shortest stride first; with None, those of replicas."""
         return sorted((p for p, d in enumerate(self.threads) if d.dim == dim), key=lambda p: self.threads[p].stride)
@@ -153,6 +152,16 @@ class Layout:
     def extent(self, dim: int) -> int:
         """How far the digits count along a dimension, padding included."""
         return math.prod(digit.size for digit in (*self.registers, *self.threads) if digit.dim == dim)
+
+    def levels(self, dim: int) -> list[int | list[int]]:
+        """A dimension's digits, shortest stride first: a number of registers, or positions of lanes or of warps."""
+        digits = [(digit.stride, "registers", digit.size) for digit in self.registers if digit.dim == dim]
+        digits += [(self.threads[p].stride, "lanes" if p < LANE_DIGITS else "warps", p) for p in self.positions(dim)]
+        levels: list[int | list[int]] = []
+        for kind, alike in itertools.groupby(sorted(digits), key=lambda digit: digit[1]):
+            numbers = [number for _, _, number in alike]
+            levels += numbers if kind == "registers" else [numbers]
+        return levels
 
     def has_padding(self, dim: int) -> bool:
         return self.extent(dim) > self.shape[dim]

@@ -1,4 +1,4 @@
-"""How a dot's operand lies in shared memory: in the swizzled panels that `wgmma` and `ldmatrix` read.
+"""Shared layouts: how a dot's operand lies in shared memory, swizzled as `wgmma` and `ldmatrix` read it.
 
 The tile is cut along its fast dimension into panels up to 128 bytes wide, which follow one another. For bf16
 [32, 128] with dimension 1 fast, element [9, 70] is in the second panel of 32 rows, 12 bytes into row 9:
@@ -16,19 +16,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout, LayoutBuilder
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import DType, Shape
 
-WIDEST_PANEL_BYTES = 128
+BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
 PERIOD_ROWS = 8  # after which the swizzle repeats
-ALIGNMENT = PERIOD_ROWS * WIDEST_PANEL_BYTES
+ALIGNMENT = PERIOD_ROWS * BANK_ROW_BYTES
 
 
-@dataclass(frozen=True, eq=False)
+class Swizzle(NamedTuple):
+    """Flips the number of an address's unit by the bits `mask` of the address shifted right. The default flips none."""
+
+    shift: int = 7  # at 7, the bits are the number of the row of banks
+    unit: int = BANK_ROW_BYTES  # the bytes that stay together
+    mask: int = 0
+
+    def __call__(self, address: int) -> int:
+        return address ^ (address >> self.shift & self.mask) * self.unit
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class SharedBuffer:
     """Room for `slots` tiles of one or two dimensions."""
 
+    name: str
     shape: Shape
     dtype: DType
     fast: int
@@ -36,11 +48,18 @@ class SharedBuffer:
     slots: int = 1
 
     @staticmethod
-    def of(shape: Shape, dtype: DType, fast: int, spans: Sequence[int] = (), slots: int = 1) -> SharedBuffer:
+    def of(name: str, shape: Shape, dtype: DType, fast: int, spans: Sequence[int], slots: int) -> SharedBuffer:
         """`spans` are numbers of elements along `fast` that must each be whole panels."""
-        width = math.gcd(WIDEST_PANEL_BYTES, *(span * dtype.itemsize for span in (shape[fast], *spans)))
+        width = math.gcd(BANK_ROW_BYTES, *(span * dtype.itemsize for span in (shape[fast], *spans)))
         swizzled = math.prod(shape) // shape[fast] % PERIOD_ROWS == 0
-        return SharedBuffer(shape, dtype, fast, width if swizzled else VECTOR_BYTES, slots)
+        return SharedBuffer(name, shape, dtype, fast, width if swizzled else VECTOR_BYTES, slots)
+
+    def __repr__(self) -> str:
+        return f"{self.name}<{self.slots} x {self.dtype}{list(self.shape)}, {self.width} bytes along {self.fast}>"
+
+    @property
+    def swizzle(self) -> Swizzle:
+        return Swizzle(unit=VECTOR_BYTES, mask=self.width // VECTOR_BYTES - 1)
 
     @property
     def columns(self) -> int:
@@ -72,7 +91,7 @@ class SharedBuffer:
         builder.add_registers(self.fast, run)
         slow = len(self.shape) - 1 - self.fast
         for position in range(len(cta.radices)):
-            in_line = builder.covered[self.fast] * self.dtype.itemsize < WIDEST_PANEL_BYTES
+            in_line = builder.covered[self.fast] * self.dtype.itemsize < BANK_ROW_BYTES
             along = (in_line and builder.left(self.fast) % 2 == 0) or builder.left(slow) == 1
             builder.add_threads(self.fast if along else slow, position)
         return builder.finish([self.fast, slow])

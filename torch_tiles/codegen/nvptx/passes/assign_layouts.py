@@ -6,45 +6,20 @@ none (see `infer_layouts.py`) is then made once for each of them, and any other 
     mask = rows < n                  mask.1 = rows.1 < n;  mask.2 = rows.2 < n
     x = load(src, mask)        ->    x.1 = load(src.1, mask.1)
     store(dst, x, mask)              x.2 = convert(x.1);  store(dst.2, x.2, mask.2)
-
-The copy has two more opcodes. `relabel` reorders a thread's own registers. `convert` moves any number of tiles
-between threads, and may reshape them on the way.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_tiles.codegen.analysis.facts import Facts
-from torch_tiles.codegen.nvptx.layouts.mma import DotPlan
-from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout
-from torch_tiles.codegen.nvptx.passes.infer_layouts import CONTROL_FLOW, DOTS, LayoutInference
-from torch_tiles.codegen.nvptx.passes.stage_operands import stage_dots
-from torch_tiles.ir import OPS, Block, Effect, Function, Op, Value, effect_of
+from torch_tiles.codegen.nvptx.layouts.registers import Layout
+from torch_tiles.codegen.nvptx.passes.infer_layouts import LayoutInference
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.ir import OPS, Block, Effect, Op, Value, effect_of
+from torch_tiles.ir.ops import CONTROL_FLOW, DOTS, FOLDS
 from torch_tiles.ir.provenance import alias_groups
-
-_SHARED_OPCODES = (
-    *("allocate", "release", "read_shared", "write_shared"),
-    *("copy", "commit_copies", "wait_copies", "wait_dots"),
-)
-
-
-@dataclass
-class LaidOut:
-    """A kernel's body in which every value has a layout, and what is known of those values."""
-
-    body: Block = field(default_factory=Block)
-    layouts: dict[Value, Layout] = field(default_factory=dict)
-    facts: Facts = field(default_factory=dict)
-    groups: dict[Value, frozenset[int]] = field(default_factory=dict)  # see `alias_groups`
-    dots: dict[Op, DotPlan] = field(default_factory=dict)
-
-    @property
-    def uses_wgmma(self) -> bool:
-        return any(op.opcode == "wgmma" for op in self.dots)
 
 
 class _Placement(NamedTuple):
@@ -53,12 +28,10 @@ class _Placement(NamedTuple):
     opcode: str | None = None  # if not the op's own
 
 
-def assign_layouts(function: Function, cta: BlockShape, arch: int) -> LaidOut:
-    function, facts = stage_dots(function, cta, arch)
-    inferred = LayoutInference(function, facts, cta, arch)
-    placer = _Placer(inferred)
-    placer.place_block(function.body, [])
-    return _Copier(function, facts, inferred, placer).result
+def assign_layouts(kernel: KernelIR) -> None:
+    placer = _Placer(LayoutInference(kernel))
+    placer.place_block(kernel.body, [])
+    kernel.function.body = _Copier(kernel, placer).copy_block(kernel.body)
 
 
 class _Placer:
@@ -94,12 +67,10 @@ class _Placer:
             return [self._place_control_flow(op)]
         if op.opcode == "assume" or not (wanted or effect_of(op) & ~Effect.READ):
             return []
-        if op.opcode in ("assert", "print", "barrier", "prefetch"):
-            return [_Placement([inferred.first([value], value.shape) for value in op.operands], [])]
         if op.opcode in ("store", "atomic", "atomic_cas"):
             offered = [layout for value in (*op.operands[1:], op.operands[0]) for layout in inferred[value]]
             return [throughout(inferred.for_access(op, inferred[op.result] if op.results else offered))]
-        if op.opcode in ("reduce", "scan"):
+        if op.opcode in FOLDS:
             self.place_block(op.regions[0], [self.scalar] * len(op.results))
             layout = inferred.first(op.operands, op.operands[0].shape)
             result = layout.without(op.attributes["axis"]) if op.opcode == "reduce" else layout
@@ -107,8 +78,15 @@ class _Placer:
         if op.opcode in DOTS:
             plan = inferred.dots[op]
             return [_Placement([plan.a, plan.b, plan.total], [plan.total])]
-        if op.opcode in _SHARED_OPCODES:
-            return self._place_shared(op, wanted)
+        if op.opcode == "read_shared":
+            return [_Placement([self.scalar], [layout]) for layout in wanted]
+        if op.opcode in ("copy", "write_shared"):
+            return [self._place_shared_write(op)]
+        if op.opcode == "wait_dots":
+            layouts = [inferred[result][0] for result in op.results]
+            return [_Placement(layouts, layouts)]
+        if not op.results:
+            return [_Placement([inferred.first([value], value.shape) for value in op.operands], [])]
         if op.opcode == "gather":
             (layout,) = inferred[op.result]
             return [_Placement([inferred.first(op.operands[:1], op.operands[0].shape), layout], [layout])]
@@ -119,18 +97,13 @@ class _Placer:
             return [throughout(layout) for layout in layouts]
         return list({placement.results[0]: placement for placement in (self._view(op, at) for at in layouts)}.values())
 
-    def _place_shared(self, op: Op, wanted: list[Layout]) -> list[_Placement]:
-        buffer, cta = op.attributes.get("buffer"), self.inferred.cta
-        if buffer is None or not op.operands:
-            layouts = [self.inferred[result][0] for result in op.results]
-            return [_Placement(layouts, layouts)]
-        if op.opcode == "read_shared":
-            return [_Placement([self.scalar], [layout]) for layout in wanted]
+    def _place_shared_write(self, op: Op) -> _Placement:
+        buffer, cta = op.attributes["buffer"], self.inferred.cta
         if op.opcode == "copy":
             layout = buffer.copy_layout(cta, op.attributes["run"])
         else:
             layout = next(iter(self.inferred[op.operands[1]]), None) or buffer.write_layout(cta)
-        return [_Placement([layout if operand.shape else self.scalar for operand in op.operands], [])]
+        return _Placement([layout if operand.shape else self.scalar for operand in op.operands], [])
 
     def _where_to_compute(self, op: Op, wanted: list[Layout]) -> list[Layout]:
         result = op.results[0]
@@ -142,10 +115,9 @@ class _Placer:
             return unconverted[:1]
         if op.opcode == "load":
             return [self.inferred.for_access(op, [*wanted, *own])]
-        widens = op.opcode == "cast" and op.operands[0].element.itemsize < result.element.itemsize
-        moves_anyway = (
-            op.opcode == "reshape" and own[0].reshaped(op.operands[0].shape) not in self.inferred[op.operands[0]]
-        )
+        source = op.operands[0]
+        widens = op.opcode == "cast" and source.element.itemsize < result.element.itemsize
+        moves_anyway = op.opcode == "reshape" and own[0].reshaped(source.shape) not in self.inferred[source]
         # A row's statistic is then converted where it is made, and not in each iteration of a loop of dots.
         hoists = op.opcode == "expand_dims" and bool(self.inferred.dots)
         return wanted if len(wanted) == 1 and (widens or moves_anyway or hoists) else [own[0]]
@@ -196,36 +168,32 @@ class _Placer:
 
 
 class _Copier:
-    def __init__(self, function: Function, facts: Facts, inferred: LayoutInference, placer: _Placer) -> None:
-        self.facts, self.groups, self.inferred, self.placer = facts, alias_groups(function), inferred, placer
+    def __init__(self, kernel: KernelIR, placer: _Placer) -> None:
+        self.kernel, self.placer, self.groups = kernel, placer, alias_groups(kernel.function)
         self.versions: dict[Value, dict[Layout, Value]] = defaultdict(dict)
         self.defined_in: dict[Value, Block] = {}
-        self.result = LaidOut()
-        self.result.body = self._copy_block(function.body)
 
     def _version(self, value: Value, layout: Layout, producer: Op | None) -> Value:
         copy = self.versions[value][layout] = Value(value.type, producer)
-        self.result.layouts[copy], self.result.facts[copy] = layout, self.facts[value]
+        self.kernel.layouts[copy], self.kernel.facts[copy] = layout, self.kernel.facts[value]
         if value in self.groups:
-            self.result.groups[copy] = self.groups[value]
+            self.kernel.alias_groups[copy] = self.groups[value]
         return copy
 
-    def _copy_block(self, block: Block) -> Block:
-        arguments = self.placer.arguments
-        copy = Block(
-            [self._version(value, arguments.get(value, self.placer.scalar), None) for value in block.arguments]
-        )
+    def copy_block(self, block: Block) -> Block:
+        layouts, scalar = self.placer.arguments, self.placer.scalar
+        copy = Block([self._version(value, layouts.get(value, scalar), None) for value in block.arguments])
         self.defined_in.update(dict.fromkeys(block.arguments, copy))
         for op in block.ops:
             self.defined_in.update(dict.fromkeys(op.results, copy))
             for placement in self.placer.placements[op]:
                 operands = [self._in_layout(*pair, op) for pair in zip(op.operands, placement.operands, strict=True)]
-                regions = [self._copy_block(region) for region in op.regions]
-                new = Op(placement.opcode or op.opcode, operands, op.attributes, regions, op.location)
+                regions = [self.copy_block(region) for region in op.regions]
+                new = Op(placement.opcode or op.opcode, operands, dict(op.attributes), regions, op.location)
                 new.results = [self._version(*pair, new) for pair in zip(op.results, placement.results, strict=True)]
                 copy.ops.append(new)
                 if op.opcode in DOTS:
-                    self.result.dots[new] = self.inferred.dots[op]
+                    self.kernel.dots[new] = self.placer.inferred.dots[op]
         return copy
 
     def _in_layout(self, value: Value, layout: Layout, user: Op) -> Value:
@@ -236,7 +204,8 @@ class _Copier:
         ops = self.defined_in[value].ops
         alike = next((version for other, version in versions.items() if other.threads == layout.threads), None)
         source = alike or next(iter(versions.values()))
-        if alike or not ops or ops[-1].opcode != "convert" or source in ops[-1].results:
+        # Conversions that follow one another become one op, and so share a barrier.
+        if alike or not ops or ops[-1].opcode != "convert" or ops[-1].attributes or source in ops[-1].results:
             ops.append(Op("relabel" if alike else "convert", [], location=user.location))
         ops[-1].operands.append(source)
         ops[-1].results.append(self._version(value, layout, ops[-1]))

@@ -14,37 +14,29 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from torch_tiles.codegen.analysis.facts import UNBOUNDED, Facts
-from torch_tiles.codegen.nvptx.layouts.blocked import (
-    CACHE_LINE_BYTES,
-    VECTOR_BYTES,
-    Usage,
-    blocked_layout,
-    widest_access,
-)
+from torch_tiles.codegen.analysis.facts import UNBOUNDED
+from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
 from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, plan_dot, wgmma_layout
-from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Layout
-from torch_tiles.ir import OPS, Block, Function, Op, Shape, Value
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES
+from torch_tiles.ir import OPS, Block, Op, Shape, Value
+from torch_tiles.ir.ops import ACCESSES, CONTROL_FLOW, DOTS, FOLDS, ONE_TO_ONE_VIEWS
 from torch_tiles.ir.provenance import value_flows
 
-ACCESSES = ("load", "store", "atomic", "atomic_cas")
-CONTROL_FLOW = ("for", "while", "if")
-DOTS = ("dot", "wgmma")
-_VIEWS = ("expand_dims", "permute", "reshape")
 _ITERATIONS = 8  # a guess at how often a loop runs
-_SECTOR_BYTES = 32
 _STRIDED_LOAD_BYTES = 8  # between neighbouring lanes
 
 
 class LayoutInference:
-    def __init__(self, function: Function, facts: Facts, cta: BlockShape, arch: int) -> None:
-        self.facts, self.cta, self.arch = facts, cta, arch
+    def __init__(self, kernel: KernelIR) -> None:
+        self.facts, self.cta, self.arch = kernel.facts, kernel.cta, kernel.arch
         self._inferred: dict[Value, tuple[Layout, ...]] = {}
         self._blocked: dict[tuple[Shape, int], Layout] = {}
         self._fragments: set[Layout] = set()
-        ops = list(function.body.walk())
+        ops = list(kernel.body.walk())
         self._spread = _feeding(ops, (op.operands[0] for op in ops if op.opcode == "broadcast"))
-        self._usage = _usage_by_shape(function.body)
+        self._usage = _usage_by_shape(kernel.body)
         self._streams: dict[tuple[Shape, int], list[Op]] = defaultdict(list)
         self._strided: dict[Shape, list[Op]] = defaultdict(list)
         for op in (op for op in ops if op.opcode in ACCESSES):
@@ -55,10 +47,10 @@ class LayoutInference:
         dots = [op for op in ops if op.opcode in DOTS]
         factors = _feeding(ops, (op.operands[0] for op in dots))
         chained = any(op.result in factors for op in dots)
-        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, cta, arch, chained) for op in dots}
+        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, self.cta, self.arch, chained) for op in dots}
         for plan in self.dots.values():
             self._fragments.update(layout for layout in (plan.a, plan.b, plan.total) if layout.shape)
-        self._visit(function.body)
+        self._visit(kernel.body)
 
     def __getitem__(self, value: Value) -> tuple[Layout, ...]:
         """The layouts that the value's sources are in, the one dearest to leave first."""
@@ -94,8 +86,8 @@ class LayoutInference:
                 stretch *= digit.size
         itemsize = op.operands[0].dtype.itemsize
         # Rows shorter than a sector share it with their neighbours, which only the access's own layout keeps together.
-        wanted = min(2 * _SECTOR_BYTES // itemsize, max(layout.shape[dim], _SECTOR_BYTES // itemsize))
-        return stretch >= wanted and layout.run(dim) * itemsize <= 2 * _SECTOR_BYTES
+        wanted = min(2 * SECTOR_BYTES // itemsize, max(layout.shape[dim], SECTOR_BYTES // itemsize))
+        return stretch >= wanted and layout.run(dim) * itemsize <= 2 * SECTOR_BYTES
 
     def _stream_dim(self, op: Op) -> int | None:
         """The dimension along which the access is contiguous, unless it is a load that will be broadcast."""
@@ -128,7 +120,7 @@ class LayoutInference:
         if self._stream_dim(op) == dim:
             # L2 takes half a sector as slowly as a whole one, which matters where stores are much of the work.
             fills_sectors = op.opcode == "store" and itemsize <= 4 and not self._usage[pointer.shape].folds
-            return (VECTOR_BYTES if fills_sectors else _SECTOR_BYTES) // itemsize
+            return (VECTOR_BYTES if fills_sectors else SECTOR_BYTES) // itemsize
         if step < 2 or step * itemsize >= CACHE_LINE_BYTES:
             return UNBOUNDED
         return 2 if op.opcode == "load" and 2 * step * itemsize <= _STRIDED_LOAD_BYTES else 1
@@ -144,8 +136,7 @@ class LayoutInference:
             elif op.opcode == "wait_dots":
                 self._inferred.update({result: (wgmma_layout(self.cta, result.shape),) for result in op.results})
             elif op.results and op.results[0].shape:
-                inferred = self._derive(op)
-                self._inferred.update(dict.fromkeys(op.results, inferred))
+                self._inferred.update(dict.fromkeys(op.results, self._derive(op)))
 
     def _visit_control_flow(self, op: Op) -> None:
         """A loop's values live where its body makes them, so the body is seen once before they have a layout."""
@@ -192,16 +183,14 @@ def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
     """The values that reach one of `ends` element by element."""
     found = set(ends)
     for op in reversed(ops):
-        passes_on = OPS[op.opcode].elementwise or op.opcode in (*_VIEWS, "load", "wait_dots")
+        passes_on = OPS[op.opcode].elementwise or op.opcode in ("load", "wait_dots") or op.opcode in ONE_TO_ONE_VIEWS
         if passes_on and not found.isdisjoint(op.results):
             found.update(op.operands)
     return found
 
 
 def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
-    folds: dict[Shape, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    broadcasts: dict[Shape, set[Shape]] = defaultdict(set)
-    scanned: dict[Shape, set[int]] = defaultdict(set)
+    usage: dict[Shape, Usage] = defaultdict(Usage)
     busiest: dict[Shape, int] = defaultdict(int)
 
     def visit(block: Block, iterations: int) -> None:
@@ -209,18 +198,17 @@ def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
             for value in op.operands:
                 busiest[value.shape] = max(busiest[value.shape], iterations)
             if op.opcode == "scan":
-                scanned[op.operands[0].shape].add(op.attributes["axis"])
-            if op.opcode in ("reduce", "scan"):
-                folds[op.operands[0].shape][op.attributes["axis"]] += iterations * len(op.operands)
+                usage[op.operands[0].shape].scanned.add(op.attributes["axis"])
+            if op.opcode in FOLDS:
+                folds, axis = usage[op.operands[0].shape].folds, op.attributes["axis"]
+                folds[axis] = folds.get(axis, 0) + iterations * len(op.operands)
             elif op.opcode == "broadcast" and op.operands[0].shape:
-                broadcasts[op.result.shape].add(op.operands[0].shape)
+                usage[op.result.shape].broadcasts.add(op.operands[0].shape)
             elif op.opcode in CONTROL_FLOW:
                 for region in op.regions:
                     visit(region, iterations if op.opcode == "if" else iterations * _ITERATIONS)
 
     visit(body, 1)
-    usage: dict[Shape, Usage] = defaultdict(Usage)
-    for shape, iterations in busiest.items():
-        weights = {axis: count / iterations for axis, count in folds[shape].items()}
-        usage[shape] = Usage(weights, sorted(broadcasts[shape]), scanned[shape])
+    for shape, each in usage.items():
+        each.folds = {axis: count / busiest[shape] for axis, count in each.folds.items()}
     return usage

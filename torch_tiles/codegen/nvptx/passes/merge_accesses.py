@@ -9,12 +9,14 @@ Loads happen where the first was, and stores where the last was.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 from torch_tiles.codegen.analysis.facts import Facts, analyze
-from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_block, replace_uses
-from torch_tiles.ir import Block, DType, Effect, Function, Op, PointerType, Value, constant_of, effect_of
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, replace_uses
+from torch_tiles.ir import Block, DType, Effect, Op, PointerType, Value, constant_of, effect_of
+from torch_tiles.ir.ops import MASK_POSITION
 from torch_tiles.ir.provenance import alias_groups
 from torch_tiles.ir.types import uint8, uint16, uint32, uint64
 
@@ -33,15 +35,15 @@ class _OffsetAccess:
     @property
     def family(self) -> Hashable:
         """Equal for accesses that differ only in the constant and in what they store."""
-        op = self.op
-        return op.opcode, self.base, self.index, *op.operands[1 + (op.opcode == "store") :], *op.attributes.items()
+        masking = self.op.operands[MASK_POSITION[self.op.opcode] :]
+        return self.op.opcode, self.base, self.index, *masking, *self.op.attributes.items()
 
 
-def merge_accesses(function: Function) -> Function:
+def merge_accesses(kernel: KernelIR) -> None:
+    function = kernel.function
     places = {(access.family, access.constant) for op in function.body.walk() if (access := _as_access(op))}
     if not any((family, constant + 1) in places for family, constant in places):
-        return function
-    function = replace(function, body=copy_block(function.body, {}))
+        return
     facts, groups = analyze(function), alias_groups(function)
     joined = [
         (block, word)
@@ -51,7 +53,6 @@ def merge_accesses(function: Function) -> Function:
     ]
     for block, word in joined:
         _join(block, word)
-    return function
 
 
 def _as_access(op: Op) -> _OffsetAccess | None:
@@ -119,13 +120,14 @@ def _join(block: Block, word: Sequence[_OffsetAccess]) -> None:
     index = parts.value("add", lowest.index, parts.filled(lowest.constant, lowest.index.dtype))
     pointer = parts.value("bitcast", parts.value("offset", lowest.base, index), to=PointerType(parts.wide))
     if is_load:
-        guard = anchor.operands[1:] and [anchor.operands[1], parts.joined([anchor.operands[2]] * len(word))]
-        loaded = parts.value("load", pointer, *guard, **anchor.attributes)
+        masking = [anchor.operands[1], parts.joined([anchor.operands[2]] * len(word))] if anchor.operands[1:] else []
+        loaded = parts.value("load", pointer, *masking, **anchor.attributes)
         replace_uses(block.ops, {op.result: parts.taken(loaded, place) for place, op in enumerate(ops)})
     else:
         stored = parts.joined([op.operands[1] for op in ops])
         parts.op("store", pointer, stored, *anchor.operands[2:], **anchor.attributes)
-    block.ops = [new for op in block.ops for new in (parts.ops if op is anchor else [] if op in ops else [op])]
+    at = block.ops.index(anchor)
+    block.ops = [op for op in (*block.ops[:at], *parts.ops, *block.ops[at:]) if op not in ops]
 
 
 class _Parts(Writer):

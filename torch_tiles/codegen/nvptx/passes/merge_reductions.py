@@ -5,45 +5,66 @@ a = sum(x * y, 1);  mean = a / n;  b = sum(x, 1)    ->    a, b = reduce(x * y, x
 
 from __future__ import annotations
 
-from torch_tiles.codegen.nvptx.emit.reduce import identities_of
-from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS
-from torch_tiles.codegen.nvptx.passes.assign_layouts import LaidOut
-from torch_tiles.ir import OPS, Block, Effect, Op, effect_of
+import math
 
-_MOST_OPERANDS = 4
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.rewriting import blocks_of
+from torch_tiles.ir import Block, Effect, Op, effect_of
+
+_MOST_OPERANDS = 4  # each holds its partial results in registers until the last is ready
 _REACH = 64  # ops that a reduction may wait for another, which keeps the search linear
 
 
-def merge_reductions(code: LaidOut, block: Block) -> None:
-    for op in block.ops:
-        for region in op.regions:
-            merge_reductions(code, region)
-    place = 0
-    while place < len(block.ops):
-        if not (_can_share(code, block.ops[place]) and _join_next(code, block.ops, place)):
-            place += 1
+def merge_reductions(kernel: KernelIR) -> None:
+    for block in blocks_of(kernel.body):
+        place = 0
+        while place < len(block.ops):
+            if not (_can_share(kernel, block.ops[place]) and _join_next(kernel, block.ops, place)):
+                place += 1
 
 
-def _can_share(code: LaidOut, op: Op) -> bool:
+def identities_of(combiner: Block) -> list[int | float] | None:
+    """One for each operand, if each has one plain op, which gives the same bits whichever side comes first."""
+    count, found = len(combiner.yielded), []
+    for place, value in enumerate(combiner.yielded):
+        op = value.producer
+        if op is None or set(op.operands) != set(combiner.arguments[place::count]) or (number := _identity(op)) is None:
+            return None
+        found.append(number)
+    return found
+
+
+def _identity(op: Op) -> int | float | None:
+    dtype = op.result.dtype
+    if dtype.is_floating():
+        strict = op.attributes.get("propagate_nan")
+        extremes = {"min": math.inf, "max": -math.inf} if strict else {"min": math.nan, "max": math.nan}
+        return {"add": -0.0, "mul": 1.0, **extremes}.get(op.opcode)
+    extremes = {"min": dtype.get_int_max_value(), "max": dtype.get_int_min_value()}
+    return {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": dtype.wrap(-1), **extremes}.get(op.opcode)
+
+
+def _can_share(kernel: KernelIR, op: Op) -> bool:
     if op.opcode != "reduce" or identities_of(op.regions[0]) is None:
         return False
-    positions = code.layouts[op.operands[0]].positions(op.attributes["axis"])
+    positions = kernel.layouts[op.operands[0]].positions(op.attributes["axis"])
     return len(op.operands) < _MOST_OPERANDS and any(position >= LANE_DIGITS for position in positions)
 
 
-def _join_next(code: LaidOut, ops: list[Op], place: int) -> bool:
+def _join_next(kernel: KernelIR, ops: list[Op], place: int) -> bool:
     """Only arithmetic may lie between the two: it is computed on demand, so waiting holds no more registers."""
     first = ops[place]
     late, independent, dependent = set(first.results), list[Op](), list[Op]()
     for end, op in enumerate(ops[place + 1 : place + _REACH], place + 1):
-        if _can_share(code, op) and late.isdisjoint(op.operands) and _is_alike(code, first, op):
+        if _can_share(kernel, op) and late.isdisjoint(op.operands) and _is_alike(kernel, first, op):
             op.operands, op.regions = [*first.operands, *op.operands], [_side_by_side(*first.regions, *op.regions)]
             op.results = [*first.results, *op.results]
             for result in first.results:
                 result.producer = op
             ops[place : end + 1] = [*independent, op, *dependent]
             return True
-        if op.opcode not in OPS or op.regions or op.opcode in ("yield", "dot") or effect_of(op) != Effect.NONE:
+        if op.regions or op.opcode in ("convert", "relabel", "dot") or effect_of(op) != Effect.NONE:
             break
         if late.isdisjoint(op.operands):
             independent.append(op)
@@ -59,6 +80,6 @@ def _side_by_side(first: Block, second: Block) -> Block:
     return Block(arguments, [*first.ops[:-1], *second.ops[:-1], Op("yield", [*first.yielded, *second.yielded])])
 
 
-def _is_alike(code: LaidOut, first: Op, second: Op) -> bool:
-    same_layout = code.layouts[first.operands[0]] == code.layouts[second.operands[0]]
+def _is_alike(kernel: KernelIR, first: Op, second: Op) -> bool:
+    same_layout = kernel.layouts[first.operands[0]] == kernel.layouts[second.operands[0]]
     return same_layout and first.attributes["axis"] == second.attributes["axis"]

@@ -1,8 +1,8 @@
-"""Software pipelining: a loop's loads become asynchronous copies into a ring of buffers, made some iterations ahead.
+"""Software pipelining: a loop's copies into rings of buffers are made some iterations ahead.
 
     for k in range(0, K, 64):              copy(ring[0], p);  copy(ring[1], p + 64)
-        a = load(p)                        for k in range(0, K, 64):
-        total = dot(a, b, total)     ->        wait for the oldest copy, then a barrier
+        copy(ring, p)                      for k in range(0, K, 64):
+        total = dot(ring, b, total)  ->        wait for the oldest copy, then a barrier
         p += 64                                total = dot(ring[slot], b, total)
                                                copy(ring[slot - 1], ahead), unless that iteration will not come
                                                ahead += 64
@@ -14,27 +14,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch_tiles.codegen.analysis.facts import Facts
-from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
-from torch_tiles.codegen.nvptx.passes.rewriting import Writer, copy_op
-from torch_tiles.ir import Block, DType, Effect, Op, TileType, Value, effect_of
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_op, replace_uses, within
+from torch_tiles.ir import Block, DType, Effect, Op, Value, effect_of
+from torch_tiles.ir.passes import remove_dead_code
 from torch_tiles.ir.types import int32
 
 
-class Copy(NamedTuple):
-    """A load that goes straight to shared memory."""
-
-    operands: list[Value]  # the pointer, and the mask if there is one
-    buffer: SharedBuffer
-    run: int  # elements in one instruction
-    load: Op
-
-    def write(self, writer: Writer, slot: Value, wanted: Value, copies: dict[Value, Value]) -> None:
-        operands = [copies.get(operand, operand) for operand in self.operands]
-        op = writer.op("copy", slot, wanted, *operands, buffer=self.buffer, run=self.run)
-        op.location = self.load.location
+def pipeline_loops(kernel: KernelIR) -> None:
+    loops = []
+    for block in blocks_of(kernel.body):
+        for loop in [op for op in block.ops if op.opcode == "for"]:
+            if copies := [
+                op for op in loop.regions[0].ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1
+            ]:
+                _Pipeline(loop, copies, kernel.facts).apply().insert(block, block.ops.index(loop))
+                loops.append(loop)
+    for loop in reversed(loops):
+        remove_dead_code(kernel.function)
+        _drop_unused_carried(loop, set(kernel.body.use_counts()))
+    if loops:
+        remove_dead_code(kernel.function)
 
 
 @dataclass
@@ -63,42 +65,36 @@ class Slice:
         return not any(op.regions or op.opcode == "dot" or effect_of(op) & ~Effect.READ for op in self.ops)
 
 
-class Pipeline:
-    """Made while the loop still has its loads, and applied once they are gone."""
-
-    def __init__(self, loop: Op, copies: Sequence[Copy], facts: Facts) -> None:
+class _Pipeline:
+    def __init__(self, loop: Op, copies: Sequence[Op], facts: Facts) -> None:
         self.loop, self.body, self.copies, self.facts = loop, loop.regions[0], copies, facts
-        self.stages = copies[0].buffer.slots
-        self.slot = self._argument(int32)
-        found = Slice.of(self.body, (operand for copy in copies for operand in copy.operands))
-        self.carried = found.carried
-        # A load that gives indices may itself be about to change, so these are copies.
-        self._originals: dict[Value, Value] = {}
-        self.ops = [copy_op(op, self._originals) for op in found.ops]
-
-    def _argument(self, dtype: DType) -> Value:
-        return self._like(Writer(self.facts, None).constant(0, dtype))
+        self.stages = copies[0].attributes["buffer"].slots
+        self.slot = self._like(copies[0].operands[0])
+        self.leading = Slice.of(self.body, (operand for copy in copies for operand in copy.operands[2:]))
+        self.body.ops = [op for op in self.body.ops if op not in copies]
+        replace_uses(self.body.ops, {copies[0].operands[0]: self.slot})
 
     def _like(self, value: Value) -> Value:
-        argument = Value(TileType(value.element, value.shape))
+        argument = Value(value.type)
         self.facts[argument] = self.facts[value]
         return argument
 
-    def apply(self) -> list[Op]:
+    def apply(self) -> Writer:
         """Rewrite the loop, and give the ops that go before it."""
         loop, body, ahead = self.loop, self.body, self.stages - 1
         start, _, step, *initial = loop.operands
         before = Writer(self.facts, loop.location)
         for copy in self.copies:
-            before.op("allocate", buffer=copy.buffer).location = copy.load.location
-        iterations, state = _count_iterations(before, loop), [initial[at] for at in self.carried]
+            before.op("allocate", buffer=copy.attributes["buffer"]).location = copy.location
+        iterations, state = _count_iterations(before, loop), [initial[at] for at in self.leading.carried]
         for iteration in range(ahead):
             state = self._fetch(before, start, step, iterations, iteration, before.constant(iteration, int32), state)
         entering = [before.constant(0, int32), iterations, *state]
 
-        left, arguments = self._like(iterations), [self._like(body.arguments[1 + at]) for at in self.carried]
+        left, arguments = self._like(iterations), [self._like(body.arguments[1 + at]) for at in self.leading.carried]
         head, refill = Writer(self.facts, loop.location), Writer(self.facts, loop.location)
         head.op("wait_copies", pending=ahead - 1)
+        head.op("barrier", reason="pipeline_loops: the oldest copies of all threads have arrived")
         state = self._fetch(refill, body.arguments[0], step, left, ahead, self._slot_after(refill, ahead), arguments)
         following = [self._slot_after(refill, 1), refill.value("sub", left, refill.constant(1, left.dtype)), *state]
         # The tensor cores get their work first, and the addresses are worked out while they run.
@@ -111,7 +107,7 @@ class Pipeline:
             loop.results.append(Value(argument.type, loop))
             self.facts[loop.results[-1]] = self.facts[argument]
         loop.attributes["pipelined"] = True
-        return before.ops
+        return before
 
     def _slot_after(self, writer: Writer, steps: int) -> Value:
         wraps = writer.value("ge", self.slot, writer.constant(self.stages - steps, int32))
@@ -121,25 +117,24 @@ class Pipeline:
     def _fetch(
         self, writer: Writer, counter: Value, step: Value, left: Value, ahead: int, slot: Value, state: list[Value]
     ) -> list[Value]:
-        """Start the copies of the iteration `ahead` of `counter`'s, given its carried values, and give the next iteration's."""
+        """Start the copies of the iteration `ahead` of `counter`'s. Takes its carried values and gives the next."""
         body, facts = self.body, self.facts
         comes = writer.value("gt", left, writer.constant(ahead, left.dtype))
         counter = writer.value("add", counter, writer.value("mul", step, writer.constant(ahead, step.dtype)))
         facts[counter] = facts[body.arguments[0]]
-        values = dict(zip([body.arguments[1 + at] for at in self.carried], state, strict=True))
+        values = dict(zip([body.arguments[1 + at] for at in self.leading.carried], state, strict=True))
         values[body.arguments[0]] = counter
-        for op in self.ops:
-            copy = copy_op(op, values)
-            if copy.opcode == "load":
-                _mask_load(writer, copy, comes)
-            writer.ops.append(copy)
-        for original, template in self._originals.items():
-            values[original] = values[template]
-            facts[values[original]] = facts[original]
-        for each in self.copies:
-            each.write(writer, slot, comes, values)
+        for op in self.leading.ops:
+            early = copy_op(op, values)
+            facts.update({values[result]: facts[result] for result in op.results})
+            if early.opcode == "load":
+                _mask_load(writer, early, comes)
+            writer.ops.append(early)
+        for copy in self.copies:
+            operands = [values.get(operand, operand) for operand in copy.operands[2:]]
+            writer.op("copy", slot, comes, *operands, **copy.attributes).location = copy.location
         writer.op("commit_copies")
-        return [values.get(body.yielded[at], body.yielded[at]) for at in self.carried]
+        return [values.get(body.yielded[at], body.yielded[at]) for at in self.leading.carried]
 
 
 def _count_iterations(writer: Writer, loop: Op) -> Value:
@@ -164,13 +159,13 @@ def _mask_load(writer: Writer, load: Op, comes: Value) -> None:
     load.operands = [pointer, writer.value("and", mask, rest[0]), rest[1]] if rest else [pointer, mask, other]
 
 
-def drop_unused_carried(loop: Op, used: set[Value]) -> None:
+def _drop_unused_carried(loop: Op, used: set[Value]) -> None:
     """Pointers that only the loads needed are carried no longer. `used` has the operands of all ops."""
     body = loop.regions[0]
     roots = [body.yielded[at] for at, result in enumerate(loop.results) if result in used]
     for op in body.ops[:-1]:
         if op.regions or effect_of(op) & ~Effect.READ:
-            roots += (operand for inner in Block([], [op]).walk() for operand in inner.operands)
+            roots += (operand for inner in within(op) for operand in inner.operands)
     needed = set(Slice.of(body, roots).carried)
     kept = [at for at, result in enumerate(loop.results) if at in needed or result in used]
     body.arguments[1:] = [body.arguments[1 + at] for at in kept]

@@ -13,34 +13,38 @@ A loop's body is seen once: what it leaves pending is checked against what it do
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from llvmlite import ir as ll
-
-from torch_tiles.codegen.nvptx.emit import ptx
-
-BLOCK, CLUSTER = 0, 1
+from torch_tiles.codegen.nvptx.passes.allocate_shared import BLOCK, CLUSTER, Barrier, Exchange, overlap
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.rewriting import buffers_of
+from torch_tiles.ir import Block, Op, Value, effect_of, make_op
+from torch_tiles.ir.ops import ACCESSES, FOLDS
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryAccess:
     """Of a range of bytes in shared memory, or of some groups of parameters that may alias."""
 
+    op: Op = field(compare=False)
     memory: range | frozenset[int]
     writes: bool
     reach: int = BLOCK
     # Two accesses that share a key need no order between threads. With each goes the depth of the region it holds in.
     keys: frozenset[tuple[Hashable, int]] = frozenset()
 
-    def overlaps(self, memory: range | frozenset[int]) -> bool:
-        if isinstance(self.memory, range) and isinstance(memory, range):
-            return self.memory.start < memory.stop and memory.start < self.memory.stop
-        return isinstance(self.memory, frozenset) and isinstance(memory, frozenset) and bool(self.memory & memory)
-
     def conflicts(self, other: MemoryAccess, level: int) -> bool:
+        a, b = self.memory, other.memory
+        if isinstance(a, range):
+            meet = isinstance(b, range) and overlap(a, b)
+        else:
+            meet = isinstance(b, frozenset) and not a.isdisjoint(b)
         hazard = (self.writes or other.writes) and max(self.reach, other.reach) >= level
-        return hazard and self.overlaps(other.memory) and self.keys.isdisjoint(other.keys)
+        return meet and hazard and self.keys.isdisjoint(other.keys)
+
+    def __str__(self) -> str:
+        kind = f"{'shared' if isinstance(self.memory, range) else 'global'} {'write' if self.writes else 'read'}"
+        return f"a {kind} by {self.op.opcode}" + (f" on line {self.op.location.line}" if self.op.location else "")
 
 
 @dataclass(eq=False)
@@ -50,58 +54,131 @@ class _LoopHead:
     exposed: list[MemoryAccess] = field(default_factory=list)
 
 
-Pending = tuple[frozenset[MemoryAccess | _LoopHead], frozenset[MemoryAccess | _LoopHead]]  # by level
+def drop_final_acquire(kernel: KernelIR) -> None:
+    """An acquire orders what follows it, so a program's last access needs none."""
+    blocks = [kernel.body]
+    for block in blocks:
+        last = next((op for op in reversed(block.ops) if op.opcode != "yield" and effect_of(op)), None)
+        if last and last.opcode == "if":
+            blocks += last.regions
+        elif last and last.opcode in ("atomic", "atomic_cas"):
+            last.attributes["sem"] = "release" if last.attributes["sem"] in ("release", "acq_rel") else "relaxed"
 
 
-class Barriers:
-    def __init__(self, builder: ll.IRBuilder) -> None:
-        self._builder = builder
-        self.pending: Pending = (frozenset(), frozenset())
-        self.used_cluster = False
+def place_barriers(kernel: KernelIR) -> None:
+    placer = _Placer(kernel)
+    placer.visit(kernel.body, 0)
+    if any(isinstance(access.memory, range) and access.reach == CLUSTER for access in placer.accesses(CLUSTER)):
+        reason = "place_barriers: no block may exit while a peer can touch its shared memory"
+        kernel.body.ops.append(make_op("barrier", [], level=CLUSTER, reason=reason))
+
+
+class _Placer:
+    def __init__(self, kernel: KernelIR) -> None:
+        self.kernel, self.uses = kernel, kernel.body.use_counts()
+        self.program_level = CLUSTER if kernel.cta.num_ctas > 1 else BLOCK
+        self.pending: list[frozenset[MemoryAccess | _LoopHead]] = [frozenset(), frozenset()]  # by level
+        self.depths: dict[Value, int] = {}
 
     def accesses(self, level: int) -> list[MemoryAccess]:
         return [each for each in self.pending[level] if isinstance(each, MemoryAccess)]
 
-    def before(self, access: MemoryAccess) -> None:
-        """Call this ahead of an access, where all threads pass."""
+    def visit(self, block: Block, depth: int) -> None:
+        ops, block.ops = block.ops, []
+        self.depths.update(dict.fromkeys(block.arguments, depth))
+        for op in ops:
+            self.depths.update(dict.fromkeys(op.results, depth))
+            for barrier in filter(None, map(self._before, self._accesses_of(op, depth))):
+                block.ops.append(make_op("barrier", [], op.location, **barrier._asdict()))
+            block.ops.append(op)
+            if op.opcode == "barrier":
+                op.attributes = {"level": self.program_level, "reason": "the kernel asks for it", **op.attributes}
+                self._pass(Barrier(**op.attributes))
+            elif op.opcode == "release":  # asynchronous reads last until their wait, so they count as made now
+                self._merge([frozenset([MemoryAccess(op, self.kernel.buffers[op.attributes["buffer"]], False)])] * 2)
+            elif op.opcode == "if":
+                entering = self.pending
+                self.visit(op.regions[0], depth + 1)
+                self.pending, then = entering, self.pending
+                self.visit(op.regions[1], depth + 1)
+                self._merge(then)
+            elif op.opcode in ("for", "while") or (op.regions and effect_of(op)):
+                self._visit_loop(op, depth)
+            for exchange in op.attributes.get("exchanges", ()):
+                self._visit_exchange(op, exchange)
+            if op.opcode in FOLDS and effect_of(op):  # the combiner also runs after the exchanges
+                self._visit_loop(op, depth)
+
+    def _accesses_of(self, op: Op, depth: int) -> Iterator[MemoryAccess]:
+        """Those ahead of its exchanges. A copy's write is not among them: a barrier follows its wait."""
+        kernel = self.kernel
+        if op.opcode in ("allocate", "write_shared"):
+            buffer = op.attributes["buffer"]
+            yield MemoryAccess(op, kernel.buffers[buffer], True, keys=frozenset({(buffer, depth)}))
+        elif op.opcode == "wgmma":
+            yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in buffers_of(op))
+        elif op.opcode in ACCESSES or op.opcode == "copy":
+            pointer, writes = op.operands[2 if op.opcode == "copy" else 0], op.opcode not in ("load", "copy")
+            # Acquire and release speak for the whole program, so they are ordered with all its accesses.
+            is_relaxed = op.attributes.get("sem", "relaxed") == "relaxed"
+            groups = kernel.alias_groups[pointer] if is_relaxed else kernel.written_groups
+            if groups & kernel.written_groups:
+                yield MemoryAccess(op, groups, writes, self.program_level, frozenset(self._keys(op, pointer, writes)))
+
+    def _keys(self, op: Op, pointer: Value, writes: bool) -> Iterator[tuple[Hashable, int]]:
+        """What shows that another access meets this one only within single threads, or commutes with it."""
+        layout, fact = self.kernel.layouts[pointer], self.kernel.facts[pointer]
+        repeats = any(size > 1 and fact.constancy(dim) > 1 for dim, size in enumerate(layout.shape))
+        if op.opcode != "copy" and not repeats and (writes or not layout.positions(None)):
+            yield pointer, self.depths[pointer]
+        if writes and len(layout.positions(None)) == len(layout.threads):
+            yield "first thread", 0
+        is_blind = op.opcode == "atomic" and op.attributes["sem"] == "relaxed" and not self.uses[op.result]
+        if is_blind and op.attributes["kind"] != "xchg":
+            yield op.attributes["kind"], 0
+
+    def _visit_exchange(self, op: Op, exchange: Exchange) -> None:
+        if exchange.slots:
+            exchange.before_reads = self._pass(Barrier(BLOCK, "place_barriers: lanes may leave an mbarrier apart"))
+            return
+        writes, reads = (CLUSTER if remote else BLOCK for remote in (exchange.remote_writes, exchange.remote_reads))
+        exchange.before_writes = self._before(MemoryAccess(op, exchange.memory, True, writes))
+        exchange.before_reads = self._before(MemoryAccess(op, exchange.memory, False, reads))
+
+    def _visit_loop(self, loop: Op, depth: int) -> None:
+        heads = (_LoopHead(), _LoopHead())
+        entering = leaving = self.pending
+        self._merge([frozenset([head]) for head in heads])
+        for region in loop.regions:
+            self.visit(region, depth + 1)
+            if region is not loop.regions[-1]:  # a while loop leaves after its test
+                leaving = self.pending
         for level in (CLUSTER, BLOCK):
-            if any(access.conflicts(earlier, level) for earlier in self.accesses(level)):
-                self.emit(level)
+            # A pointer made in the body is another pointer in the next iteration.
+            left = [replace(a, keys=frozenset(k for k in a.keys if k[1] <= depth)) for a in self.accesses(level)]
+            if barrier := self._separate(heads[level].exposed, left, level):
+                loop.regions[-1].ops.insert(-1, make_op("barrier", [], loop.location, **barrier._asdict()))
+        self._merge(entering)
+        self._merge(leaving)
+        self.pending = [pending.difference(heads) for pending in self.pending]
+
+    def _before(self, access: MemoryAccess) -> Barrier | None:
+        barrier = None
+        for level in (CLUSTER, BLOCK):
+            barrier = barrier or self._separate([access], self.accesses(level), level)
         for head in self.pending[BLOCK] | self.pending[CLUSTER]:
             if isinstance(head, _LoopHead):
                 head.exposed.append(access)
-        self.note(access)
+        self._merge([frozenset([access])] * 2)
+        return barrier
 
-    def note(self, access: MemoryAccess) -> None:
-        """An access that is known to be safe, but that later ones may conflict with."""
-        self.pending = (self.pending[BLOCK] | {access}, self.pending[CLUSTER] | {access})
+    def _separate(self, later: list[MemoryAccess], earlier: list[MemoryAccess], level: int) -> Barrier | None:
+        reasons = [f"place_barriers: {b} follows {a}" for b in later for a in earlier if b.conflicts(a, level)]
+        return self._pass(Barrier(level, min(reasons))) if reasons else None
 
-    def emit(self, level: int) -> None:
-        cluster = ["barrier.cluster.arrive.aligned;", "barrier.cluster.wait.aligned;"]
-        for text in cluster if level == CLUSTER else ["bar.sync 0;"]:
-            ptx.assembly(self._builder, text, [], [], pure=False)
-        self.used_cluster |= level == CLUSTER
-        self.pending = (frozenset(), frozenset() if level == CLUSTER else self.pending[CLUSTER])
+    def _pass(self, barrier: Barrier) -> Barrier:
+        self.pending = [frozenset(), frozenset() if barrier.level == CLUSTER else self.pending[CLUSTER]]
+        return barrier
 
-    def merge(self, other: Pending) -> None:
-        """Another path joins this one."""
-        self.pending = (self.pending[BLOCK] | other[BLOCK], self.pending[CLUSTER] | other[CLUSTER])
-
-    @contextmanager
-    def loop(self, depth: int) -> Iterator[None]:
-        """Around the body of a loop that stands at `depth`."""
-        entering, heads = self.pending, (_LoopHead(), _LoopHead())
-        self.merge((frozenset([heads[BLOCK]]), frozenset([heads[CLUSTER]])))
-        yield
-        for level in (CLUSTER, BLOCK):
-            # A pointer made in the body is another pointer on the next iteration.
-            left = [replace(a, keys=frozenset(k for k in a.keys if k[1] <= depth)) for a in self.accesses(level)]
-            if any(access.conflicts(earlier, level) for access in heads[level].exposed for earlier in left):
-                self.emit(level)
-        self.pending = (self.pending[BLOCK].difference(heads), self.pending[CLUSTER].difference(heads))
-        self.merge(entering)
-
-    def finish(self) -> None:
-        """No block may exit while a peer can still touch its shared memory."""
-        if any(isinstance(access.memory, range) and access.reach == CLUSTER for access in self.accesses(CLUSTER)):
-            self.emit(CLUSTER)
+    def _merge(self, other: list[frozenset[MemoryAccess | _LoopHead]]) -> None:
+        self.pending = [ours | theirs for ours, theirs in zip(self.pending, other, strict=True)]

@@ -6,8 +6,8 @@
     p = exp(s)
 
 A dot's result is used only through a wait, or as the accumulator of another dot. In a pipelined loop, last dots that
-only accumulate run on into the next iteration. That iteration waits for them, and passes a barrier, before it refills the slot
-that they read. If it read their results too, the assembler would serialise every dot of the kernel.
+only accumulate run on into the next iteration. That one waits for them, and passes a barrier, before it refills the
+slot that they read. If it read their results too, the assembler would serialise every dot of the kernel.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from dataclasses import dataclass
 
 from torch_tiles.codegen.analysis.facts import Facts
 from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, buffers_of, replace_uses, within
-from torch_tiles.ir import Block, Effect, Op, Value, effect_of
-
-_CONTROL_FLOW = ("for", "while", "if")
+from torch_tiles.ir import Block, Effect, Op, Value, effect_of, make_op
+from torch_tiles.ir.ops import CONTROL_FLOW
 
 
 @dataclass
@@ -29,8 +29,9 @@ class _Running:
     buffers: set[SharedBuffer]
 
 
-def place_waits(body: Block, facts: Facts) -> None:
-    _Waits(facts, body.use_counts()).place(body)
+def place_waits(kernel: KernelIR) -> None:
+    if any(op.opcode == "allocate" for op in kernel.body.walk()):
+        _Waits(kernel.facts, kernel.body.use_counts()).place(kernel.body)
 
 
 def _first_accumulator(value: Value) -> Value:
@@ -43,14 +44,12 @@ def _trades_accumulators(body: Block) -> bool:
     """Whether a loop's dot adds to one carried value and gives another. LLVM may then move running registers."""
     if not body.ops or body.ops[-1].opcode != "yield":
         return False
-    pairs = zip(
-        reversed(body.arguments), map(_first_accumulator, reversed(body.yielded)), reversed(body.yielded), strict=False
-    )
-    return any(first not in (own, last) and first in body.arguments for own, first, last in pairs)
+    ends = zip(reversed(body.arguments), reversed(body.yielded), strict=False)
+    return any((first := _first_accumulator(last)) not in (own, last) and first in body.arguments for own, last in ends)
 
 
 def _ping_pong(body: Block) -> None:
-    """Where one dot feeds another, a group that gets ahead at the first computes during the other group's dots."""
+    """Where one dot feeds another, a warpgroup that gets ahead at the first computes during the other's dots."""
     dots = [op for op in body.ops if op.opcode == "wgmma"]
     if any("a" not in dot.attributes for dot in dots[1:]):
         dots[0].attributes["ping_pong"] = True
@@ -87,7 +86,7 @@ class _Waits:
                     self._overrun(op, overrunning)
                 else:
                     _ping_pong(op.regions[0])
-            elif op.opcode in _CONTROL_FLOW:
+            elif op.opcode in CONTROL_FLOW:
                 for region in op.regions:
                     self.place(region)
             at += 1
@@ -101,7 +100,7 @@ class _Waits:
 
     def _must_finish(self, op: Op, running: list[_Running]) -> int:
         """How many of the oldest dots. They finish in order."""
-        if op.opcode in (*_CONTROL_FLOW, "yield"):
+        if op.opcode in CONTROL_FLOW or op.opcode == "yield":
             return len(running)
         freed = op.attributes["buffer"] if op.opcode == "release" else None
         needed = [at for at, each in enumerate(running) if freed in each.buffers or self._reads(op, each.result)]
@@ -127,13 +126,14 @@ class _Waits:
         refill = next(op for op in body.ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1)
         started = 0
         for at, op in enumerate(body.ops):
-            if op is refill or op.opcode in _CONTROL_FLOW:
+            if op is refill or op.opcode in CONTROL_FLOW:
                 self._wait(body, at, arriving, started)
                 break
             if op.opcode == "wgmma":
                 started += 1
                 arriving = [value for value in arriving if value is not op.operands[2]]
-        body.ops.insert(body.ops.index(refill), Writer(self.facts, loop.location).op("barrier"))
+        barrier = make_op("barrier", [], loop.location, reason="place_waits: no warp's dot still reads the slot")
+        body.ops.insert(body.ops.index(refill), barrier)
         loop.attributes["running"] = places
 
     def _release_buffers(self, block: Block) -> None:
@@ -143,19 +143,20 @@ class _Waits:
             for buffer in [buffer for buffer in held if buffer in touched]:
                 held.remove(buffer)
                 writer.op("release", buffer=buffer)
-            block.ops[at + 1 : at + 1] = writer.ops
+            writer.insert(block, at + 1)
 
     def _wait_for_copies(self, block: Block) -> None:
         """For those outside rings: before their first use, and before any write that could change their source."""
         ops: list[Op] = []
         copying: set[SharedBuffer] = set()
         for op in block.ops:
-            waits = bool(copying) and bool(copying & buffers_of(op) or effect_of(op) & Effect.WRITE)
-            wait = [Writer(self.facts, op.location).op("wait_copies", pending=0)] if waits else []
-            # A pipelined loop's first wait covers all older copies, but the loop may have no iteration.
-            ops += [op, *wait] if op.attributes.get("pipelined") else [*wait, op]
-            if waits:
+            wait = Writer(self.facts, op.location)
+            if copying and (copying & buffers_of(op) or effect_of(op) & Effect.WRITE):
+                wait.op("wait_copies", pending=0)
+                wait.op("barrier", reason="place_waits: the copies of all threads have arrived")
                 copying.clear()
+            # A pipelined loop's first wait covers all older copies, but the loop may have no iteration.
+            ops += [op, *wait.ops] if op.attributes.get("pipelined") else [*wait.ops, op]
             if op.opcode == "copy" and op.attributes["buffer"].slots == 1:
                 copying.add(op.attributes["buffer"])
         block.ops = ops

@@ -46,9 +46,8 @@ def replace_uses(ops: Sequence[Op], replacements: dict[Value, Value]) -> None:
 def buffers_of(op: Op) -> set[SharedBuffer]:
     """Those that the op or its regions touch."""
     named = [value for inner in within(op) for value in inner.attributes.values()]
-    return {
-        each.buffer if isinstance(each, Factor) else each for each in named if isinstance(each, SharedBuffer | Factor)
-    }
+    buffers = {each for each in named if isinstance(each, SharedBuffer)}
+    return buffers | {each.buffer for each in named if isinstance(each, Factor)}
 
 
 class Writer:
@@ -62,6 +61,9 @@ class Writer:
         self.ops.append(op := make_op(opcode, operands, self.location, **attributes))
         self.facts.update({result: Fact((Runs(),) * len(result.shape)) for result in op.results})
         return op
+
+    def insert(self, block: Block, at: int) -> None:
+        block.ops[at:at] = self.ops
 
     def value(self, opcode: str, *operands: Value, **attributes: Any) -> Value:
         return self.op(opcode, *operands, **attributes).result

@@ -12,30 +12,23 @@ by counting what one warp's first write and first read cost.
 from __future__ import annotations
 
 import math
-from collections import Counter
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from torch_tiles.codegen.nvptx.emit.shared import BANK_ROW_BYTES, ROUND_BYTES
-from torch_tiles.codegen.nvptx.layouts.blocked import VECTOR_BYTES
-from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, LANES, Digit, Layout, power_of_two_in
+from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Digit, Layout, power_of_two_in
+from torch_tiles.codegen.nvptx.layouts.shared import BANK_ROW_BYTES, Swizzle
+from torch_tiles.devices import VECTOR_BYTES, WARP_SIZE
 from torch_tiles.ir import Shape
 
 _BANK_BYTES = 4
-_SHIFTS = range(7, 14)
+_SHIFTS = range(7, 14)  # from one row of banks to 64 rows
+ROUND_BYTES = 32 * 1024  # a larger exchange goes in rounds where it can, to leave room for more blocks
 
 
-class Swizzle(NamedTuple):
-    shift: int = 0
-    unit: int = BANK_ROW_BYTES  # the bytes that stay together; a whole row of banks is no swizzle at all
-
-    @property
-    def mask(self) -> int:
-        return BANK_ROW_BYTES // self.unit - 1
-
-    def __call__(self, address: int) -> int:
-        return address ^ (address >> self.shift & self.mask) * self.unit
+Instructions = list[tuple[list[int], int]]  # the registers of each, and its offset in bytes before the swizzle
 
 
 @dataclass(frozen=True)
@@ -55,29 +48,32 @@ class Transfer:
     strides: tuple[int, ...]  # in bytes
     size: int
     swizzle: Swizzle
-    writer: Side
-    reader: Side
+    writer: Side = field(repr=False)
+    reader: Side = field(repr=False)
 
     def weights(self, side: Side) -> list[int]:
         """The bytes that each thread digit moves the address by."""
         return [0 if dim is None else stride * self.strides[dim] for _, dim, stride in side.threads]
 
-    def locate(self, side: Side, register: int) -> tuple[tuple[int, ...], int]:
-        """The round that a register takes part in, and its offset in bytes before the swizzle."""
-        places = [divmod(at, size) for at, size in zip(side.layout.offsets[register], self.window, strict=True)]
-        return tuple(round_ for round_, _ in places), sum(
-            at * s for (_, at), s in zip(places, self.strides, strict=True)
-        )
+    @cached_property
+    def rounds(self) -> list[tuple[Instructions, Instructions]]:
+        """The writes and the reads of each window of the tile."""
+        found: dict[tuple[int, ...], tuple[Instructions, Instructions]] = defaultdict(lambda: ([], []))
+        for reads, side in enumerate((self.writer, self.reader)):
+            for vector in side.vectors:
+                window, inside = zip(*map(divmod, side.layout.offsets[vector[0]], self.window), strict=True)
+                found[window][reads].append((vector, sum(map(operator.mul, inside, self.strides))))
+        return list(found.values())
 
     def conflicts(self, side: Side) -> int:
         """The passes over the banks that the side's first instruction takes in warp 0."""
         addresses = [0]
         for weight in self.weights(side)[:LANE_DIGITS]:
             addresses += [address + weight for address in addresses]
-        together, passes = min(LANES, BANK_ROW_BYTES // side.size), 0
-        for first in range(0, LANES, together):
+        together, passes = min(WARP_SIZE, BANK_ROW_BYTES // side.size), 0
+        for first in range(0, WARP_SIZE, together):
             words = {self.swizzle(address) // _BANK_BYTES for address in addresses[first : first + together]}
-            passes += max(Counter(word % LANES for word in words).values())
+            passes += max(Counter(word % (BANK_ROW_BYTES // _BANK_BYTES) for word in words).values())
         return passes
 
 
@@ -95,14 +91,15 @@ def _candidates(source: Layout, target: Layout, itemsize: int, stmatrix: bool) -
         strides, size = [0] * len(window), itemsize
         for dim in (fastest, *(dim for dim in reversed(dims) if dim != fastest)):
             strides[dim], size = size, size * window[dim]
-        widest = min(power_of_two_in(window[fastest]), VECTOR_BYTES // itemsize)
-        writer, reader = (plain_side(layout, fastest, widest, itemsize) for layout in (source, target))
-        if widest * itemsize == VECTOR_BYTES and window == target.shape and reader.size < VECTOR_BYTES:
+        widest = min(power_of_two_in(window[fastest]) * itemsize, VECTOR_BYTES)
+        writer, reader = (plain_side(layout, fastest, itemsize, widest) for layout in (source, target))
+        if widest == VECTOR_BYTES and window == target.shape and reader.size < VECTOR_BYTES:
             reader = matrix_side(target, fastest, itemsize) or reader
-        if widest * itemsize == VECTOR_BYTES and stmatrix and writer.size < VECTOR_BYTES:
+        if widest == VECTOR_BYTES and stmatrix and writer.size < VECTOR_BYTES:
             writer = _matrix_writer(source, fastest, itemsize, window) or writer
         unit = max(writer.size, reader.size, _BANK_BYTES)
-        for swizzle in (Swizzle(), *(Swizzle(shift, unit) for shift in _SHIFTS if size > 1 << shift)):
+        swizzles = [Swizzle(shift, unit, BANK_ROW_BYTES // unit - 1) for shift in _SHIFTS if size > 1 << shift]
+        for swizzle in (Swizzle(), *swizzles):
             yield Transfer(window, tuple(strides), size, swizzle, writer, reader)
 
 
@@ -122,8 +119,8 @@ def _window(source: Layout, target: Layout, itemsize: int) -> Shape:
     return tuple(window)
 
 
-def plain_side(layout: Layout, dim: int, widest: int, itemsize: int) -> Side:
-    width = min(power_of_two_in(layout.run(dim)), widest)
+def plain_side(layout: Layout, dim: int, itemsize: int, widest: int = VECTOR_BYTES) -> Side:
+    width = min(power_of_two_in(layout.run(dim)), widest // itemsize)
     return Side(layout, layout.threads, list(layout.vectors(dim, width)), width * itemsize)
 
 
