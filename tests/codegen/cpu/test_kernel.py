@@ -93,6 +93,26 @@ def test_a_load_does_not_wait_for_the_condition_that_picks_it(kernel, dtype):
 def test_a_processor_without_extensions(kernel):
     x, out = torch.randn(3, 37, dtype=torch.bfloat16), torch.empty(3)
     k = masked_mixture(kernel, x, out)
-    plain = Host(this_host().triple, "x86-64" if platform.machine() == "x86_64" else "generic", "")
-    k.run(compiled=compile_for(k.function, plain))
+    k.run(compiled=without_extensions(k))
     assert_close(out, x.float().where(torch.arange(111).view(3, 37) < 90, 0).sin().exp().sum(1))
+
+
+def without_extensions(k):
+    return compile_for(
+        k.function, Host(this_host().triple, "x86-64" if platform.machine() == "x86_64" else "generic", "")
+    )
+
+
+def test_fp16_needs_no_instructions_of_its_own(kernel):
+    halves = torch.arange(1 << 16, dtype=torch.int32).to(torch.int16).view(torch.float16)
+    exact = halves.float()
+    ties = (exact + exact.roll(-1)) / 2
+    near = [ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf)]
+    singles = torch.cat([exact, ties, *near, torch.tensor([65519.99, 65520.0, 1e30, 1e-30, -1e-45])])
+    for source, dtype, element in ((halves, torch.float32, types.float32), (singles, torch.float16, types.float16)):
+        out, want = torch.empty_like(source, dtype=dtype), source.to(dtype)
+        k = kernel(source, out)
+        k.write(1, k.cast(k.read(0), to=element, rounding="rtne"))
+        k.run(compiled=without_extensions(k))
+        assert_close(out, want, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(out.signbit()[~want.isnan()], want.signbit()[~want.isnan()])

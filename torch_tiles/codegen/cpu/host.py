@@ -27,6 +27,10 @@ class Host:
         """The 32-bit numbers in a vector register."""
         return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
 
+    @property
+    def converts_fp16(self) -> bool:
+        return self.has("f16c") or self.triple.startswith("aarch64")
+
     def masks_accesses(self, itemsize: int) -> bool:
         """Whether one instruction loads or stores some lanes of a vector."""
         return self.has("avx512bw") or (itemsize >= 4 and self.has("avx2"))

@@ -11,7 +11,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
 from torch_tiles.codegen.arithmetic import Arithmetic
-from torch_tiles.codegen.cpu import elementary
+from torch_tiles.codegen.cpu import elementary, half
 from torch_tiles.codegen.cpu.host import Host, address_of
 from torch_tiles.codegen.cpu.real import Real
 from torch_tiles.codegen.llvm import F16, F32, F64, I16, I32, I64, constant, shaped_like
@@ -52,12 +52,16 @@ class HostArithmetic(Arithmetic):
 
     def widen_16(self, value: ll.Value, source: DType) -> ll.Value:
         builder, word = self.builder, shaped_like(value, I32)
+        if source == float16 and not self.host.converts_fp16:
+            return half.widen(builder, value)
         if source == float16:
             return builder.fpext(builder.bitcast(value, shaped_like(value, F16)), shaped_like(value, F32))
         return builder.bitcast(builder.shl(builder.zext(value, word), constant(word, 16)), shaped_like(value, F32))
 
     def narrow_16(self, value: ll.Value, target: DType) -> ll.Value:
         builder, word = self.builder, shaped_like(value, I32)
+        if target == float16 and not self.host.converts_fp16:
+            return half.narrow(builder, value)
         if target == float16:
             return builder.bitcast(builder.fptrunc(value, shaped_like(value, F16)), shaped_like(value, I16))
         bits = builder.bitcast(value, word)
