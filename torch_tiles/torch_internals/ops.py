@@ -16,6 +16,7 @@ from torch.utils import _pytree
 
 OpOverload = torch._ops.OpOverload
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+_FUNCTIONAL_WRAPPERS = ("auto_functionalized_v2", "triton_kernel_wrapper_functional")
 _LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 
 
@@ -49,7 +50,7 @@ def may_keep_arguments(target: Any) -> bool:
     """Whether an op may still use its arguments' memory after it has returned."""
     if isinstance(target, OpOverload):
         return is_collective(target) or target._schema.is_mutable
-    return isinstance(target, torch._ops.HigherOrderOperator) and target.name() != "auto_functionalized_v2"
+    return isinstance(target, torch._ops.HigherOrderOperator) and target.name() not in _FUNCTIONAL_WRAPPERS
 
 
 def _replays_randomness(target: Any) -> bool:

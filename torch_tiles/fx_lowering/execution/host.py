@@ -3,7 +3,7 @@
 import keyword
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -66,7 +66,8 @@ class _Writer:
         self._in_kernels = {buffer for step in program.steps if isinstance(step, Nest) for buffer in step.buffers}
         self._versioned: set[Buffer] = set()
         self._kept = {*buffers_in(program.outputs), *program.constants, *program.reused.values()}
-        gpus = (buffer.device for buffer in self._last_use if buffer.owned and buffer.device.type == "cuda")
+        written = (buffer for step in program.all_steps() for buffer in step.writes())
+        gpus = (b.device for b in (*self._last_use, *written) if b.owned and b.device.type == "cuda")
         self._gpu = next(gpus, None)  # the current device while the program runs
 
     def finish(self) -> HostCode:
@@ -76,13 +77,31 @@ class _Writer:
 
     def write_layout_guards(self) -> None:
         self._inputs()
-        for place, buffer in enumerate(self.program.inputs):
-            if not isinstance(buffer, Buffer) or not buffer.plain or buffer not in self._last_use:
-                continue
-            if sympy.Tuple(*buffer.shape, *buffer.strides).free_symbols <= self._defined:
-                self._check_size(buffer, "a tensor saved for the backward pass")
-                self.lines.append(f"inputs[{place}] = guard_input({buffer}, {self._layout(buffer)})")
+        for place, buffer in self._unguarded_inputs():
+            self._check_size(buffer, "a tensor saved for the backward pass")
+            self.lines.append(f"inputs[{place}] = guard_input({buffer}, {self._layout(buffer)})")
         self.lines.append("return inputs")
+
+    def _unguarded_inputs(self) -> Iterator[tuple[int, Buffer]]:
+        for place, buffer in enumerate(self.program.inputs):
+            is_read = isinstance(buffer, Buffer) and buffer.plain and buffer in self._last_use
+            if is_read and sympy.Tuple(*buffer.shape, *buffer.strides).free_symbols <= self._defined:
+                yield place, buffer
+
+    def _define_body(self, body: Program) -> str:
+        """A nested function, which so sees the sizes that are known here."""
+        inner, name = _Writer(body, self.schedules), f"body{len(self.lines)}_{len(self.globals)}"
+        self.globals.update(inner.globals)
+        inner.globals, inner._global_names = self.globals, self._global_names
+        inner._defined.update(known for known in self._defined if isinstance(known, sympy.Symbol))
+        inner._gpu = self._gpu  # the current device
+        inner._inputs()
+        for _, buffer in inner._unguarded_inputs():
+            inner._check_size(buffer, "an operand of a higher-order op")
+            inner.lines.append(f"{buffer} = with_layout({buffer}, {inner._layout(buffer)})")
+        inner._steps()
+        self.lines += [f"def {name}(*inputs):", *(f"    {line}" for line in inner.lines)]
+        return name
 
     def write_steps(self) -> None:
         if self._gpu is not None:
@@ -93,6 +112,9 @@ class _Writer:
             ]
         self._inputs()
         self.lines.append("inputs.clear()")
+        self._steps()
+
+    def _steps(self) -> None:
         self._free([each for each in self.program.inputs if isinstance(each, Buffer) and each not in self._last_use])
         if any(nest.device.type == "cpu" for nest in self.schedules):
             device = self._global(torch.device("cpu"), "cpu")
@@ -124,6 +146,8 @@ class _Writer:
                     return buffer.name
                 function = "versioned_view" if buffer in self._versioned else "reinterpret"
                 return f"{function}({buffer.name}, {self._code(shape)}, {self._code(strides)}, {self._code(offset)})"
+            case Program():
+                return self._define_body(value)
             case Buffer() | Opaque():
                 return value.name
             case sympy.Basic():

@@ -107,6 +107,10 @@ class Nest:
     def folds(self) -> list[Expr]:
         return [expr for expr in self.exprs if expr.op in ("reduce", "scan")]
 
+    @property
+    def sorts(self) -> bool:
+        return any(fold.detail.kind == "sort" for fold in self.folds)
+
     @cached_property
     def scalars(self) -> list[Expr]:
         return [expr for expr in self.exprs if expr.op == "scalar"]
@@ -160,6 +164,11 @@ class Call:
     def op_name(self) -> str:
         return str(self.target) if hasattr(self.target, "overloadpacket") else self.origin.op
 
+    @cached_property
+    def bodies(self) -> list[Program]:
+        """What a higher-order op runs."""
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Program)]
+
     def reads(self) -> list[Buffer]:
         return list(buffers_in((self.args, self.kwargs)))
 
@@ -170,7 +179,7 @@ class Call:
 Step = Nest | Call
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Program:
     inputs: list[Any] = field(default_factory=list)  # a Buffer, a sympy expression or an Opaque for each argument
     constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
@@ -186,6 +195,14 @@ class Program:
     def target(self, device: torch.device) -> Target:
         """Looked up once, so that every pass sees the same one even if emulation starts or ends meanwhile."""
         return self._targets.setdefault(device, Target.for_device(device))
+
+    def with_bodies(self) -> list[Program]:
+        """The program, and every body inside it."""
+        calls = (step for step in self.steps if isinstance(step, Call))
+        return [self, *(inner for call in calls for body in call.bodies for inner in body.with_bodies())]
+
+    def all_steps(self) -> list[Step]:
+        return [step for program in self.with_bodies() for step in program.steps]
 
     def hinted(self) -> SizeValues:
         return SizeValues(self.hints)

@@ -19,10 +19,24 @@ def for_host(cx: Context, tree: Any) -> Any:
     return tree_map(lambda leaf: cx.stored(leaf) if isinstance(leaf, Lazy) else leaf, tree)
 
 
-def call_pytorch(cx: Context, target: Callable[..., Any], args: Any, kwargs: Any, meta: Any, reason: str) -> Any:
-    """`meta` is what the op returned while tracing. The result is the same, with lowering's values in it."""
+def call_pytorch(
+    cx: Context,
+    target: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    meta: Any,
+    reason: str | None,
+    changed: list[Lazy] | None = None,
+) -> Any:
+    """`meta` is what the op returned while tracing. The result is the same, with lowering's values in it.
+
+    A function of ours has no schema. It names the arguments that it changes, and returns only new tensors.
+    """
     host_args, host_kwargs = for_host(cx, (tuple(args), dict(kwargs)))
-    written, aliased = op_info.written_and_aliased(target, host_args, host_kwargs)
+    if changed is None:
+        written, aliased = op_info.written_and_aliased(target, host_args, host_kwargs)
+    else:
+        written, aliased = for_host(cx, changed), []
     mutated = tuple(view.buffer for view in tree_leaves(written) if isinstance(view, View))
     for buffer in mutated:
         cx.before_write(buffer)
@@ -46,7 +60,8 @@ def call_pytorch(cx: Context, target: Callable[..., Any], args: Any, kwargs: Any
     on_host = not any(isinstance(leaf, View | Buffer) for leaf in tree_leaves((host_args, host_kwargs, result)))
     expected = is_library or on_host or target is torch.ops.torch_tiles.launch.default
     call = Call(target, host_args, host_kwargs, result, cx.origins[-1], None if expected else reason)
-    call.mutated, call.ordered, call.is_library = mutated, op_info.has_side_effect(target), is_library
+    call.mutated, call.is_library = mutated, is_library
+    call.ordered = op_info.has_side_effect(target if changed is None else cx.node.target)
     # A kernel must not run ahead of a check on its sizes, nor write what a collective is still reading.
     call.barrier = bool(new_symbols) or (call.ordered and on_host) or op_info.is_collective(target)
     cx.program.steps.append(call)

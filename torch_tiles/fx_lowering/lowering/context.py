@@ -39,8 +39,9 @@ class Context:
     def __init__(self, program: Program, demands: dict[fx.Node, Demand], settings: Settings) -> None:
         self.program, self.demands, self.settings = program, demands, settings
         self.known_symbols: set[sympy.Symbol] = set()
+        self.ranked_rows: set[tuple[Shape, int]] = set()  # the shape and dimension of each `topk` so far
         self._seeds: dict[torch.device, Iterator[View]] = {}
-        self._numbers = itertools.count()
+        self.numbers = itertools.count()  # for names, which the host code of a graph and its bodies share
         self._readers: dict[Buffer, list[Lazy]] = defaultdict(list)
 
     @property
@@ -56,7 +57,7 @@ class Context:
         return self.program.target(self.device)
 
     def name(self, stem: str) -> str:
-        return f"{stem}{next(self._numbers)}"
+        return f"{stem}{next(self.numbers)}"
 
     def buffer_like(self, meta: torch.Tensor, stem: str = "buffer", **traits: Any) -> Buffer:
         shape, dense = as_shape(meta.shape), meta.layout == torch.strided and not meta.is_nested
@@ -180,7 +181,8 @@ class Context:
             return picked
         terms = product(axis.size for axis in axes)
         short = type(terms) is int and 0 < terms <= (_UNROLLED_WINDOW if window else _UNROLLED_TERMS)
-        if short and (window or terms * cost(list(postorder([value]))) <= _UNROLLED_COST):
+        joins_sort = len(dims) == 1 and (shape, dims[0]) in self.ranked_rows  # which only a loop can
+        if short and not joins_sort and (window or terms * cost(list(postorder([value]))) <= _UNROLLED_COST):
             choices = [[Index((), i) for i in range(shape[d])] if d in dims else [c] for d, c in _numbered(shape)]
             parts = [reindexed(value, shape, index) for index in itertools.product(*choices)]
             return fold_left(lambda a, b: binary(folds.PLAIN_OPS[kind], a, b), parts)

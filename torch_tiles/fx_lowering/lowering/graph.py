@@ -8,8 +8,9 @@ import sympy
 import torch
 from torch import fx
 
+from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
-from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View
+from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View, buffers_in
 from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
 from torch_tiles.fx_lowering.lowering.calls import call_in_place, call_pytorch, can_call_in_place, for_host
 from torch_tiles.fx_lowering.lowering.context import Context
@@ -23,6 +24,7 @@ from torch_tiles.fx_lowering.lowering.registry import (
     is_view,
 )
 from torch_tiles.fx_lowering.lowering.reinplacing import find_overwrites
+from torch_tiles.fx_lowering.lowering.triton_launches import launch_triton_kernel
 from torch_tiles.fx_lowering.lowering.values import (
     NUMBERS,
     Lazy,
@@ -38,6 +40,7 @@ from torch_tiles.fx_lowering.reproduce import internal_error
 from torch_tiles.torch_internals import autograd
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.ops import tree_leaves, tree_map
+from torch_tiles.torch_internals.triton_kernels import FUNCTIONAL_LAUNCH
 
 _REMEMBERED_ORIGINS = 12
 
@@ -52,13 +55,17 @@ def _origin(node: fx.Node) -> Origin:
 
 
 class _Walker:
-    def __init__(self, module: fx.GraphModule, settings: Settings) -> None:
-        self.module = module
+    def __init__(self, module: fx.GraphModule, settings: Settings, outer: Context | None = None) -> None:
+        """The body of a higher-order op sees the symbols of the `outer` graph."""
+        self.module, self.is_body = module, outer is not None
         inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self.program = Program(hints=op_info.size_hints(inputs))
+        self.program = Program(hints=op_info.size_hints(inputs) | (outer.program.hints if outer else {}))
         self.hinted = self.program.hinted()
         self.cx = Context(self.program, find_demands(module.graph, self.hinted), settings)
         self.cx.known_symbols = symbols_in(inputs)
+        if outer:
+            self.cx.known_symbols |= outer.known_symbols
+            self.cx.numbers = outer.numbers
         self.overwrites = find_overwrites(module.graph)
         self.numbers: dict[Lazy, sympy.Symbol] = {}  # what the host has read from 0-d CPU tensors
         self.values: dict[fx.Node, Any] = {}
@@ -84,10 +91,13 @@ class _Walker:
         cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], _origin(node))
         cx.spent = [self.values[source] for source in self.overwrites.get(node, ())]
         if node.op == "output":
-            self.program.outputs = for_host(cx, self._with_views_of_inputs(args[0]))
+            outputs = map(self._unshared, tree_leaves(args)) if self.is_body else self._with_views_of_inputs(args[0])
+            self.program.outputs = for_host(cx, list(outputs) if self.is_body else outputs)
             return None
-        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+        if node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return self._settled(args[0][args[1]])
+        if node.target is FUNCTIONAL_LAUNCH:
+            return launch_triton_kernel(cx, dict(kwargs))
         if op_info.is_functionalized_call(node) and can_call_in_place(cx, kwargs["_all_bases"]):
             return call_in_place(cx, args[0], dict(kwargs), kwargs["_all_bases"])
         if not symbols_in(meta) <= self.cx.known_symbols:
@@ -115,6 +125,15 @@ class _Walker:
                 view = View(self.program.inputs[source], as_shape(part.shape), as_shape(part.stride()), as_size(offset))
                 outputs = [*outputs[:place], view, *outputs[place + 1 :]]
         return outputs
+
+    def _unshared(self, output: Any) -> Any:
+        """A body's result in memory of its own, so that the outer graph need not ask what it shares."""
+        cx, given = self.cx, {*buffers_in(self.program.inputs), *self.program.constants}
+        if not isinstance(output, Lazy) or given.isdisjoint(memories([cx.stored(output).buffer])):
+            return output
+        if reason := why_not_plain(output.meta):
+            return call_pytorch(cx, aten.clone.default, (output,), {}, output.meta, reason)
+        return cx.deferred(output.meta, output.expr)
 
     def _attribute(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -23,6 +23,7 @@ from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, U
 from torch_tiles.fx_lowering.lowering.values import steps
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.ops import tree_leaves
+from torch_tiles.torch_internals.triton_kernels import FUNCTIONAL_LAUNCH
 
 _TAKEN_BY: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -45,6 +46,10 @@ def _updates(node: fx.Node) -> list[tuple[Any, fx.Node]]:
     """Each operand that the node changes, with the node that holds the changed tensor."""
     if node.target in UPDATES:
         return [(node.args[0], node)]
+    if node.target is FUNCTIONAL_LAUNCH:
+        launch: Any = node.kwargs
+        named = {user.args[1]: user for user in node.users}
+        return [(launch["kwargs"][name], named.get(name, node)) for name in launch["tensors_to_clone"]]
     if not op_info.is_functionalized_call(node):
         return []
     bases, items = tree_leaves(node.kwargs["_all_bases"]), {user.args[1]: user for user in node.users}
@@ -106,7 +111,7 @@ class _Storage:
 
     def _is_fresh(self, owner: fx.Node) -> bool:
         maker: Any = owner.args[0] if owner.target is operator.getitem else owner
-        if maker.target in LOWERINGS or op_info.is_functionalized_call(maker):
+        if maker.target in LOWERINGS or op_info.is_functionalized_call(maker) or maker.target is FUNCTIONAL_LAUNCH:
             return True
         return getattr(maker.target, "namespace", None) == "aten" and not op_info.schema_of(maker.target).is_mutable
 

@@ -77,6 +77,7 @@ def _literal(cx: Context, x: Lazy) -> Expr:
     return scalar(known.item(), cx.dtype) if known is not None and known.numel() == 1 else x.expr
 
 
+@lowers(aten.detach_copy)
 @lowers(aten.clone, aten.conj_physical, aten._conj_physical, aten._to_copy, prims.convert_element_type, aten.alias_copy)
 def _convert(cx: Context, x: Lazy, *_: Any) -> Expr:
     _refuse_pinned(cx)
