@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class TritonLaunch:
         self._kernel: Any = table.get_kernel(traced["kernel_idx"])
         self._constants = table.get_constant_args(traced["constant_args_idx"])
 
-    def __call__(self, grids: Sequence[Any], descriptors: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+    def __call__(self, grids: list[Any], descriptors: dict[str, Any], arguments: dict[str, Any]) -> None:
         if descriptors:  # PyTorch knows how each version of Triton makes them
             triton_kernel_wrap.triton_kernel_wrapper_mutation_dense(
                 **self._traced, grid=grids, tma_descriptor_metadata=descriptors, kwargs=arguments

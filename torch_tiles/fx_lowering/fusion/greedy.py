@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
+from torch_tiles.fx_lowering.fusion.prefixes import widen_prefixes
 from torch_tiles.fx_lowering.loops.dependencies import predecessors
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
@@ -21,7 +22,7 @@ _SIBLING_SHARE = 8  # and they must share at least this fraction of the smaller 
 
 @dataclass(eq=False)
 class _Node:
-    content: Group | Call
+    content: Group | Step
     place: int
     before: set[_Node] = field(default_factory=set)
     after: set[_Node] = field(default_factory=set)
@@ -40,14 +41,18 @@ class _Node:
 
 
 def fuse_nests(program: Program) -> None:
-    _Fuser(program).run()
+    _Fuser(program, set(program.steps)).run()
+    if joinable := widen_prefixes(program):
+        _Fuser(program, joinable).run()
 
 
 class _Fuser:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, among: Container[Step]) -> None:
         self.program, self.hinted = program, program.hinted()
         steps = enumerate(program.steps)
-        self.nodes = [_Node(Group.of(i, step) if isinstance(step, Nest) else step, i) for i, step in steps]
+        self.nodes = [
+            _Node(Group.of(i, step) if isinstance(step, Nest) and step in among else step, i) for i, step in steps
+        ]
         for node, earlier in zip(self.nodes, predecessors(program.steps), strict=True):
             for number in earlier:
                 node.before.add(self.nodes[number])
@@ -123,7 +128,7 @@ class _Fuser:
             for buffer in node.content.accesses if isinstance(node.content, Group) else node.content.reads():
                 readers[buffer].add(node)
         for node in self.nodes:
-            if isinstance(node.content, Call):
+            if not isinstance(node.content, Group):
                 yield node.content
             else:
                 yield node.content.as_nest({b for b in node.content.written if not b.owned or readers[b] != {node}})

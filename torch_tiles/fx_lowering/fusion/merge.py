@@ -81,6 +81,7 @@ def _footprint(group: Group, hinted: SizeValues) -> Footprint:
         scans=any(member.scans for member in group.members),
         reduces=bool(reducing),
         sizes=hinted,
+        sorts=any(member.nest.sorts for member in group.members),
     )
 
 

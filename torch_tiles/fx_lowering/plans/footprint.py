@@ -50,6 +50,7 @@ class Footprint:
     is_light: bool = False  # so little is held for each element that a larger tile fits on the chip
     guarded: frozenset[Access] = frozenset()
     is_plain: bool = False  # every fold is a reduction whose state is its result
+    sorts: bool = False
 
     @staticmethod
     def of(nest: Nest, sizes: SizeValues) -> Footprint:
@@ -66,7 +67,7 @@ class Footprint:
         fixed_order = ordered[0] if ordered else ()
         is_plain = not scans and all(fold.detail.kind in PLAIN_OPS for fold in nest.folds)
         facts = (revisits, scans, reduces, sizes, fixed_order, _is_light(nest), nest.guarded, is_plain)
-        return Footprint(nest.axes, nest.loads, stores, folded, *facts)
+        return Footprint(nest.axes, nest.loads, stores, folded, *facts, sorts=nest.sorts)
 
     def count(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.sizes(axis.size) for axis in axes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torch_tiles.devices import MAX_THREADS, WARP_SIZE
-from torch_tiles.fx_lowering.plans import chained_scan, columns, pointwise, rows, rows_and_columns
+from torch_tiles.fx_lowering.plans import chained_scan, columns, pointwise, rows, rows_and_columns, sorting
 from torch_tiles.fx_lowering.plans.footprint import Footprint
 from torch_tiles.fx_lowering.plans.plan import Plan, Walk
 from torch_tiles.fx_lowering.plans.tiler import Tiler, floor_power_of_2, repays_a_launch
@@ -18,6 +18,8 @@ def choose_plan(footprint: Footprint, target: Target) -> Plan:
     tiler = Tiler(footprint, target)
     if not footprint.folded:
         return pointwise.transposing_plan(tiler) or pointwise.plan(tiler)
+    if footprint.sorts:
+        return sorting.plan(tiler)
     if len(footprint.folded) == 2:
         plan = rows_and_columns.plan(tiler)
     else:

@@ -8,6 +8,7 @@ With a looped dimension the kernel makes one pass for each depth of reductions o
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, postorder
 from torch_tiles.fx_lowering.loops.folds import FOLDS, Fold, State, identity
@@ -142,6 +143,8 @@ class _Writer(ValueWriter):
                     self.body.add(f"cuda.prefetch({self.pointers[access.buffer]} + {start}, {count})", varies=True)
 
     def fold(self, expr: Expr) -> tuple[Code, str]:
+        if expr.detail.kind == "sort":
+            return self._sort(expr), "ordered"
         if expr.op == "scan":
             return self._scan(expr), "running"
         dim, kind = self.geometry.dim_of(expr.detail.axes[0]), expr.detail.kind
@@ -170,6 +173,17 @@ class _Writer(ValueWriter):
         if len(tiled) > 1 and (self.geometry.dims(kept) or dim.alignment):
             return Code(f"{_REDUCERS[kind]}({operand}, {tiled.index(dim)}, keep_dims=True)")
         return Code(f"{_REDUCERS[kind]}({operand if len(tiled) == 1 else f'tl.ravel({operand})'}, 0)")
+
+    def _sort(self, expr: Expr) -> Code:
+        """Lanes past the row's end hold the largest key. One sort serves all of its components."""
+        geometry, key = self.geometry, ("sort", expr.operands)
+        dim = geometry.dim_of(expr.detail.axes[0])
+        if key not in self.body.known:
+            padded = [Expr("scan", part.dtype, (part,), replace(expr.detail, kind="min")) for part in expr.operands]
+            keys = ", ".join(str(self._folded_operand(each, masked=True)) for each in padded)
+            code = f"tl.sort({f'({keys})' if padded[1:] else keys}, {geometry.tiled.index(dim)})"
+            self.body.remember(key, self.body.assign("sorted_keys", code))
+        return Code(f"{self.body.known[key]}[{expr.detail.component}]") if expr.operands[1:] else self.body.known[key]
 
     def _scan(self, expr: Expr) -> Code:
         geometry, kind = self.geometry, expr.detail.kind
