@@ -50,6 +50,11 @@ class Architecture:
         return self.number >= 90
 
     @property
+    def has_dependent_launch(self) -> bool:
+        """A kernel can start before the one before it in its stream has ended."""
+        return self.number >= 90
+
+    @property
     def has_wgmma(self) -> bool:
         """Later GPUs dropped the instruction."""
         return self.number == 90

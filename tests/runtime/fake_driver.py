@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cuda.bindings import driver as bindings
 
@@ -10,6 +10,7 @@ STATUS = bindings.CUresult
 ATTRIBUTE = bindings.CUfunction_attribute
 HANDLE = ctypes.c_void_p
 HANDLE_OUT = ctypes.POINTER(HANDLE)
+ATTRIBUTES_OFFSET, ATTRIBUTE_BYTES = 40, 72  # in a CUlaunchConfig, and of a CUlaunchAttribute
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Launch:
     shared_bytes: int
     stream: int
     arguments: list
+    attributes: list = field(default_factory=list)
 
 
 class FakeDriver:
@@ -36,6 +38,7 @@ class FakeDriver:
             b"cuCtxPushCurrent": ctypes.CFUNCTYPE(ctypes.c_int, HANDLE)(lambda c: int(self.cuCtxPushCurrent(c)[0])),
             b"cuCtxPopCurrent": ctypes.CFUNCTYPE(ctypes.c_int, HANDLE_OUT)(lambda _: int(self.cuCtxPopCurrent()[0])),
             b"cuLaunchKernel": ctypes.CFUNCTYPE(ctypes.c_int, *launch_types)(self._launch),
+            b"cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, HANDLE, HANDLE, HANDLE_OUT, HANDLE)(self._launch_ex),
         }
 
     @staticmethod
@@ -92,3 +95,14 @@ class FakeDriver:
             Launch(self.stack[-1], (x, y, z), (block_x, block_y, block_z), shared_bytes, stream, values)
         )
         return int(self.launch_status)
+
+    def _launch_ex(self, address, function, arguments, extra):
+        """Reads the records through NVIDIA's own definitions of them."""
+        config = bindings.CUlaunchConfig(_ptr=address)
+        sizes = [getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
+        status = self._launch(function, *sizes, config.sharedMemBytes, int(config.hStream), arguments, extra)
+        first = ctypes.c_void_p.from_address(address + ATTRIBUTES_OFFSET).value
+        for place in range(config.numAttrs):
+            attribute = bindings.CUlaunchAttribute(_ptr=first + place * ATTRIBUTE_BYTES)
+            self.launches[-1].attributes.append((attribute.id.name, attribute.value.cooperative))  # any int field
+        return status

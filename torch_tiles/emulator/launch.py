@@ -10,6 +10,7 @@ import numpy as np
 from torch_tiles.emulator.kernel import WARP, Array, Dim3, Fault, Instruction, Kernel
 from torch_tiles.emulator.memory import Buffer, GlobalMemory
 from torch_tiles.emulator.ordering import Ordering
+from torch_tiles.emulator.overlap import Overlap, Touched
 from torch_tiles.errors import KernelFault
 
 MULTIPROCESSORS = 132  # An H100's.
@@ -24,7 +25,7 @@ class Launch:
 
     def __init__(
         self, kernel: Kernel, written: set[int] | None, grid: Dim3, arguments: Sequence[bytes],
-        buffers: Sequence[Buffer], shared_bytes: int, step_limit: int,
+        buffers: Sequence[Buffer], shared_bytes: int, step_limit: int, earlier: Sequence[Touched],
     ) -> None:  # fmt: skip
         self.kernel, self.grid, self.shared_bytes, self.step_limit = kernel, grid, shared_bytes, step_limit
         self.block_size, self.cluster_size = math.prod(kernel.block), math.prod(kernel.cluster)
@@ -34,7 +35,8 @@ class Launch:
             argument[: parameter.nbytes] for parameter, argument in zip(kernel.parameters, arguments, strict=True)
         )
         self.ordering = Ordering(math.prod(grid), self.block_size, self.cluster_size)
-        self.memory = GlobalMemory(kernel, arguments, buffers, written, self.ordering)
+        self.overlap = Overlap(kernel.name, earlier, math.prod(grid) * self.block_size)
+        self.memory = GlobalMemory(kernel, arguments, buffers, written, self.ordering, self.overlap)
 
     def special_register(self, register: str, threads: Array) -> Array:
         name, _, axis = register[1:].partition(".")

@@ -11,6 +11,7 @@ import numpy as np
 
 from torch_tiles.emulator.kernel import SHARED_START, UNSIGNED, Array, Fault, Instruction, Kernel
 from torch_tiles.emulator.ordering import THREAD_BITS, THREAD_MASK, Ordering
+from torch_tiles.emulator.overlap import Overlap
 from torch_tiles.emulator.races import Shadow
 
 WIDEST_ACCESS = 16
@@ -29,6 +30,7 @@ class Buffer:
     name: str
     address: int
     nbytes: int
+    owner: object = None  # whose death frees the memory
 
 
 class Region:
@@ -86,8 +88,9 @@ def _require(good: Array, threads: Array, describe: Callable[[int], str]) -> Non
 class GlobalMemory:
     def __init__(
         self, kernel: Kernel, arguments: Sequence[bytes], buffers: Sequence[Buffer], written: set[int] | None,
-        ordering: Ordering,
+        ordering: Ordering, overlap: Overlap,
     ) -> None:  # fmt: skip
+        self.overlap = overlap
         tables = [Buffer(name, table.ctypes.data, table.size) for name, table in kernel.tables.items()]
         groups: list[list[Buffer]] = []
         end = 0
@@ -133,7 +136,9 @@ class GlobalMemory:
                 f"whose storage has {storage.end - storage.start} bytes",
                 threads[position],
             )
-        return Place(storage, chosen, addresses - storage.base, threads)
+        place = Place(storage, chosen, addresses - storage.base, threads)
+        self.overlap.note(storage, access, place)
+        return place
 
 
 class SharedMemory(Region):

@@ -14,6 +14,7 @@ from torch_tiles.emulator.flow import build_blocks
 from torch_tiles.emulator.kernel import Dim3
 from torch_tiles.emulator.launch import MULTIPROCESSORS, Launch
 from torch_tiles.emulator.memory import Buffer
+from torch_tiles.emulator.overlap import Touched
 from torch_tiles.emulator.parser import parse
 from torch_tiles.emulator.pointers import trace_pointers
 from torch_tiles.errors import KernelFault, LaunchError
@@ -42,10 +43,16 @@ class Program:
         *,
         shared_bytes: int = 0,
         step_limit: int = DEFAULT_STEP_LIMIT,
+        unfinished: list[Touched] | None = None,
+        starts_early: bool = False,
     ) -> None:
-        """Run a grid of blocks. `step_limit` bounds the instructions issued for each batch of them."""
+        """Run a grid of blocks. `step_limit` bounds the instructions issued for each batch of them.
+
+        `unfinished` is the stream's record of the kernels that a launch which `starts_early` overlaps. It is updated.
+        """
         self._check(grid, arguments)
-        launch = Launch(self._kernel, self._written, grid, arguments, buffers, shared_bytes, step_limit)
+        earlier = (unfinished or []) if starts_early else []
+        launch = Launch(self._kernel, self._written, grid, arguments, buffers, shared_bytes, step_limit, earlier)
         footprint = self._kernel.static_shared_bytes + shared_bytes
         fitting = min(BATCH_THREADS // launch.block_size, BATCH_SHARED_BYTES // max(footprint, 1))
         size = max(1, fitting // launch.cluster_size) * launch.cluster_size
@@ -61,6 +68,8 @@ class Program:
                 if all(outcomes) and isinstance(outcomes[0], KernelFault):
                     raise outcomes[0]
                 running = [batch for batch, outcome in zip(running, outcomes, strict=True) if outcome is not False]
+        if unfinished is not None:
+            unfinished[:] = launch.overlap.unfinished()
 
     def _check(self, grid: Dim3, arguments: Sequence[bytes]) -> None:
         kernel = self._kernel

@@ -94,6 +94,7 @@ class Options:
     num_stages: int = 3
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
+    launch_pdl: bool = False  # may start before the kernel before it has ended
 
 
 @dataclass(eq=False, slots=True)

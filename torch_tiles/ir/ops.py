@@ -298,6 +298,10 @@ OPS: dict[str, OpInfo] = {
     "yield": OpInfo(_nothing, Effect.OTHER),
     # The GPU back end adds the attributes level and reason.
     "barrier": OpInfo(_nothing, Effect.OTHER),
+    # Waits until the kernel before this one has ended. No access moves across it.
+    "gdc_wait": OpInfo(_nothing, Effect.OTHER),
+    # Lets the next kernel start, once every program has come here or ended.
+    "gdc_launch_dependents": OpInfo(_nothing, Effect.OTHER),
     # (pointer, count), both scalars: a hint that these elements will be read soon.
     "prefetch": OpInfo(_prefetch, Effect.OTHER),
     # (condition), of any shape. Attribute: message.

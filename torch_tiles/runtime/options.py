@@ -15,10 +15,11 @@ _ACCEPTED: dict[str, Sequence[int]] = {
     "num_stages": range(17),
     "maxnreg": range(16, MAX_REGISTERS + 1),
     "enable_fp_fusion": (False, True),
+    "launch_pdl": (False, True),
 }
 # Triton's options, each with the values that are accepted and ignored.
 _WITHOUT_EFFECT = {
-    **dict.fromkeys(("debug", "sanitize_overflow", "enable_reflect_ftz", "launch_pdl"), (None, False, True)),
+    **dict.fromkeys(("debug", "sanitize_overflow", "enable_reflect_ftz"), (None, False, True)),
     "launch_cooperative_grid": (None, False),
 }
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -96,6 +96,7 @@ class _EmulationState:
         arch = settings.emulated_arch()
         self.current = _emulation_of(arch, None) if arch else None
         self.entered: dict[object, Emulation | None] = {"environment": self.current}
+        self.unfinished: list[Any] = []  # the emulator's record of the kernels that a dependent launch may overlap
 
 
 emulation = _EmulationState()
@@ -113,4 +114,5 @@ def emulate(arch: str | int = "sm_90", step_limit: int | None = None) -> Iterato
         yield
     finally:
         del emulation.entered[token]
+        emulation.unfinished.clear()
         emulation.current = [*emulation.entered.values()][-1]

@@ -88,16 +88,3 @@ def test_a_prefetch_is_one_instruction_from_sm_90_on_and_takes_one_pointer():
     assert counts == [0, 1]
     with pytest.raises(tt.CompilationError, match="expected one pointer"):
         copy_with_prefetch.compile(x, x, 200, (4,), target="sm_90")
-
-
-def test_a_kernel_written_for_dependent_launch_sees_the_one_before_it(device):
-    @tt.jit
-    def double(x):
-        tl.extra.cuda.gdc_wait()
-        tl.store(x, tl.load(x) * 2)
-        tl.extra.cuda.gdc_launch_dependents()
-
-    x = torch.ones(1, device=device)
-    for _ in range(5):
-        double[(1,)](x, launch_pdl=True)
-    assert x.item() == 32

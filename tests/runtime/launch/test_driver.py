@@ -51,6 +51,15 @@ def test_every_argument_reaches_the_driver(fake):
     assert fake.launches == [Launch(fake.context_of(0), (5, 6, 7), (64, 1, 1), 0, STREAM, expected)]
 
 
+@pytest.mark.parametrize(("target", "switched_on"), [("sm_90", True), ("sm_80", False)])
+def test_a_dependent_launch_has_its_attribute_where_the_gpu_knows_it(fake, target, switched_on):
+    out, fake.argument_sizes = torch.zeros(1), [8]
+    put.compile(out, 2, target=target, launch_pdl=True).launcher(torch.device("cuda:0"))(5, 6, 7, out, 2)
+    attributes = [("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", 1)] if switched_on else []
+    arguments = [struct.pack("Q", out.data_ptr())]
+    assert fake.launches == [Launch(fake.context_of(0), (5, 6, 7), (128, 1, 1), 0, STREAM, arguments, attributes)]
+
+
 def test_a_kernel_may_have_no_arguments_and_a_grid_no_programs(fake):
     def nothing():
         pass

@@ -76,7 +76,7 @@ class ProgramEmitter:
                 op.opcode == "scan" and not only_relabels(op)
             ):
                 self._in_order(op)
-            elif op.opcode not in ("assume", "prefetch"):
+            elif op.opcode not in ("assume", "prefetch", "gdc_wait", "gdc_launch_dependents"):
                 self._pure(op)
 
     def _pure(self, op: Op) -> None:

@@ -53,6 +53,7 @@ class PtxKernel:
     shared_bytes: int  # all of it dynamic
     threads: int  # in a block
     num_ctas: int
+    starts_early: bool  # by programmatic dependent launch
 
 
 def compile_function(function: Function, arch: int) -> PtxKernel:
@@ -80,7 +81,8 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
         llvm_ir, ptx = str(module), machine.emit_assembly(module)
     stages.show("optimized", lambda: llvm_ir, "ll")
     stages.show("ptx", lambda: ptx, "ptx")
-    return PtxKernel(name, llvm_ir, ptx, kernel.shared_bytes, cta.block_threads, cta.num_ctas)
+    starts_early = function.options.launch_pdl and kernel.arch.has_dependent_launch
+    return PtxKernel(name, llvm_ir, ptx, kernel.shared_bytes, cta.block_threads, cta.num_ctas, starts_early)
 
 
 @functools.cache

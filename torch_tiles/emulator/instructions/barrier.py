@@ -1,4 +1,4 @@
-"""Barriers of blocks and clusters."""
+"""Barriers of blocks and clusters, and the order between kernels."""
 
 from __future__ import annotations
 
@@ -122,3 +122,13 @@ def _wait(form: Form, instruction: Instruction) -> Step:
         _signal(batch, phases, arrives=False)
 
     return step
+
+
+@effect("griddepcontrol.wait")
+def _wait_for_earlier_kernel(form: Form, instruction: Instruction) -> Step:
+    return lambda batch: batch.launch.overlap.wait(batch.threads)
+
+
+@effect("griddepcontrol.launch_dependents")
+def _launch_dependents(form: Form, instruction: Instruction) -> Step:
+    return lambda batch: batch.launch.overlap.launch_dependents(batch.threads)

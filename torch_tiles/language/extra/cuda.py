@@ -83,11 +83,13 @@ def prefetch(pointer: Operand, count: Operand) -> None:
 
 
 def gdc_wait() -> None:
-    """Wait for the kernel before this one. Launches here never overlap, so it has already ended."""
+    """Wait until the kernel before this one has ended and its writes can be seen. See the launch option launch_pdl."""
+    emit_all("gdc_wait")
 
 
 def gdc_launch_dependents() -> None:
-    """Allow the next kernel to start early, which here it never does."""
+    """Let the next kernel start, if it has launch_pdl, once every program of this one has come here or ended."""
+    emit_all("gdc_launch_dependents")
 
 
 def num_warps() -> int:

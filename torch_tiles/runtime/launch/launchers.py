@@ -13,7 +13,7 @@ from torch_tiles.ir import ElementType, Parameter, types
 from torch_tiles.runtime.launch import driver
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.pointer_tables import listed_storages
-from torch_tiles.runtime.launch.stub import PACKET_HEADER, launch_stub
+from torch_tiles.runtime.launch.stub import DEPENDENT_LAUNCH, PACKET_HEADER, launch_stub
 from torch_tiles.runtime.target import emulation
 from torch_tiles.torch_internals import launching
 
@@ -61,7 +61,7 @@ def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Paramete
     blocks = "x" if kernel.num_ctas == 1 else f"x * {kernel.num_ctas}"
     header = (
         f"{loaded.context}, {loaded.function}, current_stream({device_index}), {blocks}, y, z, "
-        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}"
+        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}, {DEPENDENT_LAUNCH if kernel.starts_early else 0}"
     )
     return _define_launch(
         parameters,
@@ -103,9 +103,11 @@ def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter], forges
         program.launch(
             (x * kernel.num_ctas, y, z),
             [encode(parameter.type, value) for parameter, value in pairs],
-            [emulator.Buffer(name, storage.data_ptr(), storage.nbytes()) for name, storage in storages],
+            [emulator.Buffer(name, storage.data_ptr(), storage.nbytes(), storage) for name, storage in storages],
             shared_bytes=kernel.shared_bytes,
             step_limit=(current and current.step_limit) or emulator.DEFAULT_STEP_LIMIT,
+            unfinished=emulation.unfinished,
+            starts_early=kernel.starts_early,
         )
 
     return launch, None

@@ -11,20 +11,44 @@ from collections.abc import Callable
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
+from torch_tiles.codegen.llvm import I8, I16, I32, I64, POINTER, VOID
 from torch_tiles.runtime.launch import driver
 from torch_tiles.runtime.launch.builtin import Builtin
 
-# Context, function, stream; grid x, y, z; threads, shared bytes, argument count. Each argument follows in 8 bytes.
-PACKET_HEADER = "NNN6I"
-_HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 6)
+# Context, function, stream; grid x, y, z; threads, shared bytes; argument count, flags. Then 8 bytes an argument.
+PACKET_HEADER = "NNN5I2H"
+_HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 5 + [I16] * 2)
+# Bit n of the flags switches on the launch attribute that the driver numbers n.
+DEPENDENT_LAUNCH = 1 << 6
+_FLAGS = (DEPENDENT_LAUNCH,)
+_ATTRIBUTE = ll.LiteralStructType([I32, I32, I32, ll.ArrayType(I8, 60)])  # CUlaunchAttribute: number, gap, value
+_CONFIG = ll.LiteralStructType([I32] * 7 + [POINTER, POINTER, I32])  # CUlaunchConfig
+
+
+def _record(b: Builtin, type_: ll.LiteralStructType, *fields: ll.Value) -> ll.Value:
+    """The first fields as given, and zeros after them."""
+    record = ll.Constant(type_, None)
+    for place, field in enumerate(fields):
+        record = b.insert_value(record, field, place)
+    return record
+
+
+def _config(b: Builtin, geometry: list[ll.Value], stream: ll.Value, flags: ll.Value) -> ll.Value:
+    config, attributes, count = b.stack(_CONFIG), b.stack(_ATTRIBUTE, I32(len(_FLAGS))), I32(0)
+    for flag in _FLAGS:  # each overwrites the one before, unless that is set
+        b.store(
+            _record(b, _ATTRIBUTE, I32(flag.bit_length() - 1), I32(0), I32(1)), b.item(attributes, count, _ATTRIBUTE)
+        )
+        count = b.add(count, b.zext(b.icmp_unsigned("!=", b.and_(flags, I16(flag)), I16(0)), I32))
+    b.store(_record(b, _CONFIG, *geometry, stream, attributes, count), config)
+    return config
 
 
 def _launch(b: Builtin, packet: ll.Value) -> ll.Value:
     """Emit the launch, and give the driver's status."""
     header = b.load(packet, typ=_HEADER, align=1)
-    context, function, stream, x, y, z, threads, shared, count = (b.extract_value(header, i) for i in range(9))
-    pointers, current, status = b.stack(POINTER, count), b.stack(POINTER), b.stack(I32)
+    context, function, stream, x, y, z, threads, shared, count, flags = (b.extract_value(header, i) for i in range(10))
+    pointers, current, status = b.stack(POINTER, b.zext(count, I32)), b.stack(POINTER), b.stack(I32)
     with b.loop(b.zext(count, I64)) as i:
         b.store(b.item(b.item(packet, 1, _HEADER), i, I64), b.item(pointers, i, POINTER))
 
@@ -38,7 +62,12 @@ def _launch(b: Builtin, packet: ll.Value) -> ll.Value:
     with b.if_then(is_foreign := b.icmp_unsigned("!=", b.get(current, 0, POINTER), context)):
         ask_driver("cuCtxPushCurrent", context)
     is_pushed = b.and_(is_foreign, b.icmp_unsigned("==", b.get(status, 0, I32), I32(0)))
-    ask_driver("cuLaunchKernel", function, x, y, z, threads, I32(1), I32(1), shared, stream, pointers, POINTER(None))
+    geometry = [x, y, z, threads, I32(1), I32(1), shared]
+    with b.if_else(b.icmp_unsigned("==", flags, I16(0))) as (plain, flagged):
+        with plain:
+            ask_driver("cuLaunchKernel", function, *geometry, stream, pointers, POINTER(None))
+        with flagged:
+            ask_driver("cuLaunchKernelEx", _config(b, geometry, stream, flags), function, pointers, POINTER(None))
     with b.if_then(is_pushed):
         b.c("cuCtxPopCurrent", I32, current)
     return b.get(status, 0, I32)

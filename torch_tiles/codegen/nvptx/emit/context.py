@@ -22,6 +22,7 @@ class Context:
         self.kernel, self.cta, self.arch, self._emit_op = kernel, kernel.cta, kernel.arch, emit_op
         self.layouts, self.facts = kernel.layouts, kernel.facts
         self.uses, self.hinted = kernel.body.use_counts(), hinted_values(kernel.body)
+        self.opcodes = {op.opcode for op in kernel.body.walk()}
         self.builder = ll.IRBuilder(entry)
         self.lines = LineTable(self.builder, next((op.location for op in kernel.body.walk() if op.location), None))
         self.arithmetic = GpuArithmetic(self.builder, kernel.arch)

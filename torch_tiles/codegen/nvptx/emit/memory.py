@@ -165,13 +165,18 @@ def _would_serialize(context: Context, load: Op, footprint: Footprint) -> bool:
     )
 
 
+def _waits(context: Context) -> bool:
+    """The assembler moves read-only loads across `griddepcontrol.wait`, in both directions."""
+    return context.arch.has_dependent_launch and "gdc_wait" in context.opcodes
+
+
 def emit_load(context: Context, op: Op) -> None:
     pointer, mask, other = (*op.operands, None, None)[:3]
     assert pointer is not None
     builder, registers, type_ = context.builder, context.registers, context.type_of(op.result)
     footprint, groups = Footprint(context, pointer, mask), context.kernel.alias_groups[pointer]
     # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
-    may_sink = context.cta.num_ctas == 1 and not _would_serialize(context, op, footprint)
+    may_sink = context.cta.num_ctas == 1 and not _would_serialize(context, op, footprint) and not _waits(context)
     name = _instruction(op, read_only=may_sink and not groups & context.kernel.written_groups)
     nothing = zero(type_)
 
@@ -255,3 +260,13 @@ def emit_prefetch(context: Context, op: Op) -> None:
     start = builder.add(start, builder.sext(index("mul", thread.number(cta.blocks), share), I64))
     when = context.arithmetic.all_of(thread.is_first(range(cta.blocks.start)), index("gt", share, 0))
     ptx.guarded(builder, "cp.async.bulk.prefetch.L2.global [$0], $1;", [start, share], when)
+
+
+def emit_gdc_wait(context: Context, op: Op) -> None:
+    if context.arch.has_dependent_launch:
+        ptx.effect(context.builder, "griddepcontrol.wait;")
+
+
+def emit_gdc_launch_dependents(context: Context, op: Op) -> None:
+    if context.arch.has_dependent_launch:
+        ptx.effect(context.builder, "griddepcontrol.launch_dependents;")

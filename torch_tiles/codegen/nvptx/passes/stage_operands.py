@@ -193,7 +193,7 @@ class _Stager:
         """For the loads that feed the tensor cores in an innermost loop, and can be made iterations ahead."""
         (body,), stages = loop.regions, loop.attributes.get("num_stages")
         stages = self.kernel.function.options.num_stages if stages is None else stages
-        if stages < 2 or any(op.opcode in ("for", "while") for op in body.walk()):
+        if stages < 2 or any(op.opcode in ("for", "while", "gdc_wait") for op in body.walk()):
             return
         dots = [op for op in body.walk() if op.opcode == "dot" and runs_on_tensor_cores(op, self.arch)]
         only_reads, copies = not effect_of(loop) & ~Effect.READ, []
