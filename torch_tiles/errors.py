@@ -56,3 +56,7 @@ class LaunchError(RuntimeError):
 
 class KernelFault(RuntimeError):
     """Something a running kernel must not do, caught by the emulator or on the CPU."""
+
+
+class PackageError(RuntimeError):
+    """A program that cannot be packaged, or a saved one that cannot be loaded."""

@@ -9,8 +9,8 @@ from pathlib import Path
 def cache_dir() -> Path:
     """Where compiled kernels and autotuning results are kept."""
     if chosen := os.environ.get("TORCH_TILES_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_tiles")
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "torch_tiles")
 
 
 def cache_limit() -> int:

@@ -51,9 +51,12 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the parent's threads
 
 
+def cubin_key(ptx: str) -> object:
+    return ptx, _nvjitlink().version()
+
+
 def assemble_later(ptx: str, name: str) -> Future[Cubin]:
-    key = (ptx, _nvjitlink().version())
-    return _pool().submit(cache.cached, "cubin", key, lambda: _assemble(ptx, name))
+    return _pool().submit(cache.cached, "cubin", cubin_key(ptx), lambda: _assemble(ptx, name))
 
 
 def _assemble(ptx: str, name: str) -> Cubin:

@@ -13,13 +13,17 @@ import os
 import pickle
 import re
 import tempfile
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import llvmlite
 
 from torch_tiles import settings
+from torch_tiles.torch_internals import artifacts
 
 T = TypeVar("T")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -29,6 +33,9 @@ _TALLY_SHARE = 16  # of the limit
 _KINDS = ("autotune", "cpu", "cubin", "graphs", "ptx", "sources")
 _ENTRY = re.compile(r"(partial-\w+/)?([0-9a-f]{64}|\w+_[0-9a-f]{12}\.py)|[0-9a-f]{64}/[^/]+")
 _log = logging.getLogger(__name__)
+_unwritten: dict[Path, bytes] = {}  # adopted entries that a full or read-only folder refused
+_adopting = threading.Lock()  # an entry on its way in is nowhere that another thread would find it
+_collected: ContextVar[dict[str, bytes] | None] = ContextVar("collected", default=None)
 
 
 def _compiler_digest() -> str:
@@ -43,33 +50,75 @@ def _compiler_digest() -> str:
 COMPILER_DIGEST = _compiler_digest()
 
 
-def _path_of(kind: str, key: object) -> Path:
-    return settings.cache_dir() / kind / hashlib.sha256(ascii((COMPILER_DIGEST, key)).encode()).hexdigest()
+def _name_of(kind: str, key: object) -> str:
+    """An entry's path within the folder. No key holds anything that would differ in a copy of the folder."""
+    return f"{kind}/{hashlib.sha256(ascii((COMPILER_DIGEST, key)).encode()).hexdigest()}"
 
 
-def _checksum(path: Path, payload: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + payload).digest()
+def _checksum(name: str, payload: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + payload).digest()
+
+
+def _encoded(name: str, value: object) -> bytes:
+    payload = pickle.dumps(value)
+    return _checksum(name, payload) + payload
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return _unwritten.get(path) or path.read_bytes()
+    except OSError:
+        return b""
 
 
 def load(kind: str, key: object) -> Any:
     """The entry stored under `key`, whose repr must say all that the value depends on; or None."""
-    path = _path_of(kind, key)
-    try:
-        data = path.read_bytes()
-    except OSError:
+    with _adopting:
+        adopt(artifacts.take_loaded())
+    name = _name_of(kind, key)
+    if not (data := _read(path := settings.cache_dir() / name)):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # marks it as used
     checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    if checksum == _checksum(path, payload):
-        return pickle.loads(payload)
-    _log.info("%s fails its checksum", path)
-    return None
+    if checksum != _checksum(name, payload):
+        _log.info("%s fails its checksum", path)
+        return None
+    artifacts.record(name, partial(_read, path))
+    return pickle.loads(payload)
 
 
 def store(kind: str, key: object, value: object) -> None:
-    path, payload = _path_of(kind, key), pickle.dumps(value)
-    _write(path, _checksum(path, payload) + payload)
+    name = _name_of(kind, key)
+    path, data = settings.cache_dir() / name, _encoded(name, value)
+    artifacts.record(name, partial(_read, path) if _write(path, data) else lambda: data)
+
+
+def adopt(entries: Iterable[tuple[str, bytes]]) -> None:
+    """Take in entries that another process's cache gave."""
+    for name, data in entries:
+        kind, _, digest = name.partition("/")
+        is_entry = kind in _KINDS and re.fullmatch("[0-9a-f]{64}", digest) and data
+        if is_entry and not _write(path := settings.cache_dir() / name, data):
+            _unwritten[path] = data
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[dict[str, bytes]]:
+    """Fills with the entries of the kernels that this thread asks for meanwhile, for another cache to `adopt`."""
+    token = _collected.set(entries := dict[str, bytes]())
+    try:
+        yield entries
+    finally:
+        _collected.reset(token)
+
+
+def collect(entries: Iterable[tuple[str, object, object]]) -> None:
+    """Each is a kind, a key and a value. They are asked for only while `collecting`."""
+    if (collected := _collected.get()) is not None:
+        for kind, key, value in entries:
+            name = _name_of(kind, key)
+            collected[name] = _encoded(name, value)
 
 
 def store_source(name: str, source: str) -> str:
@@ -88,7 +137,7 @@ def cached(kind: str, key: object, compute: Callable[[], T]) -> T:
     return value
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: bytes) -> bool:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="partial-", dir=path.parent) as folder:
@@ -97,6 +146,8 @@ def _write(path: Path, data: bytes) -> None:
         _count_write(path.parent.parent, len(data))
     except OSError as error:  # a full or read-only folder only costs the next process a compilation
         _log.info("cannot keep %s: %s", path, error)
+        return False
+    return True
 
 
 def _blocks(size: int) -> int:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import os
 import re
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ from torch_tiles import ir
 from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
 from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import cache, workers
-from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later
+from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later, cubin_key
 from torch_tiles.runtime.launch import launchers
 from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
@@ -35,12 +38,12 @@ class CompiledKernel:
         self._launchers: dict[int | None, launchers.Launchers] = {}
         self._forges_pointers = forges_pointers(function)
         ops = list(function.body.walk())
-        key = _key_of(function, self.ir)
+        self._key = _key_of(function, self.ir, target)
         if target.kind == "cpu":
-            self._code = _generate_host_code(function, key)
+            self._code = cache.cached("cpu", self._key, lambda: _generate_host_code(function))
             return
         inline_assembly = [op.location for op in ops if op.opcode == "inline_asm"]
-        self._code = _generate_ptx(function, key, target.arch, ahead)
+        self._code = cache.cached("ptx", self._key, lambda: _generate_ptx(function, target.arch, ahead))
         if self.shared_bytes > target.shared_bytes:
             raise ResourceError(
                 f"{self.name} needs {self.shared_bytes} bytes of shared memory, and {target} has {target.shared_bytes}",
@@ -83,6 +86,24 @@ class CompiledKernel:
         _, make = self._launchers_on(device)
         return make() if make else None
 
+    def cache_entries(self) -> Iterator[tuple[str, object, object]]:
+        """The kind, key and value of each."""
+        yield "ptx" if self.target.is_gpu else "cpu", self._key, self._code
+        if self.target.kind == "cuda":
+            yield "cubin", cubin_key(self.ptx), self._cubin.result()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With its machine code, so that a copy needs no assembler."""
+        cubin = self._cubin.result() if self.target.kind == "cuda" else None
+        return {**vars(self), "_launchers": {}, "_cubin": cubin}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        cubin = state.pop("_cubin")
+        vars(self).update(state)
+        if cubin is not None:
+            self._cubin = Future()
+            self._cubin.set_result(cubin)
+
     def __repr__(self) -> str:
         return f"<kernel {self.name} compiled for {self.target}>"
 
@@ -123,35 +144,47 @@ class CompiledKernel:
             raise CompilationError(f"inline assembly in {error.message}", blamed, hint) from None
 
 
-def _generate_host_code(function: ir.Function, key: object) -> Any:
+def _key_of(function: ir.Function, text: str, target: Target) -> object:
+    """Generated code quotes source lines, so they belong in the key. Their folders do not, since programs move."""
+    lines = [_without_folders(op.location) for op in function.body.walk()]
+    if target.kind == "cpu":
+        from torch_tiles.codegen import cpu
+
+        return text, lines, cpu.host_key()
+    from torch_tiles.codegen import nvptx
+
+    path = nvptx.libdevice_path()  # which only a kernel that calls it needs
+    return text, lines, target.arch, path and path.is_file() and _digest_of(path, path.stat().st_mtime_ns)
+
+
+def _without_folders(where: Location | None) -> object:
+    if where is None:
+        return None
+    span = where.line, where.column, where.end_column
+    return os.path.basename(where.file), where.function, span, _without_folders(where.caller)
+
+
+@functools.cache
+def _digest_of(path: Path, modified: int) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def generate_ahead(function: ir.Function, target: Target) -> Future[Any] | None:
+    """Start on a GPU kernel's PTX in another process, unless it is on disk."""
+    from torch_tiles.codegen import nvptx
+
+    if cache.load("ptx", _key_of(function, ir.print_function(function), target)) is not None:
+        return None
+    return workers.generate_later(function, target.arch, nvptx.libdevice_path())
+
+
+def _generate_host_code(function: ir.Function) -> Any:
     from torch_tiles.codegen import cpu
 
-    return cache.cached("cpu", (key, cpu.host_key(), torch.__version__), lambda: cpu.compile_function(function))
+    return cpu.compile_function(function)
 
 
-def _key_of(function: ir.Function, text: str) -> object:
-    """Generated code quotes source locations, so they belong in the key."""
-    return text, [op.location for op in function.body.walk()]
-
-
-def _ptx_key(key: object, arch: int) -> tuple[object, Path | None]:
+def _generate_ptx(function: ir.Function, arch: int, ahead: Future[Any] | None) -> Any:
     from torch_tiles.codegen import nvptx
 
-    path = nvptx.libdevice_path()
-    status = path.stat() if path and path.is_file() else None  # only a kernel that calls it needs it
-    return (key, arch, status and (str(path), status.st_size, status.st_mtime_ns)), path
-
-
-def generate_ahead(function: ir.Function, arch: int) -> Future[Any] | None:
-    """Start on a GPU kernel's PTX in another process, unless it is on disk."""
-    key, libdevice = _ptx_key(_key_of(function, ir.print_function(function)), arch)
-    return workers.generate_later(function, arch, libdevice) if cache.load("ptx", key) is None else None
-
-
-def _generate_ptx(function: ir.Function, key: object, arch: int, ahead: Future[Any] | None) -> Any:
-    from torch_tiles.codegen import nvptx
-
-    def generate() -> Any:
-        return (ahead and ahead.result()) or nvptx.compile_function(function, arch)
-
-    return cache.cached("ptx", _ptx_key(key, arch)[0], generate)
+    return (ahead and ahead.result()) or nvptx.compile_function(function, arch)

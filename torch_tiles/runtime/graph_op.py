@@ -1,23 +1,26 @@
 """A launch inside `torch.compile` or `torch.export`: one custom op that names the tensors it writes.
 
-`launch_in_graph` is traced by Dynamo, so it keeps to plain Python. What is fixed at trace time goes into a `_Site`,
+`launch_in_graph` is traced by Dynamo, so it keeps to plain Python. What is fixed at trace time goes into a `Site`,
 which the op finds by its key; tensors and symbolic numbers are the op's operands.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import hashlib
+import importlib
 import itertools
+import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_tiles.errors import LaunchError
+from torch_tiles.errors import LaunchError, ResourceError
 from torch_tiles.ir import DType, types
 from torch_tiles.language.constants import constexpr, unwrap
 from torch_tiles.language.context import StaticAssertionError
@@ -28,24 +31,41 @@ from torch_tiles.torch_internals import compilation, launching
 
 if TYPE_CHECKING:
     from torch_tiles.runtime.launchable import Launchable
+    from torch_tiles.runtime.target import Target
     from torch_tiles.runtime.trace import Trace
 
-# Each argument as (name, kind, detail), in constants that Dynamo can hand to `_register_site`. A tuple's items
+# Each argument as (name, kind, detail), in constants that Dynamo can hand to `register_site`. A tuple's items
 # come before it as `name[0]`, `name[1]`, ..., and a `tl.constexpr` wrapper after what it wraps.
 Layout = tuple[tuple[str, str, Any], ...]
 
 _CONSTANT_KINDS = ("plain", "dtype", "kernel")
 _DTYPES = {dtype.name: dtype for dtype in vars(types).values() if isinstance(dtype, DType)}
 _kernels: weakref.WeakValueDictionary[str, Launchable] = weakref.WeakValueDictionary()
-_serial_numbers = itertools.count()
-_sites: dict[str, _Site] = {}
+_serial_numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+sites: dict[str, Site] = {}
 
 
 def register_kernel(kernel: Launchable, name: str) -> str:
-    """A string that stands for the kernel where Dynamo can pass only constants."""
-    token = f"{name}#{next(_serial_numbers)}"
+    """A string that stands for the kernel where Dynamo can pass only constants. Each process gives it the same one."""
+    token = f"{name}#{next(_serial_numbers[name])}"
     _kernels[token] = kernel
     return token
+
+
+def kernel_of(token: str) -> Launchable:
+    module, _, name = token.partition(":")
+    if token not in _kernels and module not in sys.modules:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(module)
+    if token not in _kernels:
+        raise LaunchError(f"the graph launches {name.partition('#')[0]} of the module {module}, which is not defined")
+    return _kernels[token]
+
+
+def site_of(key: str) -> Site:
+    if key not in sites:
+        raise LaunchError(f"the launch of {key} was traced in another process; compile or export the model in this one")
+    return sites[key]
 
 
 def launch_in_graph(kernel: Launchable, grid: Any, /, *arguments: Any, **keywords: Any) -> None:
@@ -55,7 +75,7 @@ def launch_in_graph(kernel: Launchable, grid: Any, /, *arguments: Any, **keyword
     for candidate in candidates:
         extents.extend(padded_grid(grid(candidate) if callable(grid) else grid))
     layout, leaves = _layout_of(values, fixed)
-    key, written = _register_site(kernel.token, layout, tuple([_layout_of(c, fixed)[0] for c in candidates]))
+    key, written = register_site(kernel.token, layout, tuple([_layout_of(c, fixed)[0] for c in candidates]))
     written_tensors, read_tensors, integers = [], [], []
     for name, kind, _ in layout:
         value: Any = leaves.get(name)
@@ -118,7 +138,7 @@ def _decode(kind: str, detail: Any) -> Any:
     if kind in ("int", "float"):
         return 3 if kind == "int" else 0.0
     if kind in ("dtype", "kernel"):
-        return _DTYPES[detail] if kind == "dtype" else _kernels[detail]
+        return _DTYPES[detail] if kind == "dtype" else kernel_of(detail)
     return detail
 
 
@@ -135,6 +155,10 @@ def _tuple_maker(fields: tuple[str, ...]) -> Callable[[Iterable[Any]], tuple[Any
     return collections.namedtuple("Fields", fields)._make if fields else tuple  # type: ignore[attr-defined]
 
 
+def named_tuple(fields: tuple[str, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    return _tuple_maker(fields)(items)
+
+
 def _arguments_of(layout: Layout, constants: dict[str, Any], operand: Callable[[str, str, Any], Any]) -> dict[str, Any]:
     """The inverse of `_layout_of`."""
     values = dict(constants)
@@ -149,12 +173,14 @@ def _arguments_of(layout: Layout, constants: dict[str, Any], operand: Callable[[
 
 
 @dataclass
-class _Site:
+class Site:
     """One launch in a graph."""
 
     kernel: Launchable
     layout: Layout
     candidates: tuple[Layout, ...]
+    written: frozenset[str] = frozenset()  # the traces add theirs
+    chosen: int = 0  # the candidate of the latest launch
 
     def __post_init__(self) -> None:
         self.constants = _constants_of(self.layout)
@@ -163,11 +189,32 @@ class _Site:
         own = (_constants_of(tuple(entry for entry in layout if entry not in shared)) for layout in self.candidates)
         self.choices = [{name: constant_key(value) for name, value in constants.items()} for constants in own]
         self.traces = self._trace()
-        self.written = frozenset().union(*(trace.written for trace in self.traces))
+        self.written = self.written.union(*(trace.written for trace in self.traces))
 
     def run(self, written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], grids: list[int]) -> None:
         if any(trace.is_stale() for trace in self.traces):
             self._refresh()
+
+        def grid_of_choice(arguments: dict[str, Any]) -> list[int]:
+            chosen = flattened({name: unwrap(value) for name, value in arguments.items()})
+            for i, choice in enumerate(self.choices):
+                if all(constant_key(unwrap(chosen.get(name))) == key for name, key in choice.items()):
+                    self.chosen = i
+                    return grids[3 * i : 3 * i + 3]
+            raise LaunchError(f"{self.kernel.base.name}: a configuration was chosen that the compiled graph never saw")
+
+        values = self._values(written, read, integers)
+        self.kernel.launch(tuple(grids) if len(self.choices) == 1 else grid_of_choice, **values)
+
+    def compile(
+        self, written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], target: Target
+    ) -> None:
+        """Compile all that `run` may launch with operands like these."""
+        for candidate in self.kernel.candidates(self._values(written, read, integers)):
+            with contextlib.suppress(*(ResourceError, StaticAssertionError) if len(self.candidates) > 1 else ()):
+                self.kernel.base.compile_for(candidate, target)
+
+    def _values(self, written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int]) -> dict[str, Any]:
         written_left, read_left, integers_left = iter(written), iter(read), iter(integers)
 
         def operand(name: str, kind: str, detail: Any) -> Any:
@@ -175,15 +222,7 @@ class _Site:
                 return _as_declared(next(written_left if name in self.written else read_left), detail[1])
             return next(integers_left) if kind == "int" else next(read_left).item()
 
-        def grid_of_choice(arguments: dict[str, Any]) -> list[int]:
-            chosen = flattened({name: unwrap(value) for name, value in arguments.items()})
-            for i, choice in enumerate(self.choices):
-                if all(constant_key(unwrap(chosen.get(name))) == key for name, key in choice.items()):
-                    return grids[3 * i : 3 * i + 3]
-            raise LaunchError(f"{self.kernel.base.name}: a configuration was chosen that the compiled graph never saw")
-
-        values = _arguments_of(self.layout, self.constants, operand)
-        self.kernel.launch(tuple(grids) if len(self.choices) == 1 else grid_of_choice, **values)
+        return _arguments_of(self.layout, self.constants, operand)
 
     def _trace(self) -> list[Trace]:
         traces, refusals = [], []
@@ -209,19 +248,17 @@ class _Site:
 
 @launching.run_at_trace_time
 @launching.never_traced
-def _register_site(token: str, layout: Layout, candidates: tuple[Layout, ...]) -> tuple[str, tuple[str, ...]]:
-    site = _Site(_kernels[token], layout, candidates)
+def register_site(token: str, layout: Layout, candidates: tuple[Layout, ...]) -> tuple[str, tuple[str, ...]]:
+    site = Site(kernel_of(token), layout, candidates)
     written = tuple(sorted(site.written))
     key = f"{token}:{hashlib.sha256(ascii((layout, candidates, written)).encode()).hexdigest()[:16]}"
-    _sites[key] = site
+    sites[key] = site
     return key, written
 
 
 @launching.never_traced
 def _run_site(key: str, *operands: Any) -> None:
-    if key not in _sites:
-        raise LaunchError(f"the launch of {key} was traced in another process; compile or export the model in this one")
-    _sites[key].run(*operands)
+    site_of(key).run(*operands)
 
 
 _library = torch.library.Library("torch_tiles", "FRAGMENT")

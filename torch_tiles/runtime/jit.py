@@ -49,7 +49,7 @@ class JITFunction(Launchable, DSLFunction):
         specialize_on_divisor: Iterable[str | int] = (),
     ) -> None:
         DSLFunction.__init__(self, fn)
-        Launchable.__init__(self, self.name)
+        Launchable.__init__(self, fn)
         self.base = self
         parameters = self.signature.parameters
         self.arg_names = list(parameters)
@@ -119,6 +119,10 @@ class JITFunction(Launchable, DSLFunction):
         if trace is None or trace.is_stale():
             trace = self._traces[key] = Trace(self, arguments, options)
         return trace
+
+    def compiled_traces(self) -> tuple[Trace, ...]:
+        """Those that have kernels, oldest first."""
+        return tuple(trace for trace in self._traces.values() if trace.is_compiled)
 
     def trace_for(self, values: Mapping[str, Any]) -> Trace:
         """The trace for a launch's arguments and options, given by name."""

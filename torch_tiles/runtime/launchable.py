@@ -23,8 +23,8 @@ class Launchable:
     launch: Callable[..., CompiledKernel]  # launch(grid, *arguments, **keywords)
     run = absent_attribute("kernel.run", "launch it as kernel[grid](...)")
 
-    def __init__(self, name: str) -> None:
-        self.token = register_kernel(self, name)
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.token = register_kernel(self, f"{fn.__module__}:{fn.__qualname__}")
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if is_compiling():

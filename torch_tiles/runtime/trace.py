@@ -15,9 +15,11 @@ import torch
 from torch_tiles import ir
 from torch_tiles.ir.passes import optimize
 from torch_tiles.ir.provenance import accessed_parameters
-from torch_tiles.language.frontend import Built, build_ir
+from torch_tiles.language.frontend import Built, KnownInteger, build_ir
+from torch_tiles.language.frontend.dependencies import Dependencies
 from torch_tiles.language.function import DSLFunction
-from torch_tiles.runtime.arguments import tensors_among
+from torch_tiles.runtime import cache
+from torch_tiles.runtime.arguments import constant_key, flattened, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel, generate_ahead
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.launchers import Launcher
@@ -65,6 +67,7 @@ class Trace:
                 started = self._started.pop((distinct, target), None)
                 function, ahead = started or (self._function(distinct), None)
                 self._kernels[distinct, target] = CompiledKernel(function, target, ahead)
+            cache.collect(self._kernels[distinct, target].cache_entries())
             return self._kernels[distinct, target]
 
     def start(self, distinct: frozenset[str], target: Target) -> None:
@@ -72,7 +75,27 @@ class Trace:
         with self._lock:
             if (distinct, target) not in self._kernels and (distinct, target) not in self._started:
                 function = self._function(distinct)
-                self._started[distinct, target] = function, generate_ahead(function, target.arch)
+                self._started[distinct, target] = function, generate_ahead(function, target)
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._kernels)
+
+    def serves(self, arguments: Mapping[str, Any], options: ir.Options) -> bool:
+        """Whether its kernels are right for these too: they assume nothing of them that is not so."""
+        own, given = flattened(self._inputs[1]), flattened(arguments)
+        return options == self._inputs[2] and own.keys() == given.keys() and all(_covers(own[n], given[n]) for n in own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is never stale: what the kernel read from outside itself is not copied."""
+        left_out = ("dependencies", "is_stale", "_unused", "_started", "_lock")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _unused=None, _started={}, _lock=threading.Lock(), dependencies=Dependencies())
+        self.is_stale = self.dependencies.is_stale
+        cpu = Target.parse("cpu")  # the same code runs on any number of threads
+        self._kernels = {(names, target if target.is_gpu else cpu): k for (names, target), k in self._kernels.items()}
 
     def _function(self, distinct: frozenset[str]) -> ir.Function:
         function, self._unused = self._unused or self._build().function, None
@@ -83,6 +106,14 @@ class Trace:
         built = build_ir(*self._inputs)
         optimize(built.function)
         return built
+
+
+def _covers(own: Any, given: Any) -> bool:
+    if isinstance(own, ir.Parameter) and isinstance(given, ir.Parameter):
+        return own.type == given.type and given.divisor % own.divisor == 0
+    if isinstance(own, ir.Parameter) and isinstance(given, KnownInteger):
+        return own.type == given.dtype and own.divisor == 1
+    return constant_key(own) == constant_key(given)
 
 
 def make_starter(trace: Trace, names: list[str], device: torch.device) -> Callable[..., CompiledKernel]:

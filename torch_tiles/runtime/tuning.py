@@ -64,7 +64,7 @@ class Autotuner(Launchable):
         if not isinstance(self.fn, Launchable):
             raise TypeError("@tt.autotune goes above @tt.jit")
         self.base, self.arg_names = self.fn.base, self.fn.arg_names
-        super().__init__(self.base.name)
+        super().__init__(self.base.fn)
         for name in (*self.key, *self.reset_to_zero, *self.restore_value):
             if name not in self.base.arg_names:
                 problem = f"autotune names {name!r}, which is no parameter of {self.base.name}"
@@ -227,7 +227,7 @@ class Heuristics(Launchable):
     def __init__(self, fn: Launchable, rules: Rules) -> None:
         if not isinstance(fn, Launchable):
             raise TypeError("@tt.heuristics goes above @tt.jit")
-        super().__init__(fn.base.name)
+        super().__init__(fn.base.fn)
         self.fn, self.base, self.arg_names, self.rules = fn, fn.base, fn.arg_names, dict(rules)
 
     @never_traced

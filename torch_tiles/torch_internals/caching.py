@@ -23,7 +23,9 @@ from torch_tiles.torch_internals.compilation import outside_tracing, storage_ide
 
 @dataclass(frozen=True)
 class GraphCache:
-    key: str  # all that the compiler's results depend on, beyond the graph and PyTorch's own state
+    # All that the compiler's results depend on, beyond the graph and PyTorch's own state. With None, an entry is made
+    # of any graph and is never looked up.
+    key: str | None
     dump: Callable[[Any], bytes]
     load: Callable[[bytes], Any]
     read: Callable[[str], list[bytes] | None]  # the entries under a key, which differ in their guards
@@ -31,8 +33,15 @@ class GraphCache:
 
 
 # An entry is saved whole, so its backward graph cannot wait for the first backward pass.
-SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-_loader: ContextVar[Callable[[bytes], Any]] = ContextVar("loader")  # of the entry that was read last
+# Dynamo puts both passes of an autograd function into its graph, where the key sees them.
+SETTINGS = {
+    "bundled_autograd_cache": True,
+    "force_non_lazy_backward_lowering": True,
+    "autograd_cache_allow_custom_autograd_functions": True,
+}
+# A launch's key names all that a graph needs of its kernel: its arguments, and which of them it writes.
+_KNOWN_OPS = ("aten.", "prims.", "torch_tiles.launch")
+loader: ContextVar[Callable[[bytes], Any]] = ContextVar("loader")  # of the entry that was read last
 
 
 class Cacheable(OutputCode):
@@ -53,7 +62,7 @@ class Cacheable(OutputCode):
         del self._compiled, self._dump
 
     def post_compile(self, *unused: Any, **also_unused: Any) -> None:
-        self._compiled = _loader.get()(self._data)
+        self._compiled = loader.get()(self._data)
 
 
 def is_cacheable(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -75,7 +84,7 @@ def _is_described_by_its_code(module: fx.GraphModule, node: fx.Node) -> bool:
     if node.op == "get_attr":
         return isinstance(getattr(module, str(node.target), None), fx.GraphModule)
     is_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    if is_op and not str(node.target).startswith(("aten.", "prims.")):
+    if is_op and not str(node.target).startswith(_KNOWN_OPS):
         return False
     value = node.meta.get("example_value")
     if isinstance(value, torch.Tensor) and (type(value) is not FakeTensor or value.layout != torch.strided):
@@ -119,6 +128,8 @@ def guards_of(pytorchs: Any, cache: GraphCache, info: Any) -> str | None:
 
 
 def key_of(pytorchs: Any, cache: GraphCache, graph: Any, inputs: Any, aot_config: Any, *_: Any, **__: Any) -> Any:
+    if cache.key is None:
+        return "unkeyed", []
     for module in graph.modules():
         for node in module.graph.nodes:  # PyTorch refuses a method of a node without one, and our passes add such
             node.meta.setdefault("example_value", None)
@@ -133,7 +144,7 @@ def write_entry(pytorchs: Any, cache: GraphCache, key: str, content: bytes) -> N
 
 
 def read_entries(pytorchs: Any, cache: GraphCache, local: bool, remote: Any, key: str) -> Iterator[Any]:
-    _loader.set(cache.load)
+    loader.set(cache.load)
     return ((pickle.loads(content), content, True) for content in cache.read(key) or [])
 
 
