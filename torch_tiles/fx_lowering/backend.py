@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.execution.overlap import with_overlap_guard
+from torch_tiles.fx_lowering.execution.saved_graph import SavedGraph
 from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE, decompositions
 from torch_tiles.fx_lowering.graph_passes.outputs import hide_outputs, restore_outputs
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
@@ -20,7 +22,7 @@ from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.cache import load, store
 from torch_tiles.stages import Stages
-from torch_tiles.torch_internals import autograd, compilation, hosting
+from torch_tiles.torch_internals import autograd, compilation, hosting, saving
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.caching import GraphCache
 
@@ -32,14 +34,21 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     settings = parse_settings(mode, options)
+    if saving.will_be_saved(graph):
+        return SavedGraph(graph, example_inputs, settings, through_autograd)
     compiler = partial(CompiledGraph, settings=settings)
-    return through_autograd(graph, example_inputs, compiler, settings.eager_random, _cache_for(graph, settings))
+    return through_autograd(graph, example_inputs, compiler, settings, _cache_for(graph, settings))
 
 
-def _cache_for(graph: fx.GraphModule, settings: Settings) -> GraphCache:
-    values = (node.meta.get("example_value") for node in graph.graph.nodes)
-    gpus = sorted({value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}, key=str)
-    targets = [Target.for_device(device) for device in (torch.device("cpu"), *gpus)]
+def _cache_for(graph: fx.GraphModule, settings: Settings) -> GraphCache | None:
+    if settings.rules is not None:  # no key can see all that a user's Python reads
+        return None
+    values = op_info.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    gpus = sorted({tensor.device for tensor in tensors if tensor.is_cuda}, key=str)
+    cpu = Target.for_device(torch.device("cpu"))
+    uses_threads = any(tensor.is_cpu and tensor.dim() for tensor in tensors)
+    targets = [cpu if uses_threads else replace(cpu, multiprocessors=0), *map(Target.for_device, gpus)]
     # The code may say only "cuda", which is another GPU in each process of a job.
     key = repr((settings, targets, gpus, gpus and torch.backends.cudnn.version()))
     return GraphCache(key, CompiledGraph.dumps, CompiledGraph.loads, partial(load, "graphs"), partial(store, "graphs"))
@@ -49,27 +58,38 @@ def through_autograd(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
     compiler: Callable[[fx.GraphModule], CompiledGraph],
-    eager_random: bool = False,
+    settings: Settings,
     cache: GraphCache | None = None,
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
     min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        pipeline.run_graph_passes(pipeline.TRAINING_PASSES, joint.graph, Stages("joint_graph"))
+        pipeline.run_graph_passes(
+            (*pipeline.user_passes("joint", settings), *pipeline.TRAINING_PASSES), joint.graph, Stages("joint_graph")
+        )
         hide_outputs(joint, kwargs["num_fwd_outputs"])
         parts = min_cut(joint, *args, **kwargs)
         for part in parts:
             restore_outputs(part)
         return parts
 
+    def compile_part(part: fx.GraphModule) -> CompiledGraph:
+        stages = ("joint", "final") if autograd.role_of(part).kind == "inference" else ("final",)
+        if passes := [each for stage in stages for each in pipeline.user_passes(stage, settings)]:
+            pipeline.run_graph_passes(passes, part.graph, Stages("users_passes"))
+        return compiler(part)
+
     written = compilation.written_inputs(graph)
     # Compiling makes many objects and little garbage, and each collection would walk all of PyTorch's too.
     with collector_paused():
-        pipeline.run_graph_passes(pipeline.TRACED_PASSES, graph.graph, Stages("traced_graph"))
+        passes = (*pipeline.TRACED_PASSES, *pipeline.user_passes("traced", settings))
+        pipeline.run_graph_passes(passes, graph.graph, Stages("traced_graph"))
         graph.recompile()
-        table = decompositions(eager_random)
-        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compiler, table, partition, cache)
+        table = decompositions(settings.eager_random)
+        if rules := settings.rules:
+            table = {op: rule for op, rule in table.items() if op not in rules.pointwise} | dict(rules.decompositions)
+        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, partition, cache)
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
         return _without_wrappers(compiled[0], wrapped)
     return with_overlap_guard(graph, example_inputs, written, wrapped)

@@ -119,7 +119,7 @@ def _recording_backend(
         return compiled[-1]
 
     with compilation.backward_compiled_eagerly():
-        function = through_autograd(graph, example_inputs, compiler, settings.eager_random)
+        function = through_autograd(graph, example_inputs, compiler, settings)
 
     def run(*args: Any) -> Any:
         _graphs_run.get().update(dict.fromkeys(compiled))

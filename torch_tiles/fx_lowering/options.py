@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from torch_tiles.fx_lowering.inductor_options import advice_for
+from torch_tiles.fx_lowering.rules import Rules
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -11,9 +14,13 @@ class Settings:
     eager_random: bool = False  # random numbers are drawn by PyTorch, and so match eager's
     autotune: bool = False  # a few neighbouring plans are timed at a kernel's first launch
     cuda_graphs: bool = False  # a graph's launches are recorded once and then replayed
+    rules: Rules | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "rules": None}  # a saved graph has had them applied
 
 
-_MODES: dict[str, dict[str, bool]] = {
+_MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "reduce-overhead": {"cuda_graphs": True},
     "max-autotune": {"autotune": True, "cuda_graphs": True},
@@ -27,7 +34,11 @@ def parse_settings(mode: str | None, options: Mapping[str, Any] | None) -> Setti
     accepted = [field.name for field in fields(Settings)]
     for name, value in (options or {}).items():
         if name not in accepted:
-            raise ValueError(f"the tiles backend has no option {name!r}; it accepts {', '.join(map(repr, accepted))}")
-        if not isinstance(value, bool):
+            listed = ", ".join(map(repr, accepted))
+            raise ValueError(f"the tiles backend has no option {name!r}; {advice_for(name)}it accepts {listed}")
+        if name == "rules":
+            if not isinstance(value, Rules | None):
+                raise ValueError(f"the option 'rules' takes a tt.Rules, not {value!r}")
+        elif not isinstance(value, bool):
             raise ValueError(f"the option {name!r} takes True or False, not {value!r}")
     return Settings(**{**_MODES[mode or "default"], **(options or {})})

@@ -3,7 +3,7 @@
 Each nest is then planned (`plans/`) and written in the tile language (`source/`) for the sizes of its launch.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch import fx
 
@@ -16,6 +16,7 @@ from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.graph_passes.norms import spell_out_norms
 from torch_tiles.fx_lowering.graph_passes.padding import pad_products
 from torch_tiles.fx_lowering.graph_passes.subexpressions import merge_subexpressions
+from torch_tiles.fx_lowering.graph_passes.user_rules import keeping_values, pointwise_marker
 from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
 from torch_tiles.fx_lowering.loop_passes.order_steps import order_for_memory
 from torch_tiles.fx_lowering.loop_passes.reuse_buffers import reuse_buffers
@@ -26,6 +27,7 @@ from torch_tiles.fx_lowering.loops.program import Program, buffers_in
 from torch_tiles.fx_lowering.loops.verifier import verify_program
 from torch_tiles.fx_lowering.lowering.graph import lower_graph
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.rules import GraphPass
 from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import autograd, compilation
 from torch_tiles.torch_internals.ops import fill_missing_values
@@ -41,7 +43,15 @@ LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach)
 LOOP_PASSES = (remove_dead_steps, split_reductions, fuse_nests, fuse_horizontally, order_for_memory, reuse_buffers)
 
 
-def run_graph_passes(passes: Iterable[Callable[[fx.Graph], object]], graph: fx.Graph, stages: Stages) -> None:
+def user_passes(stage: str, settings: Settings) -> list[GraphPass]:
+    """Those of the option `rules`."""
+    if (rules := settings.rules) is None:
+        return []
+    passes = [each if stage == "traced" else keeping_values(each) for each in rules.passes.get(stage, ())]
+    return [*passes, pointwise_marker(rules.pointwise)] if stage == "joint" else passes
+
+
+def run_graph_passes(passes: Iterable[GraphPass], graph: fx.Graph, stages: Stages) -> None:
     stages.show("graph", lambda: _print_graph(graph))
     stages.run(passes, graph, _print_graph, fx.Graph.lint)
 

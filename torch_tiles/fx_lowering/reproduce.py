@@ -1,6 +1,5 @@
 """A fault in the compiler is reported with the op that exposed it, and a script that meets it again."""
 
-import dataclasses
 import operator
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -84,7 +83,7 @@ def _script(module: fx.GraphModule, settings: Settings) -> str:
     return _SCRIPT.format(
         graph=_class_of(module, "Graph"),
         dynamic=bool(hints),
-        options={name: value for name, value in dataclasses.asdict(settings).items() if value},
+        options={name: value for name, value in vars(settings).items() if value is True},
         target=f"tt.emulate({target.arch})" if target.kind == "emulator" else "contextlib.nullcontext()",
         inputs="\n".join(f"        {_example(value, SizeValues(hints))}," for value in inputs),
     )

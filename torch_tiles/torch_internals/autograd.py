@@ -33,6 +33,10 @@ def role_of(graph: fx.GraphModule) -> Role:
     return graph.meta.get(_ROLE, Role())
 
 
+def set_role(graph: fx.GraphModule, role: Role) -> None:
+    graph.meta[_ROLE] = role
+
+
 def views_of_changed_inputs(graph: fx.GraphModule) -> Mapping[int, tuple[int, torch.Tensor, torch.Tensor]]:
     """For each output that is one: the place of its input, and both as fake tensors with eager's layouts.
 
@@ -61,12 +65,12 @@ def aot_compile(
     # made it. An entry of the cache would run kernels on them.
     counters["aot_autograd"]["total"] += 1
     is_piece = getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False)
-    if takes_lists or is_piece or not caching.is_cacheable(graph, example_inputs):
+    if takes_lists or is_piece or not (cache and (cache.key is None or caching.is_cacheable(graph, example_inputs))):
         cache = None
 
     def compiler_for(kind: Kind) -> Any:
         def compile_part(part: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-            part.meta[_ROLE] = getattr(roles, kind)(part)
+            set_role(part, getattr(roles, kind)(part))
             if kind != "backward":
                 roles.note_views_of_inputs(part)
             compiled.append(result := compiler(part))

@@ -19,6 +19,7 @@ from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unroll
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.loops.user_function import USER_FUNCTIONS
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans.footprint import Footprint
 from torch_tiles.fx_lowering.plans.plan import Plan
@@ -53,7 +54,7 @@ def _kernel_function(text: str, name: str) -> JITFunction:
     source = f"{PRELUDE}\n{text}"
     path = store_source(name, source)
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    namespace: dict[str, Any] = {"__name__": name}
+    namespace: dict[str, Any] = {"__name__": name, **USER_FUNCTIONS}
     exec(compile(source, path, "exec"), namespace)
     return namespace[name]
 

@@ -64,7 +64,7 @@ class CompiledGraph:
         self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
         compilation.mark_boxed(self)
         if role.kind != "backward":  # which may never be called
-            _ = self._run
+            _ = self.run
 
     @cached_property
     def schedules(self) -> dict[Nest, Schedule]:
@@ -100,7 +100,7 @@ class CompiledGraph:
         return StaticTensors(self.program, self.role)
 
     @cached_property
-    def _run(self) -> Callable[[list[Any]], Any]:
+    def run(self) -> Callable[[list[Any]], Any]:
         if self.settings.cuda_graphs and self.why_not_captured is None:
             return CudaGraphRunner(self._static_tensors, self._host.run)
         return self._host.run
@@ -108,7 +108,7 @@ class CompiledGraph:
     @cached_property
     def _run_profiled(self) -> Callable[[list[Any]], Any]:
         """The same code, in which each launch is an event for `torch.profiler`."""
-        if not isinstance(run := self._run, FunctionType):
+        if not isinstance(run := self.run, FunctionType):
             return run
         names = run.__globals__
         profiled = {name: ProfiledSchedule(value) for name, value in names.items() if isinstance(value, Schedule)}
@@ -118,7 +118,7 @@ class CompiledGraph:
         if hosting.is_in_dual_level():
             refuse_dual_tensors(inputs)
         try:
-            run = self._run_profiled if hosting.is_profiling() else self._run
+            run = self._run_profiled if hosting.is_profiling() else self.run
             if self.role.kind != "backward":
                 return run(inputs)
             with hosting.without_autocast():  # nothing guards how a backward graph is called

@@ -4,17 +4,11 @@ import io
 import pickle
 from typing import Any
 
-import torch
-
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Index
 from torch_tiles.fx_lowering.loops.program import Nest, Program
-from torch_tiles.torch_internals import ops as op_info
+from torch_tiles.torch_internals import op_names
 from torch_tiles.torch_internals.compilation import outside_tracing
-
-
-def _overload(namespace: str, name: str, overload: str) -> Any:
-    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
 
 
 class _Pickler(pickle.Pickler):
@@ -24,9 +18,7 @@ class _Pickler(pickle.Pickler):
             return Expr, (value.op, value.dtype, value.operands, value.detail)
         if type(value) is Index:
             return Index, (list(value.terms.items()), value.constant)
-        if isinstance(value, op_info.OpOverload):
-            return _overload, (value.namespace, *value.__name__.split("."))
-        return NotImplemented
+        return op_names.reduction(value) or NotImplemented
 
 
 def dumps(program: Program, *rest: Any) -> bytes:

@@ -1,7 +1,7 @@
 """Binds a nest's kernels to the sizes and the device of a launch, compiling them on first need."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, in_sequence
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
@@ -19,7 +20,6 @@ from torch_tiles.runtime import Target
 from torch_tiles.runtime.progress import with_progress
 from torch_tiles.torch_internals import hosting
 
-_MOST_REMEMBERED_SIZES = 4096
 FEWEST_FOR_WORKERS = 8  # distinct kernels; fewer compile in the time that a worker process takes to start
 
 
@@ -41,30 +41,20 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
             partial(kernel.launcher(device), launch.programs, 1, 1, *map(sizes, launch.source.sizes.values()))
             for kernel, launch in zip(kernels, launches, strict=True)
         ]
-        if len(self) >= _MOST_REMEMBERED_SIZES:
+        workspace = (buffer for launch in launches for buffer in launch.workspace)
+        allocators = [partial(torch.empty, tuple(map(sizes, b.shape)), dtype=b.dtype, device=device) for b in workspace]
+        if len(self) >= MOST_REMEMBERED_SIZES:
             self.clear()
-        run = self[key] = self._sequence(launches, bound, sizes)
+        run = self[key] = in_sequence(list(zip(bound, argument_places(self.nest, launches), strict=True)), allocators)
         return run
 
-    def _sequence(self, launches: list[Launch], bound: list[Any], sizes: SizeValues) -> Callable[..., None]:
-        workspace = [buffer for launch in launches for buffer in launch.workspace]
-        known = [*self.nest.buffers, *self.nest.scalars, *workspace]
-        places = {value: place for place, value in enumerate(known)}
-        picks = [
-            [places[v] for v in (*each.source.buffers.values(), *each.source.scalars.values())] for each in launches
-        ]
-        if picks == [list(range(len(known)))]:
-            return bound[0]
-        allocators = [
-            partial(torch.empty, tuple(map(sizes, b.shape)), dtype=b.dtype, device=b.device) for b in workspace
-        ]
 
-        def run(*arguments: Any) -> None:
-            values = [*arguments, *(allocate() for allocate in allocators)]
-            for launch, pick in zip(bound, picks, strict=True):
-                launch(*[values[place] for place in pick])
-
-        return run
+def argument_places(nest: Nest, launches: list[Launch]) -> Sequence[list[int] | None]:
+    """Where each launch finds its tensors and scalars, among the nest's and then the workspaces. None is all."""
+    workspace = [buffer for launch in launches for buffer in launch.workspace]
+    places = {value: place for place, value in enumerate([*nest.buffers, *nest.scalars, *workspace])}
+    picks = [[places[v] for v in (*each.source.buffers.values(), *each.source.scalars.values())] for each in launches]
+    return [None] if picks == [list(range(len(places)))] else picks
 
 
 def compile_ahead(schedules: Collection[Schedule], hints: Mapping[sympy.Symbol, int], activity: str) -> None:

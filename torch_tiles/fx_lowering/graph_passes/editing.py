@@ -13,7 +13,7 @@ from torch_tiles.torch_internals import ops as op_info
 aten = torch.ops.aten
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # What a new node inherits: its source line, and its side of the cut between forward and backward.
-_INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "custom")
+INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "custom")
 
 
 def fake(node: Any) -> torch.Tensor:
@@ -38,7 +38,7 @@ class Editor:
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self.graph.inserting_before(self.node):
             added = self.graph.call_function(target, args, kwargs)
-        added.meta.update({key: self.node.meta[key] for key in _INHERITED if key in self.node.meta})
+        added.meta.update({key: self.node.meta[key] for key in INHERITED if key in self.node.meta})
         fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), fake)
         with compilation.computing_fakes(self.mode):
             added.meta["val"] = target(*fake_args, **fake_kwargs)

@@ -15,5 +15,6 @@ from torch_tiles.fx_lowering.ops import (  # noqa: F401
     scattering,
     special,
     unfolding,
+    user_functions,
     views,
 )
