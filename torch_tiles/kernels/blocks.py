@@ -34,6 +34,12 @@ def log_plus(a: Any, b: Any) -> Any:
 
 
 @jit
+def fast_tanh(x: Any) -> Any:
+    """For 16-bit results. A GPU takes one instruction where `libdevice.tanh` takes about twenty."""
+    return tl.extern_elementwise("libdevice", "", [x], {(tl.float32,): ("__nv_fast_tanhf", tl.float32)}, is_pure=True)
+
+
+@jit
 def peak(x: Any, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> Any:
     """The maximum, or NaN if there is one."""
     return tl.reduce(x, axis, larger, keep_dims=keep_dims)

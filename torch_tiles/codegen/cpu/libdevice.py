@@ -117,7 +117,7 @@ def _scaled_erfc(host: HostArithmetic, x: Real) -> Real:
 
 for _name in _LIBM.split():
     _formula(_both(_name), _library(_name))
-for _name in ("sin", "cos", "tan", "exp", "exp10", "log", "log2", "log10", "pow"):
+for _name in ("sin", "cos", "tan", "tanh", "exp", "exp10", "log", "log2", "log10", "pow"):
     _formula(f"fast_{_name}f", _library(_name))
 for _name in _INTRINSICS.split():
     _formula(_both(_name), _intrinsic(_name))

@@ -215,6 +215,8 @@ class GpuArithmetic(Arithmetic):
         return self._library_call(f"__nv_{function}{'f' if dtype == float32 else ''}", value.type, [value])
 
     def extern(self, op: Op, operands: Sequence[ll.Value]) -> ll.Value:
+        if op.attributes["symbol"] == "__nv_fast_tanhf":  # one instruction, which older versions of libdevice lack
+            return ptx.compute(self.builder, "tanh.approx.f32", F32, *operands)
         return self._library_call(op.attributes["symbol"], self.type_of(op.result.element), operands)
 
     def _library_call(self, symbol: str, result: ll.Type, operands: Sequence[ll.Value]) -> ll.Value:
