@@ -71,7 +71,7 @@ class Launch:
 
     @property
     def options(self) -> Options:
-        return Options(self.plan.num_warps, self.plan.num_ctas, enable_fp_fusion=False)
+        return Options(self.plan.num_warps, self.plan.num_ctas, self.plan.num_stages, enable_fp_fusion=False)
 
     def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
         function, parameters = self._described(misaligned)
@@ -102,6 +102,7 @@ def _with_launch(launch: Launch) -> str:
     source, options = launch.source, launch.options
     arguments = [*(str(launch.sizes(size)) for size in source.sizes.values()), *source.buffers, *source.scalars]
     arguments += [f"num_warps={options.num_warps}", *[f"num_ctas={options.num_ctas}"] * (options.num_ctas > 1)]
+    arguments += [f"num_stages={options.num_stages}"] * (options.num_stages != Options().num_stages)
     return f"# {source.name}[({launch.programs},)]({', '.join(arguments)}, enable_fp_fusion=False)\n{source.text()}"
 
 
@@ -116,6 +117,8 @@ class NestKernels:
         self._halves = cache(halves)
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        if self.nest.given is not None:
+            return self.nest.given.launches(self.nest, target, sizes)
         if self.nest.horizontal is not None:
             template, members = self.nest.horizontal.template, self.nest.horizontal.members
             total = sum(math.prod(axis.size for axis in member.axes) for member in members)
@@ -156,6 +159,8 @@ def _plan_for(nest: Nest, target: Target, sizes: SizeValues) -> Plan:
 
 def _symbols_of(nest: Nest) -> list[sympy.Symbol]:
     sizes = [axis.size for axis in nest.axes]
+    for view in (*nest.given.reads(), *nest.given.writes()) if nest.given else ():
+        sizes += [*view.shape, *view.strides, view.offset]
     pending = [expr.index for expr in nest.exprs if expr.index is not None]
     while pending:
         index = pending.pop()

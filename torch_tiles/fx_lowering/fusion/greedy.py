@@ -51,7 +51,8 @@ class _Fuser:
         self.program, self.hinted = program, program.hinted()
         steps = enumerate(program.steps)
         self.nodes = [
-            _Node(Group.of(i, step) if isinstance(step, Nest) and step in among else step, i) for i, step in steps
+            _Node(Group.of(i, step) if isinstance(step, Nest) and step in among and not step.given else step, i)
+            for i, step in steps
         ]
         for node, earlier in zip(self.nodes, predecessors(program.steps), strict=True):
             for number in earlier:
@@ -67,7 +68,7 @@ class _Fuser:
                 self._try(*sorted((node.current() for node in pair), key=lambda node: node.place))
             self.nodes = sorted({node.current() for node in self.nodes}, key=lambda node: node.place)
         finished = dict(zip(self.nodes, self._steps(), strict=True))
-        self.program.steps = [step for step in finished.values() if isinstance(step, Call) or step.stores]
+        self.program.steps = [step for step in finished.values() if isinstance(step, Call) or step.writes()]
         for (first, second), reason in self.refused.items():
             if isinstance(a := finished.get(first), Nest) and isinstance(b := finished.get(second), Nest):
                 self.program.refusals.append(f"{a.name} and {b.name}: {reason}")

@@ -28,7 +28,7 @@ def _stand_in(place: int, dtype: torch.dtype, device: torch.device) -> Buffer:
 
 def _template(nest: Nest) -> Nest | None:
     """The nest with stand-ins for its size, tensors and scalars, if it walks all its tensors straight through."""
-    if nest.folds or any(type(axis.size) is not int for axis in nest.axes):
+    if nest.given or nest.folds or any(type(axis.size) is not int for axis in nest.axes):
         return None
     steps = nest.stores[0].index.terms
     if any(type(steps.get(axis)) is not int for axis in nest.axes):

@@ -54,6 +54,8 @@ def print_nest(nest: Nest) -> str:
         names[expr], operands = f"v{number}", () if expr.op == "load" and expr.operands[0] is TRUE else expr.operands
         parts = [*operands, *([expr.dtype] if "cast" in expr.op else [] if expr.detail is None else [expr.detail])]
         lines.append(f"v{number} = {expr.op}({', '.join(map(text, parts))})")
+    if nest.given:
+        lines.append(f"{nest.writes()} = {type(nest.given).__name__}({nest.reads()})")
     for store in nest.stores:
         target, condition = Access(store.buffer, store.index), "" if store.mask is TRUE else f" if {text(store.mask)}"
         lines.append(f"{text(target)} {store.combine or ''}= {text(store.value)}{condition}")

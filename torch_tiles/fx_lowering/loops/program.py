@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -79,6 +80,28 @@ class Store:
         return self.value, self.mask, position(self.index, torch.int64)
 
 
+class GivenKernels(ABC):
+    """Kernels that are written by hand, such as attention's, around expressions that the graph supplies.
+
+    Subclasses are frozen dataclasses, so that those of a model's layers can be compared and saved.
+    """
+
+    @abstractmethod
+    def roots(self) -> list[Expr]:
+        """The expressions. Their loads and scalars become the kernels' arguments."""
+
+    @abstractmethod
+    def reads(self) -> list[View]:
+        """Besides what the expressions load."""
+
+    @abstractmethod
+    def writes(self) -> list[View]: ...
+
+    @abstractmethod
+    def launches(self, nest: Nest, target: Target, sizes: SizeValues) -> list[Any]:
+        """A `Launch` for each kernel, in order."""
+
+
 @dataclass(eq=False)
 class Nest:
     """Stores under one set of loops. Every load sees memory as it was before the nest."""
@@ -88,10 +111,12 @@ class Nest:
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...] = ()
     horizontal: HorizontalFusion | None = None  # if set, the stores are those of its members, each under its own axes
+    given: GivenKernels | None = None  # if set, these do the work in place of stores, and nothing fuses with them
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return list(postorder(root for store in self.stores for root in store.roots()))
+        roots = self.given.roots() if self.given else (root for store in self.stores for root in store.roots())
+        return list(postorder(roots))
 
     @cached_property
     def loads(self) -> list[Access]:
@@ -120,10 +145,10 @@ class Nest:
         return list(dict.fromkeys([*self.reads(), *self.writes()]))
 
     def reads(self) -> list[Buffer]:
-        return [access.buffer for access in self.loads]
+        return [each.buffer for each in (*self.loads, *(self.given.reads() if self.given else ()))]
 
     def writes(self) -> list[Buffer]:
-        return [store.buffer for store in self.stores]
+        return [each.buffer for each in (self.given.writes() if self.given else self.stores)]
 
     @property
     def name(self) -> str:

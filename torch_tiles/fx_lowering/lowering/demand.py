@@ -9,7 +9,7 @@ from torch import fx
 
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.sizes import Shape, SizeValues, as_shape, product
-from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, VIEWS, aten, is_view
+from torch_tiles.fx_lowering.lowering.registry import KERNEL_RULES, LOWERINGS, SIZE_QUERIES, VIEWS, aten, is_view
 
 # Costs count simple instructions for each element.
 _CALL_COST = 8
@@ -47,7 +47,8 @@ def find_demands(graph: fx.Graph, hinted: SizeValues) -> dict[fx.Node, Demand]:
                 demand.longest_cat = max(demand.longest_cat, own.longest_cat)
                 continue
             demand.uses += 1
-            demand.memory |= node.target not in LOWERINGS and node.target is not aten.copy_.default
+            is_lowered = node.target in LOWERINGS or node.target in KERNEL_RULES
+            demand.memory |= not is_lowered and node.target is not aten.copy_.default
             demand.escapes |= node.op == "output"
             if node.target in LOWERINGS and isinstance(meta, torch.Tensor):
                 numel = hinted(product(as_shape(meta.shape)))

@@ -17,6 +17,8 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 LOWERINGS: dict[Any, Rule] = {}
 # A rule takes (context, source, *arguments) and returns the source's coordinates, or a list of them for a split.
 VIEWS: dict[Any, Rule] = {}
+# A rule takes (context, *arguments), adds steps with given kernels, and returns what the op does, as Lazy values.
+KERNEL_RULES: dict[Any, Rule] = {}
 # Ops whose whole job is done best by cuBLAS, cuDNN or their like.
 _LIBRARY_NAMES = (
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "mv", "dot", "vdot"),

@@ -11,17 +11,23 @@ _HALVINGS = [2.0**-k for k in range(6)]
 
 
 def as_index(value: Expr) -> Index | None:
-    """What an int64 made from `arange` by sums, multiples, or nearest upsampling's arithmetic is as an index."""
+    """What an integer made from `arange` by sums, multiples, or nearest upsampling's arithmetic is as an index."""
     found: dict[Expr, Index | None] = {}
     for expr in postorder([value]):
         parts = [found[operand] for operand in expr.operands]
-        match expr.op if expr.dtype == torch.int64 else None, parts:
+        match expr.op if expr.dtype in (torch.int32, torch.int64) else None, parts:
             case "index", _:
                 found[expr] = expr.detail
             case "constant", _:
                 found[expr] = Index((), expr.detail)
             case "add", [Index() as left, Index() as right]:
                 found[expr] = left + right
+            case "sub", [Index() as left, Index() as right]:
+                found[expr] = left - right
+            case "cast", [Index() as same] if expr.dtype == torch.int64:
+                found[expr] = same
+            case "mul", [Index() as left, Index() as right] if not left.terms:
+                found[expr] = right * left.constant
             case "mul", [Index() as left, Index() as right] if not right.terms:
                 found[expr] = left * right.constant
             case "cast", _:

@@ -30,11 +30,12 @@ class KernelSource:
     sizes: dict[str, Size]
     buffers: dict[str, Buffer]
     scalars: dict[str, Expr]
+    helpers: str = ""  # the source of what the kernel calls
 
     def text(self, commented: bool = True) -> str:
         header = f"def {self.name}({', '.join([*self.sizes, *self.buffers, *self.scalars])}):"
         comments = [f"# {comment}" for comment in self.comments if commented]
-        return "\n    ".join([f"@tt.jit\n{header}", *comments, *self.lines]) + "\n"
+        return self.helpers + "\n    ".join([f"@tt.jit\n{header}", *comments, *self.lines]) + "\n"
 
 
 def _pointer_names(nest: Nest) -> dict[Buffer, str]:
