@@ -105,7 +105,8 @@ def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, blocks: Any, hook
 @jit
 def _visible_run(rows: Any, hooks: Any, tiling: Any, part: Any, PARTS: tl.constexpr) -> Any:
     """The run that leaves out the hidden tiles at both ends of this part's share, as of a cache that is not full."""
-    first, last, lanes = tl.cdiv(tiling.keys, tiling.key_tile) + tl.zeros([], tl.int32), 0, tl.arange(0, _SCANNED_KEYS)
+    last, lanes = tl.zeros([], tl.int32), tl.arange(0, _SCANNED_KEYS)
+    first = last + tl.cdiv(tiling.keys, tiling.key_tile)
     for scanned in range(0, tl.cdiv(first, PARTS) * tiling.key_tile, _SCANNED_KEYS):
         tiles = (scanned + lanes[None, :]) // tiling.key_tile * PARTS
         keys = (tiles + part) * tiling.key_tile + (scanned + lanes[None, :]) % tiling.key_tile
