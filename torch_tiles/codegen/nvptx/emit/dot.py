@@ -58,7 +58,7 @@ def _tensor_cores(context: Context, op: Op, a: Elements, b: Elements, sums: dict
             empty, found = zero(arithmetic.type_of(plan.dtypes[operand])), []
             for at in range(k, k + per_word):
                 element = elements.get((*outer[:-1], at, outer[-1]) if operand else (*outer, at), empty)
-                inside = arithmetic.index("lt", context.thread.number(range(2), per_word), depth - at)
+                inside = arithmetic.index("lt", context.thread.number(range(2), plan.run), depth - at)
                 is_inside = ptx.known(inside)
                 found.append(element if is_inside else arithmetic.choose(inside, scalar(builder, element), empty))
             (words[key],) = pack(builder, found)
@@ -66,8 +66,10 @@ def _tensor_cores(context: Context, op: Op, a: Elements, b: Elements, sums: dict
 
     corners = [at for at in sums if at[-2] % _MMA_ROWS == 0 and at[-1] % _MMA_COLUMNS == 0]
     text = f"{plan.instruction} {ptx.braces(0, 4)}, {ptx.braces(4, 4)}, {ptx.braces(8, 2)}, {ptx.braces(10, 4)};"
-    for k, (*batch, row, column) in itertools.product(range(0, depth, step), corners):
-        halves, rows = (k, k + step // 2), (row, row + _MMA_ROWS // 2)
+    # The first lane's words along k, in order. An instruction takes two.
+    firsts = [k for k in range(0, -(-depth // step) * step, per_word) if k % (4 * plan.run) < plan.run]
+    for halves, (*batch, row, column) in itertools.product(zip(firsts[::2], firsts[1::2], strict=True), corners):
+        rows = (row, row + _MMA_ROWS // 2)
         places = [(*batch, r, c) for r in rows for c in (column, column + 1)]
         operands = [word(0, a, (*batch, r), half) for half in halves for r in rows]
         operands += [word(1, b, (*batch, column), half) for half in halves]

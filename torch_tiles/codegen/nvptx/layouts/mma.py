@@ -15,7 +15,7 @@ columns of the result, and further registers repeat the pattern. Blocks of a clu
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Digit, Layout, LayoutBuilder
 from torch_tiles.devices import Architecture
@@ -46,6 +46,7 @@ class DotPlan:
     total: Layout
     dtypes: tuple[DType, DType, DType]  # that the three are computed in
     instruction: str | None  # None for plain multiply-adds
+    run: int = 1  # neighbours along k that a lane of `mma.sync` holds
 
 
 def is_zero(value: Value) -> bool:
@@ -127,7 +128,19 @@ def plan_dot(op: Op, cta: BlockShape, arch: Architecture, whole_rows: bool) -> D
         wide = float32 if total.is_floating() and total.bits < 32 else total
         layout, per_word, dtypes, instruction = _fma_layout(cta, op.result.shape), None, (wide, wide, wide), None
     left, right = (_operand_layout(op, position, layout, per_word) for position in (0, 1))
-    return DotPlan(left, right, layout, dtypes, instruction)
+    return DotPlan(left, right, layout, dtypes, instruction, per_word or 1)
+
+
+def with_long_runs(plan: DotPlan, run: int) -> DotPlan:
+    """Each lane holds `run` neighbours along k, which take part in several instructions."""
+
+    def lengthened(position: int, layout: Layout) -> Layout:
+        k = len(layout.shape) - 1 - position
+        outer = [digit for digit in layout.registers if digit.dim != k]
+        registers = [Digit(run, k, 1), *outer, Digit(layout.shape[k] // (4 * run), k, 4 * run)]
+        return Layout.of(layout.shape, registers, [Digit(2, k, run), Digit(2, k, 2 * run), *layout.threads[2:]])
+
+    return replace(plan, a=lengthened(0, plan.a), b=lengthened(1, plan.b), run=run)
 
 
 def _fragment(cta: BlockShape, shape: Shape) -> LayoutBuilder:

@@ -18,6 +18,7 @@ from torch_tiles.codegen.analysis.facts import UNBOUNDED
 from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
 from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, plan_dot, wgmma_layout
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
+from torch_tiles.codegen.nvptx.passes.direct_operands import load_directly
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES
 from torch_tiles.ir import OPS, Block, Op, Shape, Value
@@ -48,6 +49,11 @@ class LayoutInference:
         factors = _feeding(ops, (op.operands[0] for op in dots))
         chained = any(op.result in factors for op in dots)
         self.dots: dict[Op, DotPlan] = {op: plan_dot(op, self.cta, self.arch, chained) for op in dots}
+        self._direct: dict[Value, Layout] = {}  # loads that go straight into fragments
+        for op in dots:
+            self.dots[op], direct = load_directly(op, self.dots[op], self.facts)
+            self._direct = direct | self._direct
+        self._fragments.update(self._direct.values())
         for plan in self.dots.values():
             self._fragments.update(layout for layout in (plan.a, plan.b, plan.total) if layout.shape)
         self._visit(kernel.body)
@@ -68,6 +74,8 @@ class LayoutInference:
 
     def for_access(self, op: Op, offered: Iterable[Layout]) -> Layout:
         """The first layout on offer in which the access is efficient, or else its own."""
+        if op.results and op.results[0] in self._direct:
+            return self._direct[op.results[0]]
         shape, dim = op.operands[0].shape, self._stream_dim(op)
         own = self.plain(shape) if dim is None else self._blocked_along(shape, dim)
         return next((layout for layout in offered if self._suits(op, layout, own)), own)
@@ -151,6 +159,8 @@ class LayoutInference:
     def _derive(self, op: Op) -> tuple[Layout, ...]:
         shape, merged = op.results[0].shape, self._merged(op.operands)
         match op.opcode:
+            case "load" if op.result in self._direct:
+                return (self._direct[op.result],)
             case "load" if self._stream_dim(op) is not None and self.for_access(op, ()).register_count > 1:
                 return (self.for_access(op, merged),)
             case "load":
