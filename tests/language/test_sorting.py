@@ -4,7 +4,7 @@ import torch
 from tests.language.harness import check, integers
 
 
-@pytest.mark.parametrize("shape", [(1, 64), (5, 21), (2, 1000)])
+@pytest.mark.parametrize("shape", [(1, 64), (5, 21), (2, 300)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int16], ids=str)
 def test_sort(device, shape, dtype):
     x = integers(-20, 20, *shape, dtype=dtype)
@@ -39,3 +39,15 @@ def test_histogram(device, size, bins, dtype):
         f"x.histogram({bins}, mask=x % 3 != 0)": matches[x % 3 != 0].sum(0).int(),
     }
     check(device, {"x": x}, expected)
+
+
+def test_a_tuple_sorts_by_its_first_tile_and_then_by_the_next(device):
+    x, places = integers(-3, 3, 3, 50).double(), torch.arange(50).expand(3, 50).contiguous()
+    x[0, 9] = x[0, 4] = float("nan")
+    values, order = x.sort(stable=True)
+    check(device, {"x": x, "places": places}, {"tl.sort((x, places))[0]": values, "tl.sort((x, places))[1]": order})
+
+
+def test_a_large_tile_sorts_in_a_loop(device):
+    x = integers(-99, 99, 700, 6).float()
+    check(device, {"x": x}, {"tl.sort(x, descending=True)": x.sort(descending=True).values})

@@ -99,6 +99,10 @@ class Tiles:
             return self.scalar(source)
         buffer, wide = self.held[source], llvm.vector_of(I64, point.lanes)
         strides = dict(zip(axes_of(source), buffer.strides, strict=True))
+        xor, lanes = op.attributes.get("xor"), point.lanes or 1
+        is_along = point.dim is not None and axes_of(source)[point.dim] == axis
+        if xor and source.shape[axis].bit_count() == 1 and (lanes.bit_count() == 1 or not is_along):
+            return self._butterfly(buffer, point, axes_of(source).index(axis), xor)
         across = tuple(0 if other == axis else strides[other] for other in axes_of(index))
         start = self.spread(self._address(replace(buffer, strides=across), point), point.lanes)
         # An index out of range gives some element of the tile, never other memory.
@@ -109,6 +113,13 @@ class Tiles:
             offsets = builder.add(offsets, _multiples(I64, across[point.dim], point.lanes))
         addresses = builder.gep(start, [offsets], source_etype=self.arithmetic.stored_type(source.element))
         return self.accesses.gather(addresses, source.element)
+
+    def _butterfly(self, buffer: ScratchBuffer, point: Point, dim: int, xor: int) -> ll.Value:
+        """The elements whose coordinates differ by the bits of `xor`: another vector, with its lanes shuffled."""
+        lanes, own = point.lanes if point.dim == dim and point.lanes else 1, point.coordinates[dim]
+        partner = point.moved(dim, replace(own, value=self.builder.xor(own.value, I64(xor & -lanes))))
+        found, order = self.read(buffer, partner), [lane ^ xor % lanes for lane in range(lanes)]
+        return llvm.shuffle(self.builder, found, order) if xor % lanes else found
 
     def allocate(self, value: Value) -> ScratchBuffer:
         return self.scratch.allocate(value.element, extents_of(value))

@@ -20,7 +20,7 @@ from torch_tiles.codegen.nvptx.emit.ptx import Address
 from torch_tiles.codegen.nvptx.layouts.registers import Layout, row_major_strides
 from torch_tiles.codegen.nvptx.layouts.shared import BANK_ROW_BYTES
 from torch_tiles.codegen.nvptx.layouts.transfers import Side, Transfer
-from torch_tiles.codegen.nvptx.passes.allocate_shared import Exchange
+from torch_tiles.codegen.nvptx.passes.allocate_shared import Exchange, butterfly_of
 from torch_tiles.ir import Op, Value
 
 
@@ -121,6 +121,14 @@ class _Published:
             for index, register in enumerate(registers):
                 shared.write(Address(base, self.start + index * cta.count(self.holders) * size), [register], first)
 
+    def read_flipped(self, positions: list[int], registers: list[int]) -> list[Register]:
+        """Registers of the thread that is this one but for some binary digits."""
+        context, size = self.context, itemsize(self.type)
+        flipped = sum(context.cta.count(self.holders[: self.holders.index(position)]) for position in positions)
+        base = context.shared.base(context.builder.xor(context.thread.number(self.holders, size), I32(flipped * size)))
+        pitch = context.cta.count(self.holders) * size
+        return [context.shared.read(Address(base, self.start + each * pitch), self.type)[0] for each in registers]
+
     def read(self, coordinates: Sequence[ll.Value], when: ll.Value) -> Register:
         cta, index, layout = self.context.cta, self.context.arithmetic.index, self.layout
         builder = self.context.builder
@@ -160,7 +168,23 @@ def _look_up(context: Context, exchange: Exchange, source: Value, target: Layout
     return found
 
 
+def _butterfly(context: Context, op: Op, flipped: int, positions: list[int]) -> list[Register]:
+    """Each element's partner is in the same thread, in another lane, or at a known place of the published tile."""
+    layout, axis, cta = context.layouts[op.result], op.attributes["axis"], context.cta
+    partners = [layout.register_at[(*at[:axis], at[axis] ^ flipped, *at[axis + 1 :])] for at in layout.offsets]
+    values = [context.registers.scalar(op.operands[0], register) for register in range(len(partners))]
+    if "exchanges" in op.attributes:
+        published = _Published(context, op.attributes["exchanges"][0], layout, values)
+        return published.read_flipped(positions, partners)
+    lanes = sum(map(cta.weight, positions))
+    return [context.thread.shuffle("bfly", values[each], lanes) if lanes else values[each] for each in partners]
+
+
 def emit_gather(context: Context, op: Op) -> None:
+    route = butterfly_of(context.layouts, op)
+    if route and not any(position in context.cta.blocks for position in route[1]):
+        context.registers.define(op.result, _butterfly(context, op, *route))
+        return
     (source, indices), axis = op.operands, op.attributes["axis"]
     layout, target = context.layouts[source], context.layouts[op.result]
     published, found = _Published(context, op.attributes["exchanges"][0], layout, context.registers.all(source)), []

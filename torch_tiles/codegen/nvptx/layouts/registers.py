@@ -193,6 +193,21 @@ class Layout:
             weight *= size
         return found
 
+    def butterfly(self, dim: int, xor: int) -> tuple[int, list[int]] | None:
+        """How to reach the element whose coordinate differs by the bits of `xor`, if each is a bit of one digit.
+
+        The bits to flip in a register's offset, and the thread digits to flip.
+        """
+        in_registers, positions = 0, []
+        for bit in (1 << place for place in range(xor.bit_length()) if xor >> place & 1):
+            if any(d.dim == dim and bit % d.stride == d.span % (2 * bit) == 0 for d in self.registers):
+                in_registers |= bit
+            elif Digit(2, dim, bit) in self.threads:
+                positions.append(self.threads.index(Digit(2, dim, bit)))
+            else:
+                return None
+        return in_registers, positions
+
     def _relabel(self, shape: Shape, rename: Callable[[int], int | None]) -> Layout:
         def renamed(digits: Sequence[Digit]) -> list[Digit]:
             return [digit if digit.dim is None else digit._replace(dim=rename(digit.dim)) for digit in digits]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +70,8 @@ def _exchanges_of(kernel: KernelIR, op: Op, uses: Counter[Value]) -> Iterator[Ex
         yield from _of_convert(kernel, op)
     elif op.opcode == "gather":
         layout = layouts[op.operands[0]]
-        yield _publishing(cta, op.operands[0], layout, _spans_blocks(cta, layout))
+        if (route := butterfly_of(layouts, op)) is None or not set(route[1]) <= set(cta.lanes):
+            yield _publishing(cta, op.operands[0], layout, _spans_blocks(cta, layout))
     elif op.opcode == "reduce":
         layout, axis = layouts[op.operands[0]], op.attributes["axis"]
         if parts := [position for position in layout.positions(axis) if position not in cta.lanes]:
@@ -83,6 +84,12 @@ def _exchanges_of(kernel: KernelIR, op: Op, uses: Counter[Value]) -> Iterator[Ex
     elif may_differ and (replicas := layouts[op.result].positions(None)):
         # Every replica takes the first one's value. With values of their own, they could leave a loop apart.
         yield _publishing(cta, op.result, layouts[op.result], max(replicas) in cta.blocks)
+
+
+def butterfly_of(layouts: Mapping[Value, Layout], gather: Op) -> tuple[int, list[int]] | None:
+    """A gather with the attribute `xor` promises that its indices are the coordinates with those bits flipped."""
+    layout, xor = layouts[gather.result], gather.attributes.get("xor")
+    return layout.butterfly(gather.attributes["axis"], xor) if xor and layouts[gather.operands[0]] == layout else None
 
 
 def _spans_blocks(cta: BlockShape, layout: Layout) -> bool:
