@@ -16,6 +16,6 @@ def spied(function, dynamic=None, **settings):
         return graphs[-1]
 
     def backend(graph, inputs):
-        return through_autograd(graph, inputs, compiler)
+        return through_autograd(graph, inputs, compiler, Settings(**settings))
 
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), graphs

@@ -8,7 +8,7 @@ import torch
 
 from torch_tiles.fx_lowering.graph_passes import formulas
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, aten, is_library_call
-from torch_tiles.fx_lowering.ops import randomness
+from torch_tiles.fx_lowering.ops import checks, randomness, sorting
 from torch_tiles.torch_internals import fakes
 from torch_tiles.torch_internals import ops as op_info
 
@@ -84,6 +84,13 @@ def _group_norm(x: torch.Tensor, *rest: Any) -> Any:
     return result.contiguous(memory_format=last), *statistics
 
 
+def _guard_row_length(x: torch.Tensor, dim: int = -1, *_: Any, **also: Any) -> Any:
+    """The lowering relies on a bound, and a backward graph is lowered too late to ask for one."""
+    if x.dim():
+        sorting.longest_row(x.shape[dim])
+    return NotImplemented
+
+
 def _unless_integral(rule: Callable[..., Any]) -> Callable[..., Any]:
     """For integers, eager cuts off the ends first, and where a step lands depends on each device's precision."""
 
@@ -93,11 +100,21 @@ def _unless_integral(rule: Callable[..., Any]) -> Callable[..., Any]:
     return spaced
 
 
+def _on_probabilities(loss: Callable[..., Any]) -> Callable[..., Any]:
+    def refusing(x: torch.Tensor, target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return loss(checks.as_probabilities(x, "input"), checks.as_probabilities(target, "target"), *args, **kwargs)
+
+    return refusing
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
     aten.native_group_norm.default: _group_norm,
     aten._log_softmax.default: _log_softmax,
     aten.masked_scatter.default: _masked_scatter,
     aten.view_copy.default: _view_copy,
+    aten.sort.default: _guard_row_length,
+    aten.sort.stable: _guard_row_length,
+    aten.topk.default: lambda x, k, *rest: _guard_row_length(x, *rest),
     aten.isin.Tensor_Tensor: _is_in,
     aten._unique.default: fakes.unique_of_unknown_length,
 }
@@ -110,5 +127,6 @@ def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
 
     table = {op: rule for op, rule in op_info.standard_decompositions(_BEYOND_CORE).items() if not kept_whole(op)}
     table |= {op: _unless_integral(table[op]) for op in table if op.overloadpacket in (aten.linspace, aten.logspace)}
+    table[aten.binary_cross_entropy.default] = _on_probabilities(table[aten.binary_cross_entropy.default])
     table |= _OURS | formulas.DECOMPOSITIONS | ({} if eager_random else randomness.DECOMPOSITIONS)
     return {op: op_info.unless_data_decides(rule) for op, rule in table.items()}

@@ -3,6 +3,7 @@
 from torch_tiles.fx_lowering.ops import (  # noqa: F401
     assembling,
     bags,
+    checks,
     creation,
     indexing,
     norms,
@@ -13,6 +14,7 @@ from torch_tiles.fx_lowering.ops import (  # noqa: F401
     reductions,
     resampling,
     scattering,
+    sorting,
     special,
     unfolding,
     user_functions,

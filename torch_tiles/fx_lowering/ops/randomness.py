@@ -18,6 +18,7 @@ from torch_tiles.fx_lowering.loops.sizes import as_shape
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, place
+from torch_tiles.fx_lowering.ops.checks import as_probabilities, require
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -80,7 +81,9 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 
 def _bernoulli(like: Tensor, p: Tensor | float | None = None) -> Tensor:
-    return (_draw("uniform", like) < (like if p is None else p)).to(like.dtype)
+    chance = like if p is None else p
+    chance = as_probabilities(chance, "bernoulli's p") if isinstance(chance, Tensor) else chance
+    return (_draw("uniform", like) < chance).to(like.dtype)
 
 
 def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
@@ -95,6 +98,8 @@ def _normal(like: Tensor, mean: Tensor | float = 0.0, std: Tensor | float = 1.0)
 
 
 def _normal_around(mean: Any, std: Any = 1.0) -> Tensor:
+    if isinstance(std, Tensor):
+        std = require(std, std >= 0, "normal expects all elements of std >= 0")
     return _normal(torch.empty_like(mean + std, memory_format=torch.contiguous_format), mean, std)
 
 
@@ -130,13 +135,40 @@ def _random_slopes(x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1
     return x * slopes, slopes
 
 
+def _fits(like: Tensor, low: float, high: float) -> bool:
+    if like.dtype == torch.bool:
+        return 0 <= low <= high <= 1
+    limits = torch.finfo(like.dtype) if like.is_floating_point() else torch.iinfo(like.dtype)
+    return limits.min <= low <= high <= limits.max
+
+
+def _spread_is_valid(std: Tensor | float) -> bool:
+    return isinstance(std, Tensor) or std >= 0
+
+
+# The numbers that eager accepts. With any others the op is left to PyTorch, which then raises its own error.
+_ACCEPTS: dict[Callable[..., Any], Callable[..., bool]] = {
+    _dropout: lambda x, p, train: 0 <= p <= 1,
+    _bernoulli: lambda like, p=0: isinstance(p, Tensor) or 0 <= p <= 1,
+    _uniform: lambda like, low=0, high=1: _fits(like, low, high) and _fits(like, 0, high - low),
+    _normal: lambda like, mean=0, std=1: _spread_is_valid(std),
+    _normal_around: lambda mean, std=1: _spread_is_valid(std),
+    _integers: lambda like, *bounds: _fits(like, (0, *bounds)[-2], bounds[-1] - 1),
+    _exponential: lambda like, rate=1: rate > 0,
+    _cauchy: lambda like, median=0, sigma=1: sigma > 0,
+    _geometric: lambda like, p: 0 < p < 1,
+    _log_normal: lambda like, mean=1, std=2: std > 0,
+    _random_slopes: lambda x, noise, low=1 / 8, high=1 / 3, training=False: low <= high,
+}
+
+
 def _filling(rule: Callable[..., Any], like: Any, *args: Any, generator: Any = None) -> Any:
     """An op that fills a tensor like its first argument. A generator of the user's own is left to PyTorch."""
     tensor = like if isinstance(like, Tensor) else args[0]
     usable = tensor.dtype in _FLOATS or (rule in (_integers, _bernoulli) and not tensor.is_complex())
     if generator is not None or not usable or tensor.device.type not in ("cpu", "cuda"):
         return NotImplemented
-    return rule(like, *args)
+    return rule(like, *args) if rule not in _ACCEPTS or _ACCEPTS[rule](like, *args) else NotImplemented
 
 
 def _like(rule: Callable[..., Any], like: Tensor, *args: Any, **options: Any) -> Any:
