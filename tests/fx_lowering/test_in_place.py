@@ -5,7 +5,8 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
-from tests.fx_lowering.harness import check, check_lowered
+from tests.fx_lowering.harness import check, check_lowered, compiled
+from tests.runtime.samples import increment
 
 
 def ids(y):
@@ -75,3 +76,33 @@ def test_out_arguments():
         return total, values, places
 
     check(function, torch.randn(4, 8))
+
+
+@torch.library.custom_op("tests::add_one", mutates_args=["x"])
+def add_one(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+WRITERS = {"launch": lambda part: increment[(1,)](part, part.numel(), 8), "custom op": add_one}
+PARTS = {
+    "a slice": lambda row: row[1:3],
+    "a slice after an update": lambda row: row.mul_(2)[1:3],
+    "a reshaped slice": lambda row: row.view(2, 2)[1],
+    "a reshaped slice after an update": lambda row: row.mul_(2).view(2, 2)[1],
+    "a slice from before an update": lambda row: (row[1:3], row.mul_(2))[0],
+    "all of it": lambda row: row[:],
+}
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_part_of_an_input_that_starts_inside_its_storage_is_written(write, part, dynamic):
+    def function(row):
+        write(part(row))
+        return row + 1
+
+    ours = compiled(function, dynamic=dynamic)
+    for start in (4, 0, 7):
+        got, want = torch.arange(12.0), torch.arange(12.0)
+        assert torch.equal(ours(got[start : start + 4]), function(want[start : start + 4])) and torch.equal(got, want)

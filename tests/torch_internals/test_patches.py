@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests.fx_lowering.harness import check, compiled, programs_of
 from tests.fx_lowering.test_cache import attend, either_guard, lowerings  # noqa: F401
+from tests.fx_lowering.test_in_place import add_one
 from torch_tiles.torch_internals import patches
 
 CASES = {}
@@ -46,6 +47,28 @@ def _(request):
 @case("keep_strides")
 def _(request):
     check(lambda x: (x.t() * 2).tril_().as_strided((8,), (1,)) + 1, torch.randn(4, 8))
+
+
+@case("place_written_views")
+def _(request):
+    x = torch.zeros(12)
+    compiled(lambda row: add_one(row[1:3]))(x[1:9])
+    assert x.nonzero().flatten().tolist() == [2, 3]
+
+
+@case("leave_absent_gradients")
+def _(request):
+    x = torch.zeros(4, requires_grad=True)
+    compiled(lambda x: (x * 2, x.sqrt()))(x)[0].sum().backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+@case("_with_pinned_values")
+def _(request):
+    x = torch.ones(64, requires_grad=True)
+    with config.patch(activation_memory_budget=0.0):
+        (y := compiled(torch.nn.functional.dropout)(x)).sum().backward()
+    assert torch.equal(x.grad, y)
 
 
 @case("_our_op_list")

@@ -12,12 +12,11 @@ from torch import fx
 
 from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.collector import collector_paused
+from torch_tiles.fx_lowering.execution.input_guards import with_input_guards
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
-from torch_tiles.fx_lowering.execution.overlap import with_overlap_guard
 from torch_tiles.fx_lowering.execution.saved_graph import SavedGraph
-from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE, decompositions
-from torch_tiles.fx_lowering.graph_passes.outputs import hide_outputs, restore_outputs
-from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS
+from torch_tiles.fx_lowering.graph_passes.decompositions import decompositions
+from torch_tiles.fx_lowering.graph_passes.partition import partition
 from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.cache import load, store
@@ -62,17 +61,12 @@ def through_autograd(
     cache: GraphCache | None = None,
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
-    min_cut = op_info.min_cut_partitioner([*LOWERINGS, *VIEWS], RECOMPUTABLE)
 
-    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         pipeline.run_graph_passes(
             (*pipeline.user_passes("joint", settings), *pipeline.TRAINING_PASSES), joint.graph, Stages("joint_graph")
         )
-        hide_outputs(joint, kwargs["num_fwd_outputs"])
-        parts = min_cut(joint, *args, **kwargs)
-        for part in parts:
-            restore_outputs(part)
-        return parts
+        return partition(joint, *args, **kwargs)
 
     def compile_part(part: fx.GraphModule) -> CompiledGraph:
         stages = ("joint", "final") if autograd.role_of(part).kind == "inference" else ("final",)
@@ -89,10 +83,10 @@ def through_autograd(
         table = decompositions(settings.eager_random)
         if rules := settings.rules:
             table = {op: rule for op, rule in table.items() if op not in rules.pointwise} | dict(rules.decompositions)
-        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, partition, cache)
+        wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, cut, cache)
     if compiled and isinstance(compiled[0], CompiledGraph) and compiled[0].role.stands_alone:
-        return _without_wrappers(compiled[0], wrapped)
-    return with_overlap_guard(graph, example_inputs, written, wrapped)
+        wrapped, written = _without_wrappers(compiled[0], wrapped), set()
+    return with_input_guards(graph, example_inputs, written, wrapped)
 
 
 def _without_wrappers(graph: CompiledGraph, wrapped: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ Each nest is then planned (`plans/`) and written in the tile language (`source/`
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import fx
 
@@ -11,6 +12,7 @@ from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
 from torch_tiles.fx_lowering.fusion.greedy import fuse_nests
 from torch_tiles.fx_lowering.graph_passes.attention import simplify_attention
 from torch_tiles.fx_lowering.graph_passes.biases import move_biases
+from torch_tiles.fx_lowering.graph_passes.bounds import check_selected_indices
 from torch_tiles.fx_lowering.graph_passes.convolutions import lay_out_convolutions
 from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.graph_passes.norms import spell_out_norms
@@ -38,7 +40,7 @@ TRACED_PASSES = (simplify_attention,)
 INFERENCE_PASSES = (lay_out_convolutions, pad_products, merge_subexpressions)
 TRAINING_PASSES = (spell_out_norms, *INFERENCE_PASSES)
 # On each ATen graph that is about to be lowered.
-LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach)
+LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach, check_selected_indices)
 # On the loop IR that lowering makes of it.
 LOOP_PASSES = (remove_dead_steps, split_reductions, fuse_nests, fuse_horizontally, order_for_memory, reuse_buffers)
 
@@ -56,13 +58,20 @@ def run_graph_passes(passes: Iterable[GraphPass], graph: fx.Graph, stages: Stage
     stages.run(passes, graph, _print_graph, fx.Graph.lint)
 
 
-def compile_program(module: fx.GraphModule, role: autograd.Role, settings: Settings, stages: Stages) -> Program:
+def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Settings, stages: Stages) -> Program:
     first = INFERENCE_PASSES if role.kind == "inference" else ()
     run_graph_passes((*first, *LAST_GRAPH_PASSES), module.graph, stages)
     with compilation.outside_tracing():
         program = lower_graph(module, settings)
         program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
-        stages.show("lower_graph", lambda: print_program(program))
+    stages.show("lower_graph", lambda: print_program(program))
+    return program
+
+
+def optimized(lowered: Program, stages: Stages) -> Program:
+    """Leaves `lowered` as it is, since a backward graph is optimised anew for each set of gradients that arrives."""
+    program = replace(lowered, steps=list(lowered.steps), refusals=[], reused={})
+    with compilation.outside_tracing():
         stages.run(LOOP_PASSES, program, print_program, verify_program)
     return program
 

@@ -106,6 +106,22 @@ def tensors_among(values: Mapping[str, Any]) -> dict[str, torch.Tensor | Reinter
     return {name: value for name, value in flattened(values).items() if isinstance(value, torch.Tensor | Reinterpreted)}
 
 
+def is_negated(value: Any) -> bool:
+    """Whether it is a view such as `z.conj().imag`, whose values are the negatives of its memory."""
+    return isinstance(value, torch.Tensor) and value.is_neg()
+
+
+def with_plain_signs(value: Any, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+    """Each negated view is replaced by a copy, of its whole storage since a kernel may reach past a view."""
+    if isinstance(value, tuple | list):
+        return getattr(type(value), "_make", type(value))(with_plain_signs(item, copies) for item in value)
+    if not is_negated(value):
+        return value
+    whole = value.detach().as_strided((value.untyped_storage().nbytes() // value.itemsize,), (1,), 0)
+    copies.append((value, whole.resolve_neg().as_strided(value.shape, value.stride(), value.storage_offset())))
+    return copies[-1][1]
+
+
 def scalar_annotation(annotation: Any) -> DType | None:
     """The type that an annotation fixes: tl.int64, or as in Triton also `float`, "i64" and "fp64"."""
     if isinstance(annotation, str):  # as every annotation is under `from __future__ import annotations`
@@ -146,7 +162,7 @@ class Formal:
         """Differs whenever `describe` or a device does."""
         if isinstance(value, tuple | list):
             return type(value), *map(self.key, value)
-        return constant_key(self.describe(value)), getattr(value, "device", None)
+        return constant_key(self.describe(value)), getattr(value, "device", None), is_negated(value)
 
     def pointer_type(self, tensor: torch.Tensor | Reinterpreted) -> PointerType:
         if self.is_constexpr or self.annotation:

@@ -68,7 +68,7 @@ def _key_expression(formal: Formal, index: int) -> str:
     # Even where alignment is ignored it is in the key, since each fingerprint needs a shortcut of its own.
     divisors = ALIGNED_OR_NOT if formal.divisors is NO_DIVISORS else formal.divisors
     return (
-        f"({name}.dtype, {name}.device, {divisors}[{name}.data_ptr() % {VECTOR_BYTES}])"
+        f"({name}.dtype, {name}.device, {name}.is_neg(), {divisors}[{name}.data_ptr() % {VECTOR_BYTES}])"
         f" if (_tt_class := _tt_type({name})) in _tt_tensors else {integer} if _tt_class is _tt_int"
         f" else _tt_class if _tt_class {'is _tt_float' if formal.annotation else 'in _tt_unspecialized'} else {general}"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ class Role:
     kind: Kind = "inference"
     parameters: frozenset[int] = frozenset()  # inputs that should lie at the same address in every call
     saved_inputs: frozenset[int] = frozenset()  # of a backward graph: what its forward graph computed for it
+    gradients: tuple[int, ...] = ()  # of a backward graph: the inputs that are None if their output got no gradient
     saved_outputs: int = 0  # of a forward graph: how many of the last outputs only its backward graph sees
     stands_alone: bool = False  # AOTAutograd's wrappers do nothing for it but turn off gradients and autocast
 
@@ -174,4 +176,5 @@ class _Roles:
         names = list(enumerate(_input_names(graph)))
         parameters = frozenset(i for i, name in names if name in self.parameter_names)
         saved = frozenset(i for i, name in names if name not in self.given_names and not name.startswith("tangents"))
-        return Role("backward", parameters, saved)
+        gradients = tuple(i for i, name in names if re.fullmatch(r"tangents_\d+", name))
+        return Role("backward", parameters, saved, gradients)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -70,10 +71,24 @@ def written_inputs(graph: fx.GraphModule) -> set[int]:
     return {place for place, value in enumerate(values) if memory_identity(value) in written}
 
 
-def movable_inputs(inputs: Sequence[Any]) -> list[int]:
-    """The places of the plain tensors that are no parameter or buffer, and so may lie anywhere in the next call."""
-    plain = (i for i, value in enumerate(inputs) if type(value) is torch.Tensor and value.layout == torch.strided)
-    return [i for i in plain if not inputs[i].is_meta and not hasattr(inputs[i], "_dynamo_static_input_type")]
+def dense_inputs(inputs: Sequence[Any]) -> tuple[list[int], set[int]]:
+    """The places of the plain tensors, and of those among them that are a parameter or a buffer."""
+    plain = (i for i, x in enumerate(inputs) if type(x) in (torch.Tensor, torch.nn.Parameter))
+    dense = [
+        i for i in plain if inputs[i].layout == torch.strided and not inputs[i].is_meta and not inputs[i].is_nested
+    ]
+    is_fixed = (type(inputs[i]) is not torch.Tensor or hasattr(inputs[i], "_dynamo_static_input_type") for i in dense)
+    return dense, set(compress(dense, is_fixed))
+
+
+def static_layouts(graph: fx.GraphModule) -> dict[int, Any]:
+    """The traced layout of each input with static sizes, if this PyTorch may skip its guard on a parameter."""
+    values = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    return {
+        place: (x.dtype, x.device, x.shape, x.stride())
+        for place, x in enumerate(values)
+        if torch.__version__ < "2.12" and memory_identity(x) and not x._has_symbolic_sizes_strides
+    }
 
 
 def backward_compiled_eagerly() -> AbstractContextManager[Any]:

@@ -42,6 +42,12 @@ def versioned_view(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) 
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset).detach()
 
 
+@torch.fx.node.has_side_effect
+def check_index(index: int, size: int, dim: int) -> None:
+    if not -size <= index < size:
+        raise IndexError(f"select(): index {index} out of range for size {size} at dimension {dim}")
+
+
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

@@ -1,4 +1,4 @@
-"""Keeps a tensor's strides when it is changed in place.
+"""Keeps a tensor's strides and place when it is changed in place.
 
 Functionalization turns `y.tril_()` into `y = y.tril()`, which is contiguous even if `y` was not. Dynamo has by then
 traced the rest of the program with the old strides, so a later `view` would fail, and `as_strided` or a kernel that is
@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._higher_order_ops.auto_functionalize import get_base
 from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
 from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -63,3 +64,22 @@ def _laid_out_like(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     if all(statically_known_true(size == 1) or statically_known_true(was == now) for size, was, now in steps):
         return new
     return aten.copy.default(torch.empty_strided(old.shape, old.stride(), dtype=old.dtype, device=old.device), new)
+
+
+def place_written_views(pytorchs: Any, names: Any, types: Any, kwargs: dict[str, Any], bases: Any) -> None:
+    """Records where in its base each tensor lies that a custom op writes. PyTorch counts from the storage's start."""
+    pytorchs(names, types, kwargs, bases)
+    now: Any = PythonFunctionalizeAPI().unwrap_tensors
+    views = {f"_{name}": kwargs[name] for name in names}
+    views |= {f"{name}_{i}": x for name, xs in views.items() if isinstance(xs, list | tuple) for i, x in enumerate(xs)}
+    for prefix, view in views.items():
+        if f"{prefix}_slice_dim" not in kwargs and f"{prefix}_storage_offset" not in kwargs:
+            continue
+        # After an earlier update, the graph's tensors may start elsewhere than those that the program holds.
+        base = get_base(view)
+        if all(statically_known_true(each.storage_offset() == 0) for each in (base, now(base))):
+            continue
+        for part in ("dim", "start", "end"):
+            kwargs.pop(f"{prefix}_slice_{part}", None)
+        layout = {"size": view.size(), "stride": view.stride(), "storage_offset": now(view).storage_offset()}
+        kwargs |= {f"{prefix}_{part}": value for part, value in layout.items()}

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A tensor's Python object holds its at::Tensor first, and a pointer to that is the C interface's handle.
 TENSOR_HANDLE_OFFSET = object.__basicsize__
 CLASS_OFFSET = object.__basicsize__ - 8  # every object's header ends with a pointer to its class
+_TENSOR_IMPL_BYTES = 176  # its size in every supported version
 
 
 @functools.cache
@@ -25,6 +26,22 @@ def tensor_library() -> ctypes.CDLL | None:
     if found == [id(type(probe)), probe._cdata]:
         return ctypes.CDLL(torch._C.__file__)
     warnings.warn("this PyTorch lays out tensors in a way we do not know, so launches take longer", stacklevel=1)
+    return None
+
+
+class Bit(NamedTuple):
+    offset: int
+    mask: int
+
+
+def negation_bit() -> Bit | None:
+    """Where a TensorImpl says that its values are the negatives of its memory. The C interface does not tell."""
+    plain = torch.empty(0, device="cpu").view(0)
+    negated = plain._neg_view()
+    keys = [torch._C._dispatch_keys(x).raw_repr() for x in (plain, negated)]
+    for offset in range(0, _TENSOR_IMPL_BYTES, 8):
+        if [ctypes.c_uint64.from_address(x._cdata + offset).value for x in (plain, negated)] == keys:
+            return Bit(offset, keys[0] ^ keys[1]) if keys[0] != keys[1] else None
     return None
 
 

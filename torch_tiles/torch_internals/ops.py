@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -143,6 +142,13 @@ def source_line(node: fx.Node) -> str:
     return f"{os.path.basename(path)}:{line}: {text.strip()}"
 
 
+def is_always_true(condition: Any) -> bool:
+    """Of a condition on traced sizes. Asking adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def traced_size(size: int | torch.SymInt) -> int | None:
     """What a size was while tracing, unless it depends on data. Reading it adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
@@ -176,25 +182,3 @@ def unless_data_decides(decomposition: Callable[..., Any]) -> Callable[..., Any]
             return NotImplemented
 
     return attempt
-
-
-def min_cut_partitioner(fusible: Iterable[Any], recomputable: Iterable[Any]) -> Callable[..., Any]:
-    """PyTorch's partitioner, told which ops this backend fuses and which it recomputes."""
-    from torch._functorch import partitioners
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    from torch_tiles.torch_internals import patches
-
-    def extend(ops: Any) -> Any:
-        fused = ops.fusible_ops | type(ops.fusible_ops)(op.overloadpacket for op in fusible)
-        return replace(ops, fusible_ops=fused, recomputable_ops=ops.recomputable_ops | type(fused)(recomputable))
-
-    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        for node in joint.graph.nodes:
-            if "recompute" in node.meta and is_random(node.target) and node.target.namespace == "torch_tiles":
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # a kept seed gives the same numbers again
-        # Its search for common subexpressions would import Inductor's lowerings.
-        with patches.applied("settings", {"cse": False}), patches.applied("partitioning", extend):
-            return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-    return partition

@@ -15,13 +15,16 @@ import torch
 from torch._functorch import config, partitioners
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._higher_order_ops import auto_functionalize
 from torch._subclasses.fake_impls import op_implementations_dict as fake_ops
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from torch_tiles.torch_internals import caching, fakes, in_place
+from torch_tiles.torch_internals import caching, fakes, gradients, in_place
 
 aten = torch.ops.aten
+NEVER_RECOMPUTED = "torch_tiles_never_recomputed"  # a key of `node.meta`
 Stage = Literal["tracing", "caching", "partitioning", "settings"]
 
 
@@ -42,6 +45,12 @@ def _our_setting(pytorchs: Callable[..., Any], settings: dict[str, Any], module:
     return settings[name] if name in settings else pytorchs(module, name)
 
 
+def _with_pinned_values(pytorchs: Any, extend: Any, joint: Any, *args: Any, **kwargs: Any) -> Any:
+    """Those that the backward pass turns out not to read are dropped afterwards."""
+    pinned = (node for node in joint.nodes if NEVER_RECOMPUTED in node.meta)
+    return list(dict.fromkeys([*pytorchs(joint, *args, **kwargs), *pinned]))
+
+
 _UNIQUES = [aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default]
 # fmt: off
 PATCHES = [
@@ -53,8 +62,14 @@ PATCHES = [
           "a gradient is copied into its output's layout, which loses values if that overlaps itself"),
     Patch("tracing", FunctionalTensorMode, ["__torch_dispatch__"], in_place.keep_strides,
           "an update in place loses its tensor's strides"),
+    Patch("tracing", auto_functionalize, ["write_view_information_to_args"], in_place.place_written_views,
+          "a view that a custom op writes is misplaced if its base starts inside its storage"),
+    Patch("tracing", RuntimeWrapper, ["post_compile"], gradients.leave_absent_gradients,
+          "an output that gets no gradient is given zeros"),
     Patch("partitioning", partitioners, ["get_default_op_list"], _our_op_list,
           "the ops that fuse, and that may be recomputed, are taken to be Inductor's"),
+    Patch("partitioning", partitioners, ["choose_saved_values_set"], _with_pinned_values,
+          "under a memory budget, random numbers are drawn again for the backward pass"),
     Patch("settings", type(config), ["__getattr__"], _our_setting,
           "config.patch reaches every thread", "2.12"),
     Patch("caching", autograd_cache, ["autograd_cache_key"], caching.key_of,

@@ -107,6 +107,11 @@ def conditions_combine(a, b):
     return result + 100 * min(a, b, 2) + 1000 * max(a, abs(b))
 
 
+def connectives_give_an_operand(a, b):
+    result = (a or 7) + 10 * (a and b) + 100 * (a or b or 5) + 1000 * (a and 3)
+    return result + 10_000 * ((a > b and 4) or 6) + 100_000 * (0 or b) + 1_000_000 * (a and b > 0)
+
+
 def annotated_and_chained_assignment(a, b):
     x: int = a
     y = z = b + 1
@@ -127,6 +132,7 @@ def annotated_and_chained_assignment(a, b):
         tuples_are_carried,
         unrolled_loops_may_return,
         conditions_combine,
+        connectives_give_an_operand,
         annotated_and_chained_assignment,
     ],
     ids=lambda function: function.__name__,
@@ -141,6 +147,17 @@ def test_control_flow_agrees_with_python(device, function):
     out = torch.zeros(49, dtype=torch.int32, device=device)
     kernel[(7, 7)](out, num_warps=1)
     assert out.tolist() == [function(a, b) for a, b in itertools.product(range(-2, 5), repeat=2)]
+
+
+def test_connectives_on_tiles(device):
+    @tt.jit
+    def kernel(out):
+        at = tl.arange(0, 4)
+        tl.store(out + at, (at * 2 or 9) + (at and 0.5), mask=at - 1 and at - 2)
+
+    out = torch.zeros(4, device=device)
+    kernel[(1,)](out)
+    assert out.tolist() == [9, 0, 0, 6.5]
 
 
 class Moments(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from types import FunctionType
@@ -18,9 +19,11 @@ from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_l
 from torch_tiles.fx_lowering.execution.launches import print_launches
 from torch_tiles.fx_lowering.execution.layout_guards import refuse_dual_tensors
 from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead, signature
+from torch_tiles.fx_lowering.loop_passes.absent_gradients import without_gradients
 from torch_tiles.fx_lowering.loops.program import Call, Nest, Program
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import InternalError, blamed_on
+from torch_tiles.runtime import cache
 from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import autograd, compilation, hosting
 
@@ -29,6 +32,7 @@ class CompiledGraph:
     """Takes its inputs as one list, which it empties so that each can be freed after its last use."""
 
     _graph: fx.GraphModule | None = None  # for a script that reproduces a fault
+    _digest: str | None = None  # of its entry in the cache
 
     def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
         self._graph = graph
@@ -42,7 +46,8 @@ class CompiledGraph:
     def _compile(self, graph: fx.GraphModule, settings: Settings) -> None:
         role = autograd.role_of(graph)
         stages = Stages(f"{role.kind}_graph")
-        self._start(pipeline.compile_program(graph, role, settings, stages), role, settings)
+        lowered = pipeline.lower_program(graph, role, settings, stages)
+        self._start(pipeline.optimized(lowered, stages), role, settings, lowered if role.gradients else None)
         stages.show("kernels", self._kernel_sources, "py")
         stages.show("host", lambda: self.source, "py")
 
@@ -51,17 +56,21 @@ class CompiledGraph:
         return print_launches(each for own, target in planned for each in own.launches(target, self.program.hinted()))
 
     def dumps(self) -> bytes:
-        return pickling.dumps(self.program, self.role, self.settings)
+        data = pickling.dumps(self.program, self.role, self.settings, self._lowered)
+        self._digest = hashlib.sha256(data).hexdigest()
+        return data
 
     @classmethod
     def loads(cls, data: bytes) -> CompiledGraph:
         graph = cls.__new__(cls)
         graph._start(*pickling.loads(data))
+        graph._digest = hashlib.sha256(data).hexdigest()
         return graph
 
-    def _start(self, program: Program, role: autograd.Role, settings: Settings) -> None:
-        self.program, self.role, self.settings = program, role, settings
+    def _start(self, program: Program, role: autograd.Role, settings: Settings, lowered: Program | None) -> None:
+        self.program, self.role, self.settings, self._lowered = program, role, settings, lowered
         self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
+        self._variants: dict[tuple[int, ...], CompiledGraph] = {}
         compilation.mark_boxed(self)
         if role.kind != "backward":  # which may never be called
             _ = self.run
@@ -114,10 +123,26 @@ class CompiledGraph:
         profiled = {name: ProfiledSchedule(value) for name, value in names.items() if isinstance(value, Schedule)}
         return FunctionType(run.__code__, {**names, **profiled})
 
+    def _without_gradients(self, lowered: Program, absent: tuple[int, ...]) -> CompiledGraph:
+        """This backward graph, for calls in which the inputs at `absent` are None."""
+        if self._digest and (data := cache.load("graphs", (self._digest, absent))):
+            return self.loads(data)
+        variant = object.__new__(type(self))
+        with blamed_on("compiling a backward graph"), collector_paused():
+            pruned = without_gradients(lowered, self.role.gradients, absent)
+            variant._start(pipeline.optimized(pruned, Stages("backward_graph")), self.role, self.settings, None)
+            if self._digest:
+                cache.store("graphs", (self._digest, absent), variant.dumps())
+        return variant
+
     def __call__(self, inputs: list[Any]) -> Any:
         if hosting.is_in_dual_level():
             refuse_dual_tensors(inputs)
         try:
+            if self._lowered and (absent := tuple(i for i in self.role.gradients if inputs[i] is None)):
+                if absent not in self._variants:
+                    self._variants[absent] = self._without_gradients(self._lowered, absent)
+                return self._variants[absent](inputs)
             run = self._run_profiled if hosting.is_profiling() else self.run
             if self.role.kind != "backward":
                 return run(inputs)

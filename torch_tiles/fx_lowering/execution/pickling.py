@@ -23,7 +23,8 @@ class _Pickler(pickle.Pickler):
 
 def dumps(program: Program, *rest: Any) -> bytes:
     # Operands go first, so that a deep expression needs no deep recursion.
-    exprs = [step.exprs for step in program.steps if isinstance(step, Nest)]
+    programs = [each for each in (program, *rest) if isinstance(each, Program)]
+    exprs = [step.exprs for each in programs for step in each.steps if isinstance(step, Nest)]
     with io.BytesIO() as file, outside_tracing():  # a constant on a GPU is copied to the host
         _Pickler(file).dump((exprs, program, *rest))
         return file.getvalue()

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from torch_tiles.errors import CompilationError, LaunchError, PackageError
+from torch_tiles.fx_lowering.execution.input_guards import InputGuard, input_guard
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
-from torch_tiles.fx_lowering.execution.overlap import overlap_test
 from torch_tiles.fx_lowering.execution.user_kernels import compile_user_kernels, launch_keys
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.runtime import cache, graph_op, portable
@@ -28,7 +28,7 @@ class _Contents(NamedTuple):
     entry: bytes  # of AOTAutograd's cache
     kernels: dict[str, bytes]  # entries of our own
     launches: list[tuple[str, tuple[Any, ...]]]  # for each `@tt.jit` launch, its kernel's digest and how to register it
-    overlaps_as_traced: Callable[[Sequence[Any]], bool] | None
+    guard: InputGuard | None
 
 
 class SavedGraph(saving.SerializableCallable):
@@ -45,7 +45,7 @@ class SavedGraph(saving.SerializableCallable):
         def keep(key: str, written: list[bytes]) -> None:
             entries.extend(written)
 
-        overlaps = overlap_test(inputs, compilation.written_inputs(graph))
+        guard = input_guard(graph, inputs, compilation.written_inputs(graph))
         capture = GraphCache(None, CompiledGraph.dumps, CompiledGraph.loads, lambda key: None, keep)
         with cache.collecting() as kernels:
             self._function = through_autograd(graph, inputs, compiler, settings, capture)
@@ -53,7 +53,7 @@ class SavedGraph(saving.SerializableCallable):
                 _ = part.run  # a backward graph would wait for its first call
                 compile_user_kernels(part.program)
         launches = [_launch(key) for key in launch_keys(graph)]
-        self._contents = _Contents(entries[0], kernels, launches, overlaps) if entries else None
+        self._contents = _Contents(entries[0], kernels, launches, guard) if entries else None
         if saving.is_precompiling():
             is_reusable = self._contents is not None and settings.rules is None  # Dynamo would miss a changed rule
             if not is_reusable:
@@ -91,9 +91,7 @@ class SavedGraph(saving.SerializableCallable):
             graph_op.register_site(*registration)
         loaded = cls.__new__(cls)
         loaded._contents = contents
-        loaded._function = _guarded(
-            saving.function_of(contents.entry, CompiledGraph.loads), contents.overlaps_as_traced
-        )
+        loaded._function = _guarded(saving.function_of(contents.entry, CompiledGraph.loads), contents.guard)
         return loaded
 
 
@@ -112,13 +110,13 @@ def _digest_of(token: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _guarded(function: Callable[..., Any], overlaps_as_traced: Callable[..., bool] | None) -> Callable[..., Any]:
-    if overlaps_as_traced is None:
+def _guarded(function: Callable[..., Any], guard: InputGuard | None) -> Callable[..., Any]:
+    if guard is None:
         return function
 
     def call(*args: Any) -> Any:
-        if not overlaps_as_traced(args):
-            raise LaunchError("inputs overlap otherwise than when the saved graph was traced; pass a copy of one")
+        if problem := guard.problem(args):
+            raise LaunchError(f"{problem}, and a saved graph cannot be traced again")
         return function(*args)
 
     return call

@@ -29,16 +29,16 @@ def plans_for_gpu(tensor: torch.Tensor) -> bool:
 
 
 class Editor:
-    """Adds nodes before the one that they will replace."""
+    """Adds nodes before the one that they will replace. They take their source line from it, or from `like`."""
 
-    def __init__(self, node: fx.Node) -> None:
-        self.node, self.graph = node, node.graph
-        self.mode = compilation.fake_mode_of(node.meta["val"])
+    def __init__(self, node: fx.Node, like: fx.Node | None = None) -> None:
+        self.node, self.graph, self._like = node, node.graph, like or node
+        self.mode = compilation.fake_mode_of(self._like.meta["val"])
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         with self.graph.inserting_before(self.node):
             added = self.graph.call_function(target, args, kwargs)
-        added.meta.update({key: self.node.meta[key] for key in INHERITED if key in self.node.meta})
+        added.meta.update({key: self._like.meta[key] for key in INHERITED if key in self._like.meta})
         fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), fake)
         with compilation.computing_fakes(self.mode):
             added.meta["val"] = target(*fake_args, **fake_kwargs)

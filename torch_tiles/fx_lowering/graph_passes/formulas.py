@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tiles.fx_lowering.graph_passes.editing import plans_for_gpu
+from torch_tiles.fx_lowering.loops.sizes import as_shape
 from torch_tiles.fx_lowering.lowering.registry import aten
 from torch_tiles.fx_lowering.ops.bags import MAX, MEAN
 
@@ -136,7 +138,16 @@ def _bag_weights_backward(
     return (_wide(grad[bag]) * table[ids]).sum(1).masked_fill(~has_bag | (ids == padding), 0).to(grad.dtype)
 
 
+def _into_own_elements(scatter: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of a sum is expanded. PyTorch 2.11 traces a scatter into that as expanded too, which it is not."""
+    if 0 in as_shape(x.stride()) and 0 not in as_shape(x.shape):
+        return scatter(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+    return NotImplemented
+
+
+_SCATTERS = (aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default)
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **{scatter: partial(_into_own_elements, scatter) for scatter in _SCATTERS},
     aten._cdist_forward.default: _distances,
     aten._cdist_backward.default: _distances_backward,
     aten._pdist_forward.default: _pair_distances,

@@ -7,13 +7,14 @@ import difflib
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from types import ModuleType
 from typing import Any, ClassVar
 
 from torch_tiles.errors import CompilationError, Location
 from torch_tiles.ir import Block
 from torch_tiles.ir.types import int1
-from torch_tiles.language.arithmetic import logical_and, logical_or
+from torch_tiles.language.arithmetic import logical_and, logical_or, where
 from torch_tiles.language.context import ArgumentError, KernelBuilder
 from torch_tiles.language.conversion import cast, convert, to_tensor
 from torch_tiles.language.directives import range as runtime_range
@@ -232,18 +233,17 @@ class Evaluator:
         return self._connect(node, map(self.evaluate, node.values), isinstance(node.op, ast.And))
 
     def _connect(self, node: ast.expr, operands: Iterable[Any], is_and: bool) -> Any:
-        """`and` or `or`. A constant that decides the result ends the evaluation; tiles combine elementwise."""
-        combined = value = None
+        """`and` or `or`. A constant that decides the result ends the evaluation."""
+        kept = []
         for value in operands:
-            if not isinstance(value, tensor):
-                if bool(value) != is_and:
-                    return value
-            elif combined is None:
-                combined = value
-            else:
-                self.kernel.location = self.locate(node)
-                combined = logical_and(combined, value) if is_and else logical_or(combined, value)
-        return value if combined is None else combined
+            if isinstance(value, tensor) or bool(value) != is_and:
+                kept.append(value)
+                if not isinstance(value, tensor):
+                    break
+        else:
+            kept += [] if isinstance(value, tensor) else [value]
+        self.kernel.location = self.locate(node)
+        return reduce(lambda rest, first: _connected(first, rest, is_and), reversed(kept))
 
     def _ternary(self, node: ast.IfExp) -> Any:
         condition = self.condition(node.test, "if")
@@ -319,6 +319,18 @@ class Evaluator:
         ast.JoinedStr: lambda self, node: "".join(map(self.evaluate, node.values)),
         ast.FormattedValue: _format,
     }
+
+
+def _connected(first: tensor, rest: Any, is_and: bool) -> Any:
+    """One of the operands, as in Python. Two tiles give booleans, as in Triton."""
+    is_settled = not isinstance(rest, tensor) and first.dtype == int1 and rest in (0, 1)
+    if is_settled or not isinstance(rest, tensor | int | float):
+        return rest if bool(rest) != is_and else first
+    if isinstance(rest, tensor) and (
+        first.shape or rest.shape or (rest.dtype == int1 and (is_and or first.dtype == int1))
+    ):
+        return logical_and(first, rest) if is_and else logical_or(first, rest)
+    return where(first, rest, first) if is_and else where(first, first, rest)
 
 
 def _argument_node(call: ast.Call, callee: Any, parameter: str) -> ast.AST:

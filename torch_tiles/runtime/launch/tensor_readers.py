@@ -13,7 +13,9 @@ from llvmlite import ir as ll
 from torch_tiles.codegen.llvm import I1, I8, I32, I64, POINTER, VOID
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.runtime.launch.builtin import Builtin, symbol_address
-from torch_tiles.torch_internals.launching import CLASS_OFFSET, TENSOR_HANDLE_OFFSET, tensor_library
+from torch_tiles.torch_internals.launching import CLASS_OFFSET, TENSOR_HANDLE_OFFSET, negation_bit, tensor_library
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # the usual multiplier of a hash, as a signed word
 
 
 def _python_object(value: object) -> ll.Value:
@@ -22,7 +24,7 @@ def _python_object(value: object) -> ll.Value:
 
 def _read(b: Builtin, tensor: ll.Value, what: str, type_: ll.Type, scratch: ll.Value) -> ll.Value:
     """A property of a tensor's Python object, or zero if it has none."""
-    b.store(type_(0), scratch)
+    b.store(type_(None), scratch)
     b.c(f"aoti_torch_get_{what}", I32, b.item(tensor, TENSOR_HANDLE_OFFSET), scratch)
     return b.get(scratch, 0, type_)
 
@@ -34,7 +36,7 @@ def fingerprinter() -> Callable[..., tuple[Any, ...] | None]:
     `written` has a byte for each tensor. The description has four: dtype, device type, device index, and two bits for
     whether it is aligned and whether it overlaps another where that matters. None means that Python must look instead.
     """
-    if (library := tensor_library()) is None:
+    if (library := tensor_library()) is None or (negation := negation_bit()) is None:
         return lambda *unread: None
     b = Builtin()
     count, scratch, is_shared = b.sub(b.count, I64(1)), b.stack(I64), b.stack(I1)
@@ -49,6 +51,8 @@ def fingerprinter() -> Callable[..., tuple[Any, ...] | None]:
         kind = b.get(b.item(tensor, CLASS_OFFSET), 0, POINTER)
         differs = (b.icmp_unsigned("!=", kind, _python_object(plain)) for plain in (torch.Tensor, torch.nn.Parameter))
         b.leave_if(b.and_(*differs), none)
+        keys = b.get(b.item(b.get(b.item(tensor, TENSOR_HANDLE_OFFSET), 0, POINTER), negation.offset), 0, I64)
+        b.leave_if(b.icmp_unsigned("!=", b.and_(keys, I64(negation.mask)), I64(0)), none)
         address = _read(b, tensor, "data_ptr", I64, scratch)
         b.leave_if(b.icmp_unsigned("==", address, I64(0)), none)
         codes = [_read(b, tensor, what, I32, scratch) for what in ("dtype", "device_type", "device_index")]
@@ -96,4 +100,29 @@ def address_reader() -> Callable[..., bytes]:
         with b.if_then(b.trunc(b.c("PyType_IsSubtype", I32, kind, _python_object(torch.Tensor)), I1)):
             _read(b, value, "data_ptr", I64, word)
     b.ret(result)
+    return b.finish(functools.partial(symbol_address, library))
+
+
+@functools.cache
+def placement_digester() -> Callable[..., int]:
+    """A function that hashes the address, dtype, sizes and strides of each argument, all of which are tensors."""
+    if (library := tensor_library()) is None:
+        return lambda *tensors: hash(tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors))
+    b = Builtin()
+    digest, scratch = b.stack(I64), b.stack(I64)
+    b.store(I64(0), digest)
+
+    def mix(word: ll.Value) -> None:
+        product = b.mul(b.xor(b.get(digest, 0, I64), word), I64(_GOLDEN_RATIO))
+        b.store(b.xor(product, b.lshr(product, I64(32))), digest)
+
+    with b.loop(b.count) as i:
+        tensor = b.get(b.arguments, i, POINTER)
+        mix(_read(b, tensor, "data_ptr", I64, scratch))
+        mix(b.zext(_read(b, tensor, "dtype", I32, scratch), I64))
+        sizes, strides = (_read(b, tensor, what, POINTER, scratch) for what in ("sizes", "strides"))
+        with b.loop(_read(b, tensor, "dim", I64, scratch)) as dim:
+            mix(b.get(sizes, dim, I64))
+            mix(b.get(strides, dim, I64))
+    b.ret(b.c("PyLong_FromLongLong", POINTER, b.get(digest, 0, I64)))
     return b.finish(functools.partial(symbol_address, library))

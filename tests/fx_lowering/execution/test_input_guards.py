@@ -72,3 +72,61 @@ def test_a_third_input_leaves_the_storage_of_two_that_overlap():
     x, y = torch.arange(12.0), torch.arange(12.0)
     with pytest.warns(match="uncompiled"):
         assert torch.equal(function(x[:4], x[1:5], torch.zeros(4)), update(y[:4], y[1:5]))
+
+
+class Reversing(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.state = kind(torch.zeros(5000))
+
+    def forward(self, x):
+        self.state.copy_(x.flip(0) + 1)
+        return self.state.detach()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Buffer, torch.nn.Parameter])
+def test_a_module_is_called_on_the_state_that_it_writes(kind, device):
+    function, x = compiled(Reversing(kind).to(device)), torch.arange(5000.0, device=device)
+    with torch.no_grad():
+        state = function(x)
+        function(x)
+        with pytest.warns(match="uncompiled"):
+            assert torch.equal(function(state), x + 2)
+
+
+def test_an_input_that_is_written_lies_in_a_parameter_that_is_read():
+    weight = torch.nn.Parameter(torch.arange(5000.0), requires_grad=False)
+    function = compiled(lambda x: x.copy_(weight.flip(0)))
+    function(torch.zeros(5000))
+    with pytest.warns(match="uncompiled"):
+        assert torch.equal(function(weight.detach()), torch.arange(5000.0).flip(0))
+
+
+def test_two_buffers_come_to_share_memory():
+    a, b = (torch.nn.Parameter(torch.arange(5000.0), requires_grad=False) for _ in range(2))
+    function = compiled(lambda: a.copy_(b.flip(0)))
+    function()
+    a.data = b.data
+    with pytest.warns(match="uncompiled"):
+        assert torch.equal(function(), torch.arange(5000.0).flip(0))
+
+
+@pytest.mark.filterwarnings("ignore:a parameter's layout")
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.bias, "data", layer.bias.new_ones(9).cumsum(0)[1::2]),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
+    ],
+    ids=["gaps", "transposed where it lies"],
+)
+def test_a_parameter_is_given_another_layout(change, grad, device):
+    def function(x):
+        return layer(x).relu() + layer.bias + layer.weight
+
+    layer, x, ours = torch.nn.Linear(4, 4, device=device), torch.randn(4, 4, device=device), compiled(function)
+    with torch.set_grad_enabled(grad):
+        ours(x), ours(x)
+        change(layer)
+        torch.testing.assert_close(ours(x), function(x))
