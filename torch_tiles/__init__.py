@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tiles import language, testing
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError
+from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.function import constexpr_function
 from torch_tiles.language.missing import no_attribute as _no_attribute
 from torch_tiles.runtime import (
@@ -17,6 +18,8 @@ from torch_tiles.runtime import (
     next_power_of_2,
     reinterpret,
 )
+from torch_tiles.triton_host import modules as _triton_modules
+from torch_tiles.triton_host.replace import replace_triton
 
 if TYPE_CHECKING:
     from torch_tiles.fx_lowering.explain import explain
@@ -27,6 +30,7 @@ __all__ = [
     "JITFunction",
     "KernelFault",
     "LaunchError",
+    "aggregate",
     "autotune",
     "cdiv",
     "constexpr_function",
@@ -37,6 +41,7 @@ __all__ = [
     "language",
     "next_power_of_2",
     "reinterpret",
+    "replace_triton",
     "testing",
 ]
 
@@ -47,3 +52,6 @@ def __getattr__(name: str) -> Any:
 
         return explain
     raise _no_attribute(__name__, name)
+
+
+_triton_modules.extend_package()

@@ -80,7 +80,7 @@ TYPES = {
     "«p.to(tl.float32)»": "pointer<fp32> cannot be cast to fp32",
     "«x // 2»": "// needs integers, not fp32",
     "«i % i.to(tl.uint32)»": "cannot mix signed and unsigned",
-    "i < «n & x»": "& needs integers or booleans, not fp32",
+    "i < «n & x»": "invalid operands of type int32 and fp32: & needs integers or booleans",
     "«~x»": "~ needs integers or booleans",
     "«x ** 2»": "tiles have no ** operator",
     "«square @ square»": "tiles have no @ operator",
@@ -171,7 +171,8 @@ CONTROL_FLOW = {
 SYNTAX = {
     "y = «p.stride»(0)": "pointer<fp32> has no attribute 'stride'",
     "y = «p.shape[0]»": "a single pointer has no dimensions",
-    "y = «i.dot_scaled»(4)": "tl.dot_scaled is a Triton name",
+    "y = tl.squeeze(i, «0»)": "dimension 0 of",
+    "y = x.to(«dtype=tl.float8e4b8»)": "fp8e4b8 is AMD's format",
     "for _ in range(n):\n    «break»": "`break` is not supported in a kernel",
     "for _ in range(n):\n    «continue»": "`continue` is not supported",
     "«while n > 0:»\n    pass\nelse:\n    pass": "a loop's `else` is not supported",
@@ -282,7 +283,7 @@ def test_too_much_shared_memory_is_reported_at_the_op_that_needs_it():
     assert caught.value.location.line == 4 and caught.value.hint
 
 
-@pytest.mark.parametrize("name", ["language.dot_scaled", "set_allocator", "testing.Benchmark", "runtime.driver.active"])
+@pytest.mark.parametrize("name", ["language.semantic", "experimental", "testing.assert_close", "runtime.MockTensor"])
 def test_a_missing_name_says_so_on_the_host_too(name):
     with pytest.raises(AttributeError, match="Triton name that torch_tiles does not have"):
         operator.attrgetter(name)(tt)

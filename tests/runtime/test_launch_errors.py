@@ -48,12 +48,6 @@ def test_tritons_switches_that_change_nothing_are_accepted(good):
         assert axpy[(1,)](**good, debug=True, launch_pdl=False, launch_cooperative_grid=False) is plain
 
 
-def test_tritons_absent_attributes_say_what_to_use(good):
-    for owner, name, instead in [(axpy, "warmup", "compile"), (axpy[(1,)](**good), "n_regs", "registers")]:
-        with pytest.raises(AttributeError, match=f"{name} is a Triton name .*{instead}"):
-            getattr(owner, name)
-
-
 def test_a_wrong_number_of_arguments(good):
     with pytest.raises(tt.LaunchError, match="'n' is missing"):
         axpy[(1,)](*list(good.values())[:-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 MAX_TILE_ELEMENTS = 1 << 20
 
@@ -18,7 +18,7 @@ _NUMBER_TYPES: dict[str, tuple[Kind, int]] = {
     **{f"int{bits}": ("int", bits) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": ("uint", bits) for bits in (8, 16, 32, 64)},
     **{f"fp{bits}": ("float", bits) for bits in (16, 32, 64)},
-    **dict.fromkeys(("fp8e4nv", "fp8e4b15", "fp8e5"), ("float", 8)),
+    **dict.fromkeys(("fp8e4nv", "fp8e4b15", "fp8e5", "fp8e4b8", "fp8e5b16"), ("float", 8)),
     "bf16": ("float", 16),
 }
 # The stored mantissa bits and the exponent's bias.
@@ -26,6 +26,8 @@ _FLOAT_FORMATS = {
     "fp8e4nv": (3, 7),
     "fp8e4b15": (3, 15),
     "fp8e5": (2, 15),
+    "fp8e4b8": (3, 8),
+    "fp8e5b16": (2, 16),
     "fp16": (10, 15),
     "bf16": (7, 127),
     "fp32": (23, 127),
@@ -47,6 +49,7 @@ class _Element:
     is_uint8, is_uint16, is_uint32, is_uint64 = (_is_named(f"uint{bits}") for bits in (8, 16, 32, 64))
     is_fp16, is_bf16, is_fp32, is_fp64 = map(_is_named, ("fp16", "bf16", "fp32", "fp64"))
     is_fp8e4nv, is_fp8e4b15, is_fp8e5 = map(_is_named, ("fp8e4nv", "fp8e4b15", "fp8e5"))
+    is_fp8e4b8, is_fp8e5b16 = map(_is_named, ("fp8e4b8", "fp8e5b16"))
 
     @property
     def scalar(self) -> Self:
@@ -79,6 +82,9 @@ class _Element:
     def is_block(self) -> bool:
         return False
 
+    def with_element_ty(self, element_ty: ElementType) -> ElementType:
+        return element_ty
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class DType(_Element):
@@ -87,6 +93,15 @@ class DType(_Element):
     name: str
     kind: Kind = field(init=False, compare=False)
     bits: int = field(init=False, compare=False)
+
+    SINT_TYPES: ClassVar = [name for name, (kind, _) in _NUMBER_TYPES.items() if kind == "int"]
+    UINT_TYPES: ClassVar = [name for name, (kind, _) in _NUMBER_TYPES.items() if kind == "uint"]
+    FP_TYPES: ClassVar = list(_FLOAT_FORMATS)
+    STANDARD_FP_TYPES: ClassVar = [name for name in _FLOAT_FORMATS if not name.startswith("fp8")]
+
+    @staticmethod
+    def is_dtype(name: str) -> bool:
+        return name in _NUMBER_TYPES
 
     def __post_init__(self) -> None:
         if self.name not in _NUMBER_TYPES:
@@ -176,6 +191,16 @@ class TileType:
 
     scalar = element_ty
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.element.itemsize
+
+    def get_block_shapes(self) -> Shape:
+        return self.shape
+
+    def with_element_ty(self, element_ty: ElementType) -> TileType:
+        return TileType(element_ty, self.shape)
+
     def is_block(self) -> bool:
         return bool(self.shape)
 
@@ -199,6 +224,8 @@ uint64 = DType("uint64")
 float8e4nv = DType("fp8e4nv")
 float8e4b15 = DType("fp8e4b15")
 float8e5 = DType("fp8e5")
+# Libraries name AMD's formats beside the others. No value can have one.
+AMD_FLOATS = float8e4b8, float8e5b16 = DType("fp8e4b8"), DType("fp8e5b16")
 float16 = DType("fp16")
 bfloat16 = DType("bf16")
 float32 = DType("fp32")

@@ -1,13 +1,16 @@
 """The kernel language, imported as `tl`. `docs/language.md` is its reference."""
 
+from builtins import slice, tuple
 from typing import TYPE_CHECKING, Any
 
 from torch_tiles.ir import types as _types
 from torch_tiles.ir.types import (
     bfloat16,
+    float8e4b8,
     float8e4b15,
     float8e4nv,
     float8e5,
+    float8e5b16,
     float16,
     float32,
     float64,
@@ -25,12 +28,13 @@ from torch_tiles.ir.types import (
 from torch_tiles.language import constants as _constants
 from torch_tiles.language import core, extra, math
 from torch_tiles.language import missing as _missing
-from torch_tiles.language.arithmetic import cdiv, clamp, maximum, minimum, where
+from torch_tiles.language.arithmetic import add, cdiv, clamp, maximum, minimum, mul, sub, where
 from torch_tiles.language.block_pointer import advance, make_block_ptr
 from torch_tiles.language.constants import PropagateNan
 from torch_tiles.language.conversion import cast
 from torch_tiles.language.directives import (
     assume,
+    condition,
     debug_barrier,
     device_assert,
     device_print,
@@ -62,6 +66,8 @@ from torch_tiles.language.elementary import (
     umulhi,
 )
 from torch_tiles.language.external import extern_elementwise, inline_asm_elementwise
+from torch_tiles.language.function import const
+from torch_tiles.language.mapping import map_elementwise
 from torch_tiles.language.matmul import dot
 from torch_tiles.language.memory import (
     atomic_add,
@@ -101,6 +107,7 @@ from torch_tiles.language.reductions import (
     sum,
     xor_sum,
 )
+from torch_tiles.language.scaled_matmul import dot_scaled
 from torch_tiles.language.shapes import (
     arange,
     broadcast,
@@ -118,7 +125,9 @@ from torch_tiles.language.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
     view,
     zeros,
     zeros_like,
@@ -126,6 +135,7 @@ from torch_tiles.language.shapes import (
 from torch_tiles.language.sorting import bitonic_merge, histogram, sort, topk
 from torch_tiles.language.standard import sigmoid, softmax, swizzle2d
 from torch_tiles.language.tile import block_type, function_type, tensor
+from torch_tiles.language.type_names import str_to_ty
 
 constexpr: Any = _constants.constexpr  # Any, so that type checkers let such a parameter be used as its value
 dtype = _types.DType
@@ -138,6 +148,7 @@ __all__ = [
     "TRITON_MAX_TENSOR_NUMEL",
     "PropagateNan",
     "abs",
+    "add",
     "advance",
     "arange",
     "argmax",
@@ -162,6 +173,8 @@ __all__ = [
     "cdiv",
     "ceil",
     "clamp",
+    "condition",
+    "const",
     "constexpr",
     "core",
     "cos",
@@ -172,6 +185,7 @@ __all__ = [
     "device_print",
     "div_rn",
     "dot",
+    "dot_scaled",
     "dtype",
     "erf",
     "exp",
@@ -182,9 +196,11 @@ __all__ = [
     "fdiv",
     "flip",
     "float8e4",
+    "float8e4b8",
     "float8e4b15",
     "float8e4nv",
     "float8e5",
+    "float8e5b16",
     "float16",
     "float32",
     "float64",
@@ -206,6 +222,7 @@ __all__ = [
     "log",
     "log2",
     "make_block_ptr",
+    "map_elementwise",
     "math",
     "max",
     "max_constancy",
@@ -213,6 +230,7 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "mul",
     "multiple_of",
     "num_programs",
     "pair_uniform_to_normal",
@@ -236,20 +254,25 @@ __all__ = [
     "rsqrt",
     "sigmoid",
     "sin",
+    "slice",
     "softmax",
     "sort",
     "split",
     "sqrt",
     "sqrt_rn",
+    "squeeze",
     "static_assert",
     "static_print",
     "static_range",
     "store",
+    "str_to_ty",
+    "sub",
     "sum",
     "swizzle2d",
     "tensor",
     "topk",
     "trans",
+    "tuple",
     "uint8",
     "uint16",
     "uint32",
@@ -257,6 +280,7 @@ __all__ = [
     "uint64",
     "uint_to_uniform_float",
     "umulhi",
+    "unsqueeze",
     "view",
     "void",
     "where",

@@ -54,7 +54,8 @@ def _comparison_type(x: Operand, y: Operand, symbol: str) -> DType:
 def _bitwise(x: Operand, y: Operand, symbol: str, dtype: DType) -> tensor:
     if not dtype.is_int():
         hint = "put comparisons in parentheses, or take a float's bits with .to(tl.int32, bitcast=True)"
-        raise CompilationError(f"{symbol} needs integers or booleans, not {dtype}", hint=hint)
+        types = " and ".join(str(common_type(side)) for side in (x, y))
+        raise CompilationError(f"invalid operands of type {types}: {symbol} needs integers or booleans", hint=hint)
     if symbol == ">>" and isinstance(x, tensor) and x.dtype.kind != dtype.kind and not x.dtype.is_bool():
         dtype = DType(f"{x.dtype.kind}{dtype.bits}")  # the count's type must not decide whether the sign is kept
     return emit(_BITWISE[symbol], *unify(dtype, x, y))
@@ -86,6 +87,19 @@ def _pointer_operator(x: Operand, y: Operand, symbol: str) -> tensor:
     if symbol == "-":
         count = negate(count if count.dtype.is_int_signed() else convert(count, int64))
     return emit("offset", *broadcast_all(x, count))
+
+
+def add(x: Operand, y: Operand, sanitize_overflow: Static = True) -> tensor:
+    """`x + y`. Integers wrap, whatever `sanitize_overflow` says."""
+    return apply_operator(x, y, "+")
+
+
+def sub(x: Operand, y: Operand, sanitize_overflow: Static = True) -> tensor:
+    return apply_operator(x, y, "-")
+
+
+def mul(x: Operand, y: Operand, sanitize_overflow: Static = True) -> tensor:
+    return apply_operator(x, y, "*")
 
 
 @method

@@ -17,6 +17,7 @@ MAX_NESTING = 128  # the passes recurse into regions, on Python's stack
 class KernelBuilder(Builder):
     # Calls any function as the kernel's own source would, inlining it if it is written in the language.
     call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+    arch: int  # what it is compiled for: 90 for sm_90, 0 for a CPU
     _steps = 0
     nesting = 0
 

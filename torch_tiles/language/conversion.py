@@ -8,6 +8,7 @@ from typing import Any
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import DType, PointerType, Shape, TileType, constant_of
 from torch_tiles.ir.types import (
+    AMD_FLOATS,
     bfloat16,
     float8e4b15,
     float16,
@@ -105,6 +106,9 @@ def check_dtype(parameter: str, dtype: object) -> None:
     if not isinstance(dtype, DType | PointerType) or not dtype.bits:
         hint = "use a type such as tl.float32, x.dtype or pointer.dtype.element_ty"
         raise ArgumentError(parameter, f"{dtype!r} is no element type of the language", hint)
+    if (element := dtype.element_ty if isinstance(dtype, PointerType) else dtype) in AMD_FLOATS:
+        message = f"{element} is AMD's format, which is not supported in this architecture"
+        raise ArgumentError(parameter, message, "use tl.float8e4nv or tl.float8e5")
 
 
 @method

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch_tiles import language
 from torch_tiles.ir import DType
+from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.constants import constexpr
 
 CONSTEXPR_0 = constexpr(0)
+_aggregate = aggregate
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> DType:

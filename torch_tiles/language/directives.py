@@ -36,6 +36,8 @@ class range:
     ) -> None:
         self.bounds = _bounds(arg1, arg2, step)
         self.attributes = {} if num_stages is None else {"num_stages": static_int("num_stages", num_stages)}
+        if warp_specialize:
+            self.attributes["warp_specialize"] = True
 
     def __iter__(self) -> Any:
         return iter(builtins.range(*self.bounds))
@@ -44,6 +46,11 @@ class range:
 def static_range(arg1: Static, arg2: Static = None, step: Static = None) -> builtins.range:
     """A loop that is unrolled, so that its counter is a compile-time value."""
     return builtins.range(*(static_int("each bound of static_range", bound) for bound in _bounds(arg1, arg2, step)))
+
+
+def condition(arg1: Operand, disable_licm: Static = False) -> Operand:
+    """A `while` loop's condition. The keyword changes nothing."""
+    return arg1
 
 
 def _hint(kind: str, input: Operand, values: Static) -> Any:

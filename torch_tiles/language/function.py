@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import ast
 import functools
+import hashlib
 import inspect
 import linecache
 import re
-from collections.abc import Callable, Iterable
-from types import FunctionType
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch_tiles.errors import CompilationError, Location
+from torch_tiles.language.aggregates import Aggregate
 from torch_tiles.language.constants import constexpr
 from torch_tiles.language.context import builder
 
 
-def _is_constexpr(annotation: object) -> bool:
-    return annotation is constexpr or (isinstance(annotation, str) and bool(re.search(r"\bconstexpr\b", annotation)))
+class const:
+    """As an annotation, marks a pointer that the kernel must not write through."""
+
+
+def _annotated(signature: inspect.Signature, marker: type) -> frozenset[str]:
+    def is_marked(annotation: object) -> bool:
+        return annotation is marker or (isinstance(annotation, str) and marker.__name__ in re.split(r"\W", annotation))
+
+    return frozenset(name for name, parameter in signature.parameters.items() if is_marked(parameter.annotation))
 
 
 @functools.lru_cache(maxsize=32)
@@ -56,8 +65,7 @@ class DSLFunction:
         """Keep the text as it is now: the file may be edited before the first launch."""
         self._code = self.fn.__code__
         self.signature = inspect.signature(self.fn, follow_wrapped=False)
-        parameters = self.signature.parameters
-        self.constexpr_names = frozenset(name for name in parameters if _is_constexpr(parameters[name].annotation))
+        self.constexpr_names, self.const_names = (_annotated(self.signature, marker) for marker in (constexpr, const))
         linecache.checkcache(self._code.co_filename)
         self.lines = linecache.getlines(self._code.co_filename, self.fn.__globals__)
         self._definition: ast.FunctionDef | None = None
@@ -73,6 +81,52 @@ class DSLFunction:
                 hint = "define it in a file or a notebook, or register generated source in linecache"
                 raise CompilationError(f"the source of {self.name} cannot be read", location, hint)
         return self._definition
+
+    @property
+    def src(self) -> str:
+        """The text of the `def`, without its decorators."""
+        definition = self.definition()
+        lines = self.lines[definition.lineno - 1 : definition.end_lineno]
+        indent = lines[0][: definition.col_offset]
+        return "".join(line.removeprefix(indent) for line in lines)
+
+    def _unsafe_update_src(self, text: str) -> None:
+        """Give the function another body. Private in Triton too, but libraries make kernels from templates with it."""
+        old, file = self.fn, f"<{self.name} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+        (definition,) = ast.parse(text).body
+        if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+            raise ValueError(f"the source of {self.name} must be one `def`, with no decorators")
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        code = old.__code__.replace(co_filename=file, co_name=definition.name, co_firstlineno=definition.lineno)
+        self.fn = FunctionType(code, old.__globals__, old.__name__, old.__defaults__, old.__closure__)
+        self.fn.__annotations__, self.fn.__kwdefaults__ = old.__annotations__, old.__kwdefaults__
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the source, of the helpers that it names and theirs, and of the constants that they name."""
+        functions, parts = [self], []
+        for function in functions:  # which grows on the way
+            parts.append(function.src)
+            for value in function._named_values():
+                if isinstance(value, DSLFunction) and value not in functions:
+                    functions.append(value)
+                elif isinstance(value, constexpr | int | float | str):
+                    parts.append(repr(value))
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _named_values(self) -> Iterator[object]:
+        outer = self.fn.__globals__ | inspect.getclosurevars(self.fn).nonlocals  # type: ignore[operator]
+
+        def value_of(node: ast.AST) -> object:
+            if isinstance(node, ast.Attribute) and isinstance(owner := value_of(node.value), ModuleType):
+                return getattr(owner, node.attr, None)
+            return outer.get(node.id) if isinstance(node, ast.Name) else None
+
+        return map(value_of, ast.walk(self.definition()))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A method only of an aggregate. Other classes just keep kernels among their attributes."""
+        return MethodType(self, instance) if isinstance(instance, Aggregate) else self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return builder().call(self, args, kwargs)

@@ -1,42 +1,41 @@
 """Triton's names that this language lacks, each with what to write in its place."""
 
 _IS_MISSING = "is a Triton name that torch_tiles does not have"
-_DESCRIPTORS = "use tl.make_block_ptr, or pointers and a mask"
-_AMD_FLOAT8 = "use tl.float8e4nv or tl.float8e5"
 
 MISSING_NAMES = {
-    "make_tensor_descriptor": _DESCRIPTORS,
-    "load_tensor_descriptor": _DESCRIPTORS,
-    "store_tensor_descriptor": _DESCRIPTORS,
-    "tensor_descriptor": _DESCRIPTORS,
-    "_experimental_make_tensor_descriptor": _DESCRIPTORS,
-    "_experimental_descriptor_load": _DESCRIPTORS,
-    "_experimental_descriptor_store": _DESCRIPTORS,
-    "dot_scaled": "apply the scales yourself and call tl.dot",
-    "map_elementwise": "call the function on whole tiles, with tl.where for its branches",
-    "add": "use the operator +",
-    "sub": "use the operator -",
-    "mul": "use the operator *",
-    "const": "drop the annotation; which arguments a kernel writes is inferred",
-    "condition": "write the condition itself",
-    "target_info": "ask PyTorch on the host, and pass the answer as a tl.constexpr",
-    "tuple": "use Python's tuple",
-    "float8e4b8": _AMD_FLOAT8,
-    "float8e5b16": _AMD_FLOAT8,
+    "constexpr_type": "ask isinstance(value, tl.constexpr)",
+    "semantic": "write the operation as a @tt.jit function",
+    "builtin": "write the operation as a @tt.jit function",
+    "tuple_type": "a tuple has no type here; ask each item for its own",
 }
+_COMPILE_AHEAD = "call kernel.warmup for each kernel; they assemble side by side"
+_PLAIN_DTYPE = "pass kernel.warmup the torch.dtype itself"
 _BY_MODULE = {
     "torch_tiles": {
-        "set_allocator": _DESCRIPTORS,
-        "tools": _DESCRIPTORS,
-        "__version__": "drop the test of the version; the language is that of Triton 3.6",
-        "compile": "call kernel.compile(*arguments, target=...)",
-        "OutOfResources": "catch tt.CompilationError",
+        "_C": "there is no MLIR here; read a compiled kernel's .ir or .ptx",
+        "AsyncCompileMode": _COMPILE_AHEAD,
+        "FutureKernel": _COMPILE_AHEAD,
+        "MockTensor": _PLAIN_DTYPE,
+        "experimental": "Gluon is absent; use the kernel's version in triton.language",
+        "profiler": "use torch.profiler",
     },
-    "torch_tiles.testing": dict.fromkeys(
-        ["perf_report", "Benchmark", "do_bench_cudagraph"], "time each case with tt.testing.do_bench"
-    ),
-    "torch_tiles.runtime.driver": {"active": "ask torch.cuda about the device"},
+    "torch_tiles.backends": dict.fromkeys(["nvidia", "amd", "driver"], "ask triton.runtime.driver.active"),
+    "torch_tiles.compiler": dict.fromkeys(["IRSource", "make_backend"], "compile an ASTSource, or call kernel.compile"),
+    "torch_tiles.runtime": {
+        "MockTensor": _PLAIN_DTYPE,
+        "cache": "choose the cache's folder with TORCH_TILES_CACHE_DIR",
+        "interpreter": "run the kernel on CPU tensors, or inside tt.emulate()",
+    },
+    "torch_tiles.runtime.jit": {"MockTensor": _PLAIN_DTYPE},
+    "torch_tiles.testing": {
+        "assert_close": "use torch.testing.assert_close",
+        **dict.fromkeys(
+            ["nvsmi", "get_dram_gbps", "get_max_tensorcore_tflops", "get_max_simd_tflops"],
+            "work it out from triton.runtime.driver.active.utils.get_device_properties",
+        ),
+    },
     "torch_tiles.language": MISSING_NAMES,
+    "torch_tiles.language.core": MISSING_NAMES,
 }
 
 
@@ -51,12 +50,3 @@ def explain_missing(module: str, name: str) -> tuple[str, str] | None:
 def no_attribute(module: str, name: str) -> AttributeError:
     """What a module's `__getattr__` raises."""
     return AttributeError(": ".join(explain_missing(module, name) or [f"module {module!r} has no attribute {name!r}"]))
-
-
-def absent_attribute(name: str, hint: str) -> property:
-    """Stands in a class for an attribute that Triton's counterpart has."""
-
-    def refuse(_: object) -> None:
-        raise AttributeError(f"{name} {_IS_MISSING}: {hint}")
-
-    return property(refuse)

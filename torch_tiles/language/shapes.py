@@ -93,6 +93,22 @@ def expand_dims(input: Operand, axis: Static) -> tensor:
 
 
 @method
+def unsqueeze(x: Operand, dim: Static) -> tensor:
+    x = to_tensor(x)
+    return expand_dims(x, static_axis("dim", dim, len(x.shape) + 1))
+
+
+@method
+def squeeze(x: Operand, dim: Static) -> tensor:
+    """Drop a dimension of size 1."""
+    x = to_tensor(x)
+    axis = static_axis("dim", dim, len(x.shape))
+    if x.shape[axis] != 1:
+        raise ArgumentError("dim", f"dimension {axis} of {list(x.shape)} is not 1", "reduce it, as with tl.sum")
+    return reshape(x, _without(x.shape, axis))
+
+
+@method
 def subscript(input: tensor, index: Static) -> tensor:
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is None or part is ... or _is_whole(part) for part in parts):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from torch_tiles.language import reductions
+from typing import Any
+
+from torch_tiles.language import core, reductions
 from torch_tiles.language.arithmetic import minimum
 from torch_tiles.language.elementary import exp, fdiv
 from torch_tiles.language.function import DSLFunction
-from torch_tiles.language.shapes import zeros_like as zeros_like  # imported from here by ported kernels
 from torch_tiles.language.tile import Operand, Static, method, tensor
 
 
@@ -32,6 +33,11 @@ def swizzle2d(i: Operand, j: Operand, size_i: Operand, size_j: Operand, size_g: 
     rows = minimum(size_i - first_row, size_g)
     within = position % (size_g * size_j)
     return first_row + within % rows, within // rows
+
+
+def __getattr__(name: str) -> Any:
+    """Triton writes more of the language in itself, and ported kernels import that from here."""
+    return getattr(core, name)
 
 
 def _log2(power: int) -> int:

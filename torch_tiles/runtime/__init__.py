@@ -5,7 +5,6 @@ from torch_tiles.runtime.arguments import dtype_of, reinterpret
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.grid import cdiv, next_power_of_2
 from torch_tiles.runtime.jit import JITFunction, jit
-from torch_tiles.runtime.launch import driver
 from torch_tiles.runtime.target import Target, emulate
 from torch_tiles.runtime.tuning import Config, autotune, heuristics
 
@@ -18,7 +17,6 @@ __all__ = [
     "Target",
     "autotune",
     "cdiv",
-    "driver",
     "dtype_of",
     "emulate",
     "heuristics",

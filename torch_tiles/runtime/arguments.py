@@ -15,6 +15,7 @@ from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, Parameter, PointerType, types
 from torch_tiles.language.constants import constexpr, unwrap
 from torch_tiles.language.frontend import KnownInteger
+from torch_tiles.language.type_names import DTYPES_BY_NAME
 
 # The rule of specialisation: what the compiler is told divides an integer or an address, for each remainder.
 Divisors = tuple[int, ...]
@@ -39,9 +40,6 @@ _DTYPES = {
     torch.float32: types.float32,
     torch.float64: types.float64,
 }
-_SHORT_NAMES = {"float": types.float32} | {
-    dtype.name.replace("uint", "u").replace("int", "i"): dtype for dtype in _DTYPES.values()
-}
 
 
 def divisor_of(number: int) -> int:
@@ -64,11 +62,36 @@ class Reinterpreted:
     def device(self) -> torch.device:
         return self.base.device
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.base.shape
+
     def data_ptr(self) -> int:
         return self.base.data_ptr()
 
+    def stride(self, *dim: int) -> Any:
+        return self.base.stride(*dim)
+
+    def element_size(self) -> int:
+        return self.base.element_size()
+
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.base.untyped_storage()
+
+    def to(self, device: torch.device | str) -> Reinterpreted:
+        return Reinterpreted(self.base.to(device), self.dtype)
+
+    def cpu(self) -> Reinterpreted:
+        return self.to("cpu")
+
+    def clone(self) -> Reinterpreted:
+        return Reinterpreted(self.base.clone(), self.dtype)
+
+    def new_empty(self, shape: tuple[int, ...]) -> Reinterpreted:
+        return Reinterpreted(self.base.new_empty(shape), self.dtype)
+
+    def copy_(self, other: Reinterpreted) -> None:
+        self.base.copy_(other.base)
 
 
 def reinterpret(tensor: torch.Tensor | Reinterpreted, dtype: DType | torch.dtype) -> Reinterpreted:
@@ -126,7 +149,7 @@ def scalar_annotation(annotation: Any) -> DType | None:
     """The type that an annotation fixes: tl.int64, or as in Triton also `float`, "i64" and "fp64"."""
     if isinstance(annotation, str):  # as every annotation is under `from __future__ import annotations`
         name = annotation.strip("'\"").rpartition(".")[2]
-        annotation = _SHORT_NAMES.get(name) or getattr(types, name, None)
+        annotation = DTYPES_BY_NAME.get(name)
     if annotation is float:
         return types.float32
     return annotation if isinstance(annotation, DType) else None

@@ -51,8 +51,12 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the parent's threads
 
 
+def assembler_version() -> tuple[int, int]:
+    return _nvjitlink().version()
+
+
 def cubin_key(ptx: str) -> object:
-    return ptx, _nvjitlink().version()
+    return ptx, assembler_version()
 
 
 def assemble_later(ptx: str, name: str) -> Future[Cubin]:

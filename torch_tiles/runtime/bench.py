@@ -25,6 +25,8 @@ _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "all": list,
 }
 _FLUSH_BYTES = 256 << 20  # larger than any L2, and slow enough to clear that the host gets ahead of the GPU
+_SHORTEST_LAUNCH_MS = 0.002  # bounds a graph's size when the function launches nothing
+_GRAPH_REPLAYS = 10  # each is already a mean of many calls
 
 
 def _host_times(run: Callable[[], Any], count: int) -> list[float]:
@@ -48,6 +50,25 @@ def _gpu_times(run: Callable[[], Any], count: int) -> list[float]:
     return [begin.elapsed_time(end) for begin, end in events]
 
 
+def _summary(quantiles: Sequence[float] | None, return_mode: str) -> Callable[[list[float]], Any]:
+    if return_mode not in _SUMMARIES:
+        raise ValueError(f"return_mode is {return_mode!r}; it must be one of {', '.join(_SUMMARIES)}")
+    if quantiles is None:
+        return _SUMMARIES[return_mode]
+    return lambda times: np.quantile(times, quantiles).squeeze().tolist()
+
+
+def _without_gradients(fn: Callable[[], Any], tensors: Iterable[torch.Tensor] | None) -> Callable[[], None]:
+    leaves = list(tensors or ())
+
+    def run() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        fn()
+
+    return run
+
+
 def do_bench(
     fn: Callable[[], Any],
     warmup: float = 25,
@@ -62,15 +83,8 @@ def do_bench(
     On a GPU (the default where there is one) this is the GPU's own time, with L2 cleared before each call; on the CPU
     it is wall time. It returns the `quantiles` if given, else the min, max, mean or median, or "all" times.
     """
-    if return_mode not in _SUMMARIES:
-        raise ValueError(f"return_mode is {return_mode!r}; it must be one of {', '.join(_SUMMARIES)}")
+    summary, run = _summary(quantiles, return_mode), _without_gradients(fn, grad_to_none)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    leaves = list(grad_to_none or ())
-
-    def run() -> None:
-        for leaf in leaves:
-            leaf.grad = None
-        fn()
 
     def times(count: float) -> list[float]:
         if device.type != "cuda":
@@ -81,11 +95,28 @@ def do_bench(
     times(1)  # compiles
     (estimate,) = _host_times(lambda: times(1), 1)
     times(warmup / estimate)
-    samples = times(rep / estimate)
-    if quantiles is None:
-        return _SUMMARIES[return_mode](samples)
-    results = np.quantile(samples, quantiles).tolist()
-    return results[0] if len(results) == 1 else results
+    return summary(times(rep / estimate))
+
+
+def do_bench_cudagraph(
+    fn: Callable[[], Any],
+    rep: float = 20,
+    grad_to_none: Iterable[torch.Tensor] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
+    """As `do_bench`, from replays of a CUDA graph that holds about `rep` ms of calls: no host time, and a warm L2."""
+    summary, run = _summary(quantiles, return_mode), _without_gradients(fn, grad_to_none)
+    if not torch.cuda.is_available():
+        raise RuntimeError("do_bench_cudagraph needs a GPU; do_bench also runs on a CPU")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls = max(1, int(rep / max(do_bench(run, warmup=0, rep=0), _SHORTEST_LAUNCH_MS)))
+        with torch.cuda.graph(graph, stream=stream):
+            for _ in range(calls):
+                run()
+        return summary([milliseconds / calls for milliseconds in _gpu_times(graph.replay, _GRAPH_REPLAYS)])
 
 
 def fastest(

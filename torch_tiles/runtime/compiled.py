@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -15,23 +15,21 @@ import torch
 
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
-from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import cache, workers
 from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later, cubin_key
 from torch_tiles.runtime.launch import launchers
 from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
+from torch_tiles.runtime.triton_kernel import TritonKernel
 
 
-class CompiledKernel:
+class CompiledKernel(TritonKernel):
     """Shows each stage: `ir`, `llvm_ir` and, for a GPU, `ptx`, `registers`, `spills` and `shared_bytes`."""
 
-    asm = absent_attribute("asm", "read .ir, .llvm_ir or .ptx")
-    metadata = absent_attribute("metadata", "read .shared_bytes or .options")
-    n_regs = absent_attribute("n_regs", "read .registers")
-    n_spills = absent_attribute("n_spills", "read .spills")
-
-    def __init__(self, function: ir.Function, target: Target, ahead: Future[Any] | None = None) -> None:
+    def __init__(
+        self, function: ir.Function, target: Target, arg_names: Sequence[str], ahead: Future[Any] | None = None
+    ) -> None:
+        self.arg_names = arg_names  # the constants' too
         self.name, self.target, self.options = function.name, target, function.options
         self.parameters = tuple(function.parameters)
         self.ir = ir.print_function(function)
@@ -77,6 +75,10 @@ class CompiledKernel:
         """Bytes that one thread spills to local memory."""
         return self._cubin.result().spills
 
+    @property
+    def binary(self) -> bytes:
+        return self._cubin.result().image
+
     def launcher(self, device: torch.device) -> launchers.Launcher:
         """`launch(grid_x, grid_y, grid_z, *run_time_arguments)` on the current stream. It checks no argument."""
         return self._launchers_on(device)[0]
@@ -116,7 +118,7 @@ class CompiledKernel:
         if index in self._launchers:
             return self._launchers[index]
         if index is not None:
-            made = launchers.cuda_launcher(self._code, self._cubin.result().image, self.parameters, index)
+            made = launchers.cuda_launcher(self._code, self.binary, self.parameters, index)
         elif self.target.kind == "emulator":
             made = launchers.emulator_launcher(self._code, self.parameters, self._forges_pointers)
         else:

@@ -204,7 +204,7 @@ class Site:
             raise LaunchError(f"{self.kernel.base.name}: a configuration was chosen that the compiled graph never saw")
 
         values = self._values(written, read, integers)
-        self.kernel.launch(tuple(grids) if len(self.choices) == 1 else grid_of_choice, **values)
+        self.kernel.bound_to(tuple(grids) if len(self.choices) == 1 else grid_of_choice)(**values)
 
     def compile(
         self, written: list[torch.Tensor], read: list[torch.Tensor], integers: list[int], target: Target

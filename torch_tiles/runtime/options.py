@@ -21,6 +21,7 @@ _ACCEPTED: dict[str, Sequence[int]] = {
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("debug", "sanitize_overflow", "enable_reflect_ftz"), (None, False, True)),
     "launch_cooperative_grid": (None, False),
+    **dict.fromkeys(("ir_override", "extern_libs"), (None,)),
 }
 
 

@@ -59,6 +59,24 @@ class Target:
         return {"cpu": "cpu", "cuda": f"sm_{self.arch}", "emulator": f"emulated sm_{self.arch}"}[self.kind]
 
 
+@dataclass(frozen=True, slots=True)
+class GPUTarget:
+    """A target as Triton describes it."""
+
+    backend: str
+    arch: int
+    warp_size: int = devices.WARP_SIZE
+
+
+def default_device() -> torch.device:
+    """Where a kernel runs when no tensor says."""
+    return torch.device("cuda" if torch.cuda.is_available() and not emulation.current else "cpu")
+
+
+def default_target() -> Target:
+    return Target.for_device(default_device())
+
+
 @functools.cache
 def _cpu_target() -> Target:
     return Target("cpu", 0, torch.get_num_threads(), 0, _TYPICAL_CORE_L2_BYTES)

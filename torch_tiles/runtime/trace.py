@@ -30,8 +30,9 @@ from torch_tiles.runtime.target import Target
 class Trace:
     """Knows which parameters the kernel writes, and so lets a launch work out which of them are distinct."""
 
-    def __init__(self, function: DSLFunction, arguments: Mapping[str, Any], options: ir.Options) -> None:
-        self._inputs = function, dict(arguments), options
+    def __init__(self, function: DSLFunction, arguments: Mapping[str, Any], options: ir.Options, arch: int) -> None:
+        self._inputs = function, dict(arguments), options, arch
+        self._arg_names = list(function.signature.parameters)
         built = self._build()
         self.dependencies, self.is_stale = built.dependencies, built.dependencies.is_stale
         self.parameters = tuple(built.function.parameters)
@@ -66,7 +67,7 @@ class Trace:
             if (distinct, target) not in self._kernels:
                 started = self._started.pop((distinct, target), None)
                 function, ahead = started or (self._function(distinct), None)
-                self._kernels[distinct, target] = CompiledKernel(function, target, ahead)
+                self._kernels[distinct, target] = CompiledKernel(function, target, self._arg_names, ahead)
             cache.collect(self._kernels[distinct, target].cache_entries())
             return self._kernels[distinct, target]
 

@@ -85,7 +85,7 @@ def test_helpers(device):
         "f'{WIDTH:03d} {Mode.ADD.name!r} {tl.float16} {n}' == \"004 'ADD' fp16 int32\"",
         "{tl.float16: 2, tl.int32: 4}[n.dtype] == 4",
         "n is not None and n != None and not (n > 0 and False)",
-        "hasattr(tl, 'load') and not hasattr(tl, 'dot_scaled') and getattr(tl, 'int8') == tl.int8",
+        "hasattr(tl, 'load') and not hasattr(tl, 'semantic') and getattr(tl, 'int8') == tl.int8",
         "WIDTH.to(tl.int64).dtype == tl.int64 and WIDTH.dtype == tl.int32",
     ],
 )

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, Location
+from torch_tiles.ir.provenance import pointer_origins
 from torch_tiles.language.context import ACTIVE_BUILDER, KernelBuilder, StaticAssertionError
+from torch_tiles.language.conversion import check_dtype
 from torch_tiles.language.frontend.calls import Calls
 from torch_tiles.language.frontend.dependencies import Dependencies
 from torch_tiles.language.frontend.variables import leaves_of, with_leaves
@@ -32,7 +34,7 @@ class Built:
     dependencies: Dependencies  # the globals, closure variables and helpers that it read
 
 
-def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir.Options) -> Built:
+def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir.Options, arch: int = 0) -> Built:
     """Translate a kernel. Each argument is an `ir.Parameter`, a `KnownInteger`, or a compile-time constant."""
     definition, dependencies = function.definition(), Dependencies()
     names = list(function.signature.parameters)
@@ -40,7 +42,7 @@ def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir
     leaves = leaves_of(given)
     kernel = KernelBuilder(function.name, [leaf for leaf in leaves if isinstance(leaf, ir.Parameter)], options)
     calls = Calls(kernel, dependencies)
-    kernel.call = calls.call
+    kernel.call, kernel.arch = calls.call, arch
     parameters = iter(kernel.function.body.arguments)
 
     def enter(leaf: Any) -> Any:
@@ -54,6 +56,8 @@ def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir
     kernel.location = None
     token = ACTIVE_BUILDER.set(kernel)
     try:
+        for parameter in kernel.function.parameters:
+            check_dtype(parameter.name, parameter.type)
         calls.inline(function, scope)
     except CompilationError as error:
         kind = StaticAssertionError if isinstance(error, StaticAssertionError) else CompilationError
@@ -63,4 +67,16 @@ def build_ir(function: DSLFunction, arguments: Mapping[str, object], options: ir
         raise CompilationError(f"{type(error).__name__}: {error}", kernel.location, hint) from error
     finally:
         ACTIVE_BUILDER.reset(token)
+    if function.const_names:
+        _refuse_writes(kernel.function, function.const_names)
     return Built(kernel.function, dependencies)
+
+
+def _refuse_writes(function: ir.Function, const_names: frozenset[str]) -> None:
+    origins = pointer_origins(function)
+    for op in function.body.walk():
+        if ir.OPS[op.opcode].effect & ir.Effect.WRITE and op.operands[0] in origins:
+            names = {function.parameters[position].name for position in origins[op.operands[0]]}
+            if names and names <= const_names:
+                message = f"{' or '.join(sorted(names))} is annotated tl.const, and cannot be written"
+                raise CompilationError(message, op.location, "write to another argument, or drop the annotation")

@@ -66,6 +66,8 @@ class Calls:
         self.stack: list[tuple[DSLFunction, str]] = []  # each with its arguments' types and constants
 
     def call(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if isinstance(callee, MethodType) and isinstance(callee.__func__, DSLFunction):
+            callee, args = callee.__func__, (callee.__self__, *args)
         if isinstance(callee, DSLFunction):
             return self.inline(callee, self._bind(callee, args, kwargs))
         if not callable(callee):

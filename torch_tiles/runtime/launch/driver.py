@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch_tiles.errors import LaunchError
-from torch_tiles.language.missing import no_attribute
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _PORTABLE_CLUSTER_BLOCKS = 8
@@ -75,9 +74,3 @@ def load_function(image: bytes, name: str, device_index: int, shared_bytes: int,
     finally:
         _call("cuCtxPopCurrent")
     return LoadedFunction(int(context), int(function))
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        raise no_attribute("torch_tiles.runtime.driver", name)

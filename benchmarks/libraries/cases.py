@@ -1,0 +1,60 @@
+"""A library's op beside its reference, and how far apart their results are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.workloads import Inputs
+
+Shape = tuple[int, ...]
+# Bounds on a result's relative L2 error: a few roundings, since the libraries keep some steps in the input's type.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2 * torch.finfo(torch.bfloat16).eps}
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Any]
+    inputs: Callable[..., tuple[Any, ...]]  # (Inputs, *shape) to the arguments of both functions
+    reference: Callable[..., Any]
+    small: Shape  # for checks, on every target
+    large: Shape  # for timing on a GPU
+    medium: Shape | None = None  # for the check on a GPU, where the reference cannot hold `large`
+
+
+def step(fn: Callable[..., Any], inputs: list[Any], seeds: list[Tensor]) -> list[Tensor]:
+    """The outputs, then the gradients."""
+    outputs = [x for x in tree_leaves(fn(*inputs)) if x is not None]
+    leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+    return [x.detach() for x in (*outputs, *(torch.autograd.grad(outputs, leaves, seeds) if leaves else ()))]
+
+
+def copies(values: Any, dtype: torch.dtype | None = None) -> list[Any]:
+    """Some ops overwrite their inputs and their incoming gradients."""
+    return [
+        x.detach().to(dtype or x.dtype, copy=True).requires_grad_(x.requires_grad)
+        if isinstance(x, Tensor) and x.is_floating_point()
+        else x
+        for x in values
+    ]
+
+
+def make_inputs(case: Case, shape: Shape, device: str, dtype: torch.dtype) -> tuple[list[Any], list[Tensor]]:
+    """The arguments, and a gradient for each output."""
+    torch.manual_seed(0)
+    make = Inputs(device)
+    make.dtype = dtype
+    inputs = list(case.inputs(make, *shape))
+    with torch.no_grad():
+        outputs = tree_leaves(case.function(*copies(inputs)))
+    return inputs, [torch.randn_like(x) for x in outputs if x is not None]
+
+
+def worst_error(case: Case, inputs: list[Any], seeds: list[Tensor]) -> float:
+    """The largest relative L2 distance of an output or gradient from the reference's, on float64 inputs."""
+    exact = step(case.reference, copies(inputs, torch.float64), copies(seeds, torch.float64))
+    results = step(case.function, copies(inputs), copies(seeds))
+    return torch.stack([(a.double() - b).norm() / b.norm() for a, b in zip(results, exact, strict=True)]).max().item()
