@@ -113,3 +113,11 @@ def constant_of(value: Value) -> int | float | None:
     while op is not None and op.opcode in ("broadcast", "expand_dims"):
         op = op.operands[0].producer
     return op.attributes["value"] if op is not None and op.opcode == "constant" else None
+
+
+def iterations_of(loop: Op) -> int | None:
+    """How often a `for` runs, if its bounds are constants."""
+    start, stop, step = map(constant_of, loop.operands[:3])
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and step:
+        return max(0, -((start - stop) // step))
+    return None

@@ -315,6 +315,8 @@ OPS: dict[str, OpInfo] = {
     "convert": OpInfo(lambda op: [TileType(v.element, op.attributes.get("shape", v.shape)) for v in op.operands]),
     # The same tile in the same threads, with its registers in another order.
     "relabel": OpInfo(lambda op: _types(op.operands), traits=Trait.VIEW),
+    # (pointer, the next iteration's): a hint that the addresses `steps` iterations on, at that pace, will be read.
+    "prefetch_onward": OpInfo(_nothing, Effect.OTHER),
     # Attribute: buffer, a ring of tiles in shared memory.
     **dict.fromkeys(("allocate", "release"), OpInfo(_nothing, Effect.OTHER)),
     # (slot, whether to copy at all, pointer[, mask]): an asynchronous load, of zeros where masked off. Also: run.

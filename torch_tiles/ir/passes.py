@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from torch_tiles.ir.builder import make_op, verify
-from torch_tiles.ir.nodes import Block, Function, Op, Value, constant_of
+from torch_tiles.ir.nodes import Block, Function, Op, Value, constant_of, iterations_of
 from torch_tiles.ir.ops import FOLDS, MASK_POSITION, Effect, effect_of
 from torch_tiles.ir.printer import print_function
 from torch_tiles.stages import Stages
@@ -29,9 +29,18 @@ def simplify(function: Function) -> None:
 
 
 def _simplify_block(block: Block, known: dict[Hashable, Op], replaced: dict[Value, Value]) -> None:
-    kept = []
-    for op in block.ops:
+    kept, waiting = [], block.ops[::-1]
+    while waiting:
+        op = waiting.pop()
         op.operands = [replaced.get(operand, operand) for operand in op.operands]
+        if op.opcode == "for" and iterations_of(op) == 1:  # as when one block covers a whole dimension
+            (body,), (start, _, _, *initial) = op.regions, op.operands
+            replaced.update(zip(body.arguments, (start, *initial), strict=True))
+            waiting += [Op("forward", body.yielded, results=op.results), *reversed(body.ops[:-1])]
+            continue
+        if op.opcode == "forward":  # the end of such a loop's body
+            replaced.update(zip(op.results, op.operands, strict=True))
+            continue
         _drop_full_mask(op)
         _fold_integer_cast(op)
         for region in op.regions:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import logging
+import math
 from dataclasses import dataclass, replace
 
 from llvmlite import binding
@@ -16,6 +18,7 @@ from torch_tiles.codegen.nvptx.passes.allocate_shared import allocate_shared, pl
 from torch_tiles.codegen.nvptx.passes.assign_layouts import assign_layouts
 from torch_tiles.codegen.nvptx.passes.check_limits import check_block_shape, check_registers
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, analyze_indices
+from torch_tiles.codegen.nvptx.passes.load_ahead import load_ahead
 from torch_tiles.codegen.nvptx.passes.merge_accesses import merge_accesses
 from torch_tiles.codegen.nvptx.passes.merge_reductions import merge_reductions
 from torch_tiles.codegen.nvptx.passes.pipeline import pipeline_loops
@@ -23,6 +26,7 @@ from torch_tiles.codegen.nvptx.passes.place_barriers import drop_final_acquire, 
 from torch_tiles.codegen.nvptx.passes.place_waits import place_waits
 from torch_tiles.codegen.nvptx.passes.rewriting import copy_block
 from torch_tiles.codegen.nvptx.passes.stage_operands import accumulate_in_dots, stage_operands
+from torch_tiles.errors import ResourceError
 from torch_tiles.ir import Function
 from torch_tiles.stages import Stages
 
@@ -35,12 +39,14 @@ PASSES = (
     place_waits,
     assign_layouts,
     merge_reductions,
+    load_ahead,
     check_registers,
     drop_final_acquire,
     plan_exchanges,
     allocate_shared,
     place_barriers,
 )
+_log = logging.getLogger(__name__)
 _TRIPLE = "nvptx64-nvidia-cuda"
 _RESERVED_NAMES = ("vprintf", "WARP_SZ", "text", "function_name", "inlined_at")
 
@@ -58,13 +64,8 @@ class PtxKernel:
 
 def compile_function(function: Function, arch: int) -> PtxKernel:
     """`function` has been through `ir.passes.optimize`, and is left as it is. `arch` is 90 for sm_90."""
-    cta = BlockShape(function.options.num_warps, function.options.num_ctas)
-    kernel = KernelIR(replace(function, body=copy_block(function.body, {})), cta, devices.architecture(arch))
-    check_block_shape(kernel)
-    stages = Stages(f"{function.name}.{kernel.arch}")
-    stages.show("tile_ir", kernel.print)
-    stages.run(PASSES, kernel, KernelIR.print, KernelIR.verify)
-
+    stages = Stages(f"{function.name}.sm_{arch}")
+    kernel = _run_passes(function, devices.architecture(arch), stages)
     name = llvm.symbol_name(function.name)
     name = f"kernel_{name}" if name in _RESERVED_NAMES else name
     emitted = emit_kernel(kernel, name)
@@ -82,7 +83,27 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
     stages.show("optimized", lambda: llvm_ir, "ll")
     stages.show("ptx", lambda: ptx, "ptx")
     starts_early = function.options.launch_pdl and kernel.arch.has_dependent_launch
-    return PtxKernel(name, llvm_ir, ptx, kernel.shared_bytes, cta.block_threads, cta.num_ctas, starts_early)
+    return PtxKernel(
+        name, llvm_ir, ptx, kernel.shared_bytes, kernel.cta.block_threads, kernel.cta.num_ctas, starts_early
+    )
+
+
+def _run_passes(function: Function, arch: devices.Architecture, stages: Stages) -> KernelIR:
+    """If shared memory is short, try again with fewer slots in each ring, and at last with no buffers at all."""
+    cta, max_slots = BlockShape(function.options.num_warps, function.options.num_ctas), math.inf
+    while True:
+        kernel = KernelIR(replace(function, body=copy_block(function.body, {})), cta, arch, max_slots)
+        check_block_shape(kernel)
+        stages.show("tile_ir", kernel.print)
+        try:
+            stages.run(PASSES, kernel, KernelIR.print, KernelIR.verify)
+            return kernel
+        except ResourceError:
+            slots = max((buffer.slots for buffer in kernel.buffers), default=0)
+            if not 0 < slots <= max_slots:
+                raise
+            max_slots = slots - 1
+            _log.info("%s does not fit shared memory: trying %d slots a buffer", function.name, max_slots)
 
 
 @functools.cache

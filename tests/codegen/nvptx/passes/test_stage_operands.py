@@ -235,7 +235,6 @@ def test_an_outer_loop_reuses_the_rings_for_its_epilogue(ptx_device):
 @pytest.mark.parametrize(
     ("tile", "options", "message"),
     [
-        ((128, 256, 64), {"num_warps": 8, "num_stages": 5}, r"(?s)245760 bytes.* has 232448.*lower num_stages"),
         ((256, 256, 32), {"num_warps": 8}, r"(?s)needs 282 registers.*num_warps=8 a thread has 255.*raise num_warps"),
         ((256, 256, 32), {"num_warps": 16}, r"(?s)needs 154 registers.*num_warps=16 a thread has 128.*smaller tiles"),
         ((64, 128, 32), {"maxnreg": 64}, r"(?s)needs 90 registers.*maxnreg=64 a thread has 64.*raise maxnreg"),
@@ -245,3 +244,39 @@ def test_a_configuration_that_does_not_fit_says_what_to_change(tile, options, me
     a, c = integers(64, 64), torch.empty(64, 64)
     with pytest.raises(tt.CompilationError, match=message):
         product.compile(a, a, c, 64, 64, 64, 64, 1, 64, 1, *tile, target="sm_90", **options)
+
+
+@pytest.mark.parametrize(("stages", "slots"), [(4, 4), (5, 4), (16, 4)])
+def test_a_ring_is_cut_to_what_fits(stages, slots):
+    a, c = integers(64, 64), torch.empty(64, 64)
+    kernel = product.compile(
+        a, a, c, 64, 64, 64, 64, 1, 64, 1, 128, 256, 64, target="sm_90", num_warps=8, num_stages=stages
+    )
+    assert kernel.shared_bytes == slots * (128 + 256) * 64 * 2
+
+
+def test_operands_that_no_buffer_can_hold_stay_in_registers():
+    @tt.jit
+    def deep(a, b, c):
+        rows, k = tl.arange(0, 64), tl.arange(0, 1024)
+        total = tl.dot(tl.load(a + rows[:, None] * 1024 + k), tl.load(b + k[:, None] * 64 + rows))
+        tl.store(square(c), total)
+
+    kernel = deep.compile(integers(64, 64), integers(64, 64), torch.empty(64, 64), target="sm_90", num_warps=16)
+    assert "wgmma" not in kernel.ptx and kernel.shared_bytes <= 227 << 10
+
+
+@tt.jit
+def few_steps(a, b, c, STEPS: tl.constexpr):
+    total = tl.zeros([64, 64], tl.float32)
+    for step in range(STEPS):
+        total = tl.dot(tl.load(square(a, step)), tl.load(square(b, step)), total)
+    tl.store(square(c), total)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4])
+def test_a_short_loop_has_no_more_slots_than_iterations(ptx_device, steps):
+    a, b = (integers(steps, 64, 64, device=ptx_device) for _ in range(2))
+    c = torch.empty(64, 64, device=ptx_device)
+    assert few_steps[(1,)](a, b, c, steps).shared_bytes == min(steps, 3) * 2 * 64 * 64 * 2
+    assert torch.equal(c, (a.float() @ b.float()).sum(0))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
 
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.packing import pack, unpack
 from torch_tiles.codegen.nvptx.emit.ptx import known
 from torch_tiles.codegen.nvptx.emit.wgmma import wait_for
 from torch_tiles.ir import Op, Value
@@ -14,13 +16,29 @@ from torch_tiles.ir import Op, Value
 Tiles = list[list[ll.Value]]  # the registers of several values
 
 
-def _read(context: Context, values: Sequence[Value]) -> Tiles:
-    return [context.registers.scalars(value) for value in values]
+def _per_word(context: Context, value: Value) -> int:
+    return math.gcd(context.layouts[value].register_count, max(1, 4 // value.element.itemsize))
+
+
+def _read(context: Context, values: Sequence[Value], packed: Container[Value] = ()) -> Tiles:
+    """Narrow elements of the `packed` values stay in the words that they were loaded in."""
+    tiles = []
+    for value in values:
+        if value in packed and (each := _per_word(context, value)) > 1:
+            registers = context.registers.all(value)
+            tiles.append([pack(context.builder, registers[at : at + each])[0] for at in range(0, len(registers), each)])
+        else:
+            tiles.append(context.registers.scalars(value))
+    return tiles
 
 
 def _bind(context: Context, values: Sequence[Value], tiles: Tiles) -> None:
-    for value, registers in zip(values, tiles, strict=True):
-        context.registers.define(value, registers)
+    for value, tile in zip(values, tiles, strict=True):
+        count = context.layouts[value].register_count
+        is_packed = len(tile) < count
+        context.registers.define(
+            value, unpack(context.builder, tile, context.type_of(value), count) if is_packed else tile
+        )
 
 
 def _phis(builder: ll.IRBuilder, *paths: tuple[Tiles, ll.Block]) -> Tiles:
@@ -84,7 +102,8 @@ def emit_while(context: Context, op: Op) -> None:
 
 def emit_for(context: Context, op: Op) -> None:
     builder, arithmetic, registers, (body,) = context.builder, context.arithmetic, context.registers, op.regions
-    (start,), (stop,), (step,), *initial = _read(context, op.operands)
+    loaded = {values[place] for place in op.attributes.get("loaded", ()) for values in (op.operands[3:], body.yielded)}
+    (start,), (stop,), (step,), *initial = _read(context, op.operands, loaded)
     dtype = op.operands[0].dtype
 
     def compare(opcode: str, a: ll.Value, b: ll.Value) -> ll.Value:
@@ -103,7 +122,7 @@ def emit_for(context: Context, op: Op) -> None:
     with registers.region(before):
         _bind(context, body.arguments, [[counter], *carried])
         context.emit_block(body)
-        following = _read(context, body.yielded)
+        following = _read(context, body.yielded, loaded)
     context.lines.point_at(op.location)
     end, after = builder.block, builder.append_basic_block("done")
     advanced = arithmetic.integer_op("add", [counter, step], dtype)

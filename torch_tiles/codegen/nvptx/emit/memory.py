@@ -23,7 +23,7 @@ from torch_tiles.codegen.nvptx.emit.convert import define_in_replicas
 from torch_tiles.codegen.nvptx.emit.packing import Register, identity, pack, unpack, zero
 from torch_tiles.codegen.nvptx.emit.ptx import FALSE, Address, known
 from torch_tiles.codegen.nvptx.layouts.registers import power_of_two_in
-from torch_tiles.devices import VECTOR_BYTES
+from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES
 from torch_tiles.ir import Op, Value
 from torch_tiles.ir.ops import ORDERINGS
 
@@ -260,6 +260,19 @@ def emit_prefetch(context: Context, op: Op) -> None:
     start = builder.add(start, builder.sext(index("mul", thread.number(cta.blocks), share), I64))
     when = context.arithmetic.all_of(thread.is_first(range(cta.blocks.start)), index("gt", share, 0))
     ptx.guarded(builder, "cp.async.bulk.prefetch.L2.global [$0], $1;", [start, share], when)
+
+
+def emit_prefetch_onward(context: Context, op: Op) -> None:
+    """A prefetch never faults, so it needs no mask. One of a thread's vectors in a row stands for those beside it."""
+    builder, (present, following) = context.builder, (Footprint(context, pointer, None) for pointer in op.operands)
+    asked = set()
+    for first, *_ in present.vectors:
+        (here, offset), (there, _) = present.address(first), following.address(first)
+        if (id(here), offset // SECTOR_BYTES) not in asked:
+            asked.add((id(here), offset // SECTOR_BYTES))
+            start = builder.ptrtoint(here, I64)
+            distance = builder.mul(builder.sub(builder.ptrtoint(there, I64), start), I64(op.attributes["steps"]))
+            ptx.guarded(builder, f"prefetch.global.L2 [$0+{offset}];", [builder.add(start, distance)], ptx.TRUE)
 
 
 def emit_gdc_wait(context: Context, op: Op) -> None:

@@ -19,18 +19,25 @@ from itertools import islice
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.llvm import I32
+from torch_tiles.codegen.llvm import I32, intrinsic
 from torch_tiles.codegen.nvptx.emit.cluster import MbarrierExchange
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import itemsize, scalar
 from torch_tiles.codegen.nvptx.emit.ptx import TRUE, Address, known
 from torch_tiles.codegen.nvptx.passes.allocate_shared import Exchange
 from torch_tiles.codegen.nvptx.passes.merge_reductions import identities_of
-from torch_tiles.ir import Op
+from torch_tiles.ir import Op, Value
+from torch_tiles.ir.types import float32, float64
 
 Values = list[ll.Value]  # one for each operand
 
 _FEW_PARTS = 4  # which each thread reads for itself sooner than lanes can share them
+_INDEPENDENT_CHAINS = 4  # of multiply-adds in a thread, since each takes four cycles
+_LONGEST_CHAIN = 16  # rounding errors grow with it
+
+
+def _is(value: Value, opcode: str) -> bool:
+    return value.producer is not None and value.producer.opcode == opcode
 
 
 class _Reduction:
@@ -81,11 +88,38 @@ class _Reduction:
                 lines[at[:axis] + at[axis + 1 :]][at[axis]] = register
 
         def total(line: dict[int, int]) -> Values:
+            if self._sums_products():
+                return self._multiply_add(list(line.values()), -(-_INDEPENDENT_CHAINS // len(lines)))
             return self._tree(
                 sorted(line), lambda at: [registers.scalar(v, line[at]) for v in self.op.operands], self._exists
             )
 
         return [total(lines[at]) for at in self.context.layouts[self.op.results[0]].offsets]
+
+    def _sums_products(self) -> bool:
+        """Whether each operand is a product that may be contracted with its sum, as `contract_products` does."""
+        context, pairs = self.context, zip(self.op.operands, self.op.regions[0].yielded, strict=True)
+        if not (context.kernel.function.options.enable_fp_fusion and self.identity) or self.layout.has_padding(
+            self.axis
+        ):
+            return False
+        return all(
+            value.dtype in (float32, float64) and context.uses[value] == 1 and _is(value, "mul") and _is(total, "add")
+            for value, total in pairs
+        )
+
+    def _multiply_add(self, line: list[int], fewest_chains: int) -> Values:
+        builder, registers = self.context.builder, self.context.registers
+        chains = min(len(line), max(fewest_chains, len(line) // _LONGEST_CHAIN))
+
+        def chain(product: Value, first: int) -> ll.Value:
+            total = registers.scalar(product, line[first])
+            for register in line[first + chains :: chains]:
+                factors = (registers.scalar(*place) for place in registers.inputs(product, register))
+                total = intrinsic(builder, "fma", *factors, total)
+            return total
+
+        return self._tree(range(chains), lambda first: [chain(v, first) for v in self.op.operands], lambda _: TRUE)
 
     def _over_lanes(self, total: Values, steps: list[tuple[int, int]], exists: Callable[[int], ll.Value]) -> Values:
         """Each step is a lane digit and how far ahead the partner's first element lies."""

@@ -35,8 +35,10 @@ class Usage:
     """What a kernel does with the tiles of one shape. Weights are relative to its busiest loop."""
 
     folds: dict[int, float] = field(default_factory=dict)  # reductions and scans, by axis
-    broadcasts: set[Shape] = field(default_factory=set)  # the shapes that widen to this one
+    broadcasts: dict[Shape, float] = field(default_factory=dict)  # by the shape that widens to this one
     scanned: set[int] = field(default_factory=set)  # axes
+    is_accessed: bool = True  # in global memory
+    is_resident: bool = False  # the busiest loop works on them in registers, and makes no such access
 
 
 def widest_access(op: Op, arch: Architecture) -> int:
@@ -55,26 +57,35 @@ def blocked_layout(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: 
     """The cheapest layout whose threads hold up to `run` neighbours along `dim`."""
     share = -(-math.prod(shape) // (cta.block_threads * cta.num_ctas))
     run = min(run, 1 << (min(share, shape[dim]) - 1).bit_length())
-    best = min(_candidates(cta, shape, dim, run, itemsize), key=lambda layout: _cost(cta, layout, dim, usage))
-    for axis in usage.scanned - {dim}:
+    candidates = _candidates(cta, shape, dim, run, _fewest_lane_digits(shape, dim, run, itemsize, usage))
+    best = min(candidates, key=lambda layout: _cost(cta, layout, dim, usage))
+    # With neighbours, a thread scans alone, and loads the rows and columns that are broadcast as vectors.
+    axes = set(range(len(shape))) if usage.is_resident else usage.scanned
+    for axis in axes - {dim} if usage.is_accessed or not usage.is_resident else axes:
         best = _with_neighbours_along(best, axis)
     return best
 
 
 def _with_neighbours_along(layout: Layout, axis: int) -> Layout:
-    """A thread scans its neighbours alone. Memory does not mind which rows a thread takes."""
+    """Memory does not mind which rows a thread takes."""
     held = math.prod(digit.size for digit in layout.registers if digit.dim == axis)
     registers = [digit._replace(stride=1) if digit.dim == axis else digit for digit in layout.registers]
     threads = [digit._replace(stride=digit.stride * held) if digit.dim == axis else digit for digit in layout.threads]
     return Layout.of(layout.shape, registers, threads)
 
 
-def _candidates(cta: BlockShape, shape: Shape, dim: int, run: int, itemsize: int) -> Iterator[Layout]:
-    others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
+def _fewest_lane_digits(shape: Shape, dim: int, run: int, itemsize: int, usage: Usage) -> int:
+    """That go along `dim`, so that an access of a warp uses whole cache lines, or at least sectors."""
+    if usage.is_resident and not usage.is_accessed:
+        return 0
     # Short rows of an odd length lie side by side, so lanes on different rows still share cache lines.
     is_short = run == 1 and shape[dim] % 2 and shape[dim] * itemsize <= 2 * CACHE_LINE_BYTES
-    stretch_bytes = SECTOR_BYTES if is_short else CACHE_LINE_BYTES
-    fewest_lane_digits = min(LANE_DIGITS, (stretch_bytes // (run * itemsize) - 1).bit_length())
+    stretch_bytes = SECTOR_BYTES if is_short or usage.is_resident else CACHE_LINE_BYTES
+    return min(LANE_DIGITS, (max(1, stretch_bytes // (run * itemsize)) - 1).bit_length())
+
+
+def _candidates(cta: BlockShape, shape: Shape, dim: int, run: int, fewest_lane_digits: int) -> Iterator[Layout]:
+    others = [other for other in reversed(range(len(shape))) if other != dim and shape[other] > 1]
     lane_choices = [cta.lanes[:count] for count in range(LANE_DIGITS, fewest_lane_digits - 1, -1)]
     choices: list[Sequence[Sequence[int]]] = [lane_choices, _subsets(cta, cta.warps), _subsets(cta, cta.blocks)]
     for groups in itertools.product(*choices) if others else [(cta.lanes, cta.warps, cta.blocks)]:
@@ -101,9 +112,10 @@ def _subsets(cta: BlockShape, positions: range) -> list[tuple[int, ...]]:
 
 def _cost(cta: BlockShape, layout: Layout, dim: int, usage: Usage) -> float:
     # Shorter stretches of memory a warp cut more sectors at their ends.
-    lanes_elsewhere = sum(digit.dim not in (dim, None) for digit in layout.threads[:LANE_DIGITS])
+    lanes_elsewhere = 0 if usage.is_resident else sum(d.dim not in (dim, None) for d in layout.threads[:LANE_DIGITS])
     cost = layout.register_count * (_ELEMENT + lanes_elsewhere / 2)
-    cost += sum(_BROADCAST_ELEMENT * layout.narrowed(shape).register_count for shape in usage.broadcasts)
+    for shape, weight in usage.broadcasts.items():
+        cost += (weight if usage.is_resident else 1) * _BROADCAST_ELEMENT * layout.narrowed(shape).register_count
     for axis, weight in usage.folds.items():
         positions = layout.positions(axis)
         each = _SHUFFLE * sum(position in cta.lanes for position in positions)

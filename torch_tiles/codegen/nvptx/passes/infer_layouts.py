@@ -202,18 +202,23 @@ def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
 def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
     usage: dict[Shape, Usage] = defaultdict(Usage)
     busiest: dict[Shape, int] = defaultdict(int)
+    accessed: dict[Shape, int] = defaultdict(int)  # how often the busiest access runs
 
     def visit(block: Block, iterations: int) -> None:
         for op in block.ops:
             for value in op.operands:
                 busiest[value.shape] = max(busiest[value.shape], iterations)
+            if op.opcode in ACCESSES or op.opcode in ("copy", "read_shared"):
+                shape = (op.results or op.operands)[-1].shape
+                accessed[shape] = max(accessed[shape], iterations)
             if op.opcode == "scan":
                 usage[op.operands[0].shape].scanned.add(op.attributes["axis"])
             if op.opcode in FOLDS:
                 folds, axis = usage[op.operands[0].shape].folds, op.attributes["axis"]
                 folds[axis] = folds.get(axis, 0) + iterations * len(op.operands)
             elif op.opcode == "broadcast" and op.operands[0].shape:
-                usage[op.result.shape].broadcasts.add(op.operands[0].shape)
+                broadcasts, source = usage[op.result.shape].broadcasts, op.operands[0].shape
+                broadcasts[source] = broadcasts.get(source, 0) + iterations
             elif op.opcode in CONTROL_FLOW:
                 for region in op.regions:
                     visit(region, iterations if op.opcode == "if" else iterations * _ITERATIONS)
@@ -221,4 +226,6 @@ def _usage_by_shape(body: Block) -> dict[Shape, Usage]:
     visit(body, 1)
     for shape, each in usage.items():
         each.folds = {axis: count / busiest[shape] for axis, count in each.folds.items()}
+        each.broadcasts = {source: count / max(1, busiest[shape]) for source, count in each.broadcasts.items()}
+        each.is_accessed, each.is_resident = accessed[shape] > 0, busiest[shape] > max(1, accessed[shape])
     return usage

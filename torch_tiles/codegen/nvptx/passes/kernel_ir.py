@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.analysis.facts import Facts, analyze
@@ -20,6 +21,7 @@ class KernelIR:
     function: Function
     cta: BlockShape
     arch: Architecture
+    max_slots: float = math.inf  # of a buffer in shared memory; at 0 the operands of dots stay in registers
     facts: Facts = field(default_factory=dict)  # this and the next two come from analyze_indices
     alias_groups: dict[Value, frozenset[int]] = field(default_factory=dict)
     written_groups: frozenset[int] = frozenset()

@@ -15,10 +15,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch_tiles.codegen.analysis.facts import Facts
+from torch_tiles.codegen.analysis.facts import UNBOUNDED, Fact, Facts, Runs
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_op, replace_uses, within
 from torch_tiles.ir import Block, DType, Effect, Op, Value, effect_of
+from torch_tiles.ir.nodes import iterations_of
 from torch_tiles.ir.passes import remove_dead_code
 from torch_tiles.ir.types import int32
 
@@ -27,9 +28,8 @@ def pipeline_loops(kernel: KernelIR) -> None:
     loops = []
     for block in blocks_of(kernel.body):
         for loop in [op for op in block.ops if op.opcode == "for"]:
-            if copies := [
-                op for op in loop.regions[0].ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1
-            ]:
+            copies = [op for op in loop.regions[0].ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1]
+            if copies:
                 _Pipeline(loop, copies, kernel.facts).apply().insert(block, block.ops.index(loop))
                 loops.append(loop)
     for loop in reversed(loops):
@@ -81,7 +81,9 @@ class _Pipeline:
 
     def apply(self) -> Writer:
         """Rewrite the loop, and give the ops that go before it."""
-        loop, body, ahead = self.loop, self.body, self.stages - 1
+        loop, body = self.loop, self.body
+        is_whole = iterations_of(loop) == self.stages  # every iteration has a slot of its own
+        ahead = self.stages if is_whole else self.stages - 1
         start, _, step, *initial = loop.operands
         before = Writer(self.facts, loop.location)
         for copy in self.copies:
@@ -95,7 +97,12 @@ class _Pipeline:
         head, refill = Writer(self.facts, loop.location), Writer(self.facts, loop.location)
         head.op("wait_copies", pending=ahead - 1)
         head.op("barrier", reason="pipeline_loops: the oldest copies of all threads have arrived")
-        state = self._fetch(refill, body.arguments[0], step, left, ahead, self._slot_after(refill, ahead), arguments)
+        if is_whole:
+            state = arguments
+            refill.op("commit_copies")  # an empty group, so that each iteration waits for as many
+        else:
+            slot = self._slot_after(refill, ahead)
+            state = self._fetch(refill, body.arguments[0], step, left, ahead, slot, arguments)
         following = [self._slot_after(refill, 1), refill.value("sub", left, refill.constant(1, left.dtype)), *state]
         # The tensor cores get their work first, and the addresses are worked out while they run.
         first = next((at + 1 for at, op in enumerate(body.ops) if op.opcode == "wgmma"), 0)
@@ -128,7 +135,7 @@ class _Pipeline:
             early = copy_op(op, values)
             facts.update({values[result]: facts[result] for result in op.results})
             if early.opcode == "load":
-                _mask_load(writer, early, comes)
+                mask_load(writer, early, comes)
             writer.ops.append(early)
         for copy in self.copies:
             operands = [values.get(operand, operand) for operand in copy.operands[2:]]
@@ -150,13 +157,17 @@ def _count_iterations(writer: Writer, loop: Op) -> Value:
     return value("select", value("and", value("lt", low, high), value("ne", stride, zero)), iterations, zero)
 
 
-def _mask_load(writer: Writer, load: Op, comes: Value) -> None:
+def mask_load(writer: Writer, load: Op, comes: Value) -> None:
     """An iteration that will not come must not read."""
     pointer, *rest = load.operands
     mask, other = comes, writer.constant(0, pointer.dtype)
     if pointer.shape:
         mask, other = (writer.value("broadcast", value, shape=pointer.shape) for value in (mask, other))
-    load.operands = [pointer, writer.value("and", mask, rest[0]), rest[1]] if rest else [pointer, mask, other]
+        writer.facts[mask] = Fact((Runs(UNBOUNDED),) * len(pointer.shape))
+    if rest:
+        mask, other = writer.value("and", mask, rest[0]), rest[1]
+        writer.facts[mask] = writer.facts[rest[0]]
+    load.operands = [pointer, mask, other]
 
 
 def _drop_unused_carried(loop: Op, used: set[Value]) -> None:

@@ -123,7 +123,7 @@ class _Waits:
         (body,) = loop.regions
         places = [body.yielded.index(value) for value in yielded]
         arriving = [body.arguments[1 + place] for place in places]
-        refill = next(op for op in body.ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1)
+        refill = next((op for op in body.ops if op.opcode == "copy" and op.attributes["buffer"].slots > 1), None)
         started = 0
         for at, op in enumerate(body.ops):
             if op is refill or op.opcode in CONTROL_FLOW:
@@ -132,8 +132,9 @@ class _Waits:
             if op.opcode == "wgmma":
                 started += 1
                 arriving = [value for value in arriving if value is not op.operands[2]]
-        barrier = make_op("barrier", [], loop.location, reason="place_waits: no warp's dot still reads the slot")
-        body.ops.insert(body.ops.index(refill), barrier)
+        if refill:
+            barrier = make_op("barrier", [], loop.location, reason="place_waits: no warp's dot still reads the slot")
+            body.ops.insert(body.ops.index(refill), barrier)
         loop.attributes["running"] = places
 
     def _release_buffers(self, block: Block) -> None:

@@ -26,6 +26,7 @@ from torch_tiles.codegen.nvptx.passes.pipeline import Slice
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, within
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import OPS, Block, Effect, Op, Value, effect_of, make_op
+from torch_tiles.ir.nodes import iterations_of
 from torch_tiles.ir.ops import VIEWS
 from torch_tiles.ir.passes import remove_dead_code
 from torch_tiles.ir.types import int1, int32
@@ -55,7 +56,7 @@ class _Copy(NamedTuple):
 
 
 def stage_operands(kernel: KernelIR) -> None:
-    if kernel.cta.num_ctas == 1 and any(op.opcode == "dot" for op in kernel.body.walk()):
+    if kernel.cta.num_ctas == 1 and kernel.max_slots and any(op.opcode == "dot" for op in kernel.body.walk()):
         _Stager(kernel).run()
         remove_dead_code(kernel.function)
 
@@ -193,6 +194,7 @@ class _Stager:
         """For the loads that feed the tensor cores in an innermost loop, and can be made iterations ahead."""
         (body,), stages = loop.regions, loop.attributes.get("num_stages")
         stages = self.kernel.function.options.num_stages if stages is None else stages
+        stages = int(min(stages, self.kernel.max_slots, iterations_of(loop) or stages))
         if stages < 2 or any(op.opcode in ("for", "while", "gdc_wait") for op in body.walk()):
             return
         dots = [op for op in body.walk() if op.opcode == "dot" and runs_on_tensor_cores(op, self.arch)]
