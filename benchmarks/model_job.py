@@ -197,7 +197,7 @@ def _unfused_ops(backend: str) -> list[str]:
     if backend != "tiles":
         return []
     from torch_tiles.fx_lowering.execution.module import CompiledGraph
-    from torch_tiles.fx_lowering.explain import Report
+    from torch_tiles.fx_lowering.inspection.report import Report
 
     report = Report.of([each for each in gc.get_objects() if type(each) is CompiledGraph])
     counts = Counter([*report.library_calls, *(f"FALLBACK {each}" for each in report.fallbacks), *report.uncaptured])

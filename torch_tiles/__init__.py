@@ -1,5 +1,6 @@
 """A torch.compile backend and a tile language."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from torch_tiles import language, testing
@@ -22,7 +23,9 @@ from torch_tiles.triton_host import modules as _triton_modules
 from torch_tiles.triton_host.replace import replace_triton
 
 if TYPE_CHECKING:
-    from torch_tiles.fx_lowering.explain import explain
+    from torch_tiles.fx_lowering.inspection.check import check
+    from torch_tiles.fx_lowering.inspection.profile import profile
+    from torch_tiles.fx_lowering.inspection.report import explain
 
 __all__ = [
     "CompilationError",
@@ -33,6 +36,7 @@ __all__ = [
     "aggregate",
     "autotune",
     "cdiv",
+    "check",
     "constexpr_function",
     "emulate",
     "explain",
@@ -40,17 +44,22 @@ __all__ = [
     "jit",
     "language",
     "next_power_of_2",
+    "profile",
     "reinterpret",
     "replace_triton",
     "testing",
 ]
+# Their modules import Dynamo and sympy, which a user of kernels alone need not wait for.
+_IMPORTED_ON_USE = {
+    "check": "fx_lowering.inspection.check",
+    "explain": "fx_lowering.inspection.report",
+    "profile": "fx_lowering.inspection.profile",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "explain":  # it imports Dynamo and sympy, which a user of kernels alone need not wait for
-        from torch_tiles.fx_lowering.explain import explain
-
-        return explain
+    if name in _IMPORTED_ON_USE:
+        return getattr(importlib.import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)
     raise _no_attribute(__name__, name)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -33,6 +34,7 @@ class CompiledGraph:
 
     _graph: fx.GraphModule | None = None  # for a script that reproduces a fault
     _digest: str | None = None  # of its entry in the cache
+    watcher: Callable[[CompiledGraph], CompiledGraph] | None = None  # hears of each call, and gives the graph to run
 
     def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
         self._graph = graph
@@ -128,12 +130,20 @@ class CompiledGraph:
         if self._digest and (data := cache.load("graphs", (self._digest, absent))):
             return self.loads(data)
         variant = object.__new__(type(self))
+        variant.watcher = self.watcher
         with blamed_on("compiling a backward graph"), collector_paused():
             pruned = without_gradients(lowered, self.role.gradients, absent)
             variant._start(pipeline.optimized(pruned, Stages("backward_graph")), self.role, self.settings, None)
             if self._digest:
                 cache.store("graphs", (self._digest, absent), variant.dumps())
         return variant
+
+    def running(self, program: Program) -> CompiledGraph:
+        """The same kernels, launched one by one from a program that has further calls among them."""
+        copy = object.__new__(type(self))
+        copy.schedules = self.schedules
+        copy._start(program, self.role, replace(self.settings, cuda_graphs=False), None)
+        return copy
 
     def __call__(self, inputs: list[Any]) -> Any:
         if hosting.is_in_dual_level():
@@ -143,6 +153,8 @@ class CompiledGraph:
                 if absent not in self._variants:
                     self._variants[absent] = self._without_gradients(self._lowered, absent)
                 return self._variants[absent](inputs)
+            if self.watcher and (stand_in := self.watcher(self)) is not self:
+                return stand_in(inputs)
             run = self._run_profiled if hosting.is_profiling() else self.run
             if self.role.kind != "backward":
                 return run(inputs)

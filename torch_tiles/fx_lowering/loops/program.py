@@ -189,6 +189,10 @@ class Call:
     def op_name(self) -> str:
         return str(self.target) if hasattr(self.target, "overloadpacket") else self.origin.op
 
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return (self.origin,)
+
     @cached_property
     def bodies(self) -> list[Program]:
         """What a higher-order op runs."""
@@ -204,6 +208,11 @@ class Call:
 Step = Nest | Call
 
 
+class _Unsaved(dict[Any, Any]):
+    def __reduce__(self) -> Any:
+        return _Unsaved, ()
+
+
 @dataclass(eq=False, repr=False)
 class Program:
     inputs: list[Any] = field(default_factory=list)  # a Buffer, a sympy expression or an Opaque for each argument
@@ -215,6 +224,8 @@ class Program:
     handed_over: list[Buffer] = field(default_factory=list)  # inputs that nothing else keeps alive
     reused: dict[Buffer, Buffer] = field(default_factory=dict)  # for a new buffer, the one whose memory it takes
     peak_bytes: int = 0  # at most, for the sizes that were traced
+    # By name, each FX node and where its value lies, for `tt.check`. A program from the cache has none.
+    nodes: dict[str, tuple[torch.fx.Node, View | None]] = field(default_factory=_Unsaved)
     _targets: dict[torch.device, Target] = field(default_factory=dict)
 
     def target(self, device: torch.device) -> Target:

@@ -49,7 +49,7 @@ def lower_graph(module: fx.GraphModule, settings: Settings) -> Program:
     return _Walker(module, settings).run()
 
 
-def _origin(node: fx.Node) -> Origin:
+def origin_of(node: fx.Node) -> Origin:
     op = getattr(node.target, "overloadpacket", node.target)
     return Origin(node.name, getattr(op, "__name__", node.name).strip("_"), op_info.source_line(node))
 
@@ -75,7 +75,9 @@ class _Walker:
             try:
                 self.values[node] = self._visit(node)
             except Exception as error:
-                raise internal_error(f"lowering {node.format_node()}", [_origin(node)], error) from error
+                raise internal_error(f"lowering {node.format_node()}", [origin_of(node)], error) from error
+        views = {node: value.view if isinstance(value, Lazy) else None for node, value in self.values.items()}
+        self.program.nodes.update({node.name: (node, view) for node, view in views.items()})
         return self.program
 
     def _visit(self, node: fx.Node) -> Any:
@@ -88,7 +90,7 @@ class _Walker:
         args, kwargs = arguments
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Lazy)]
         inherited = dict.fromkeys(origin for tensor in tensors for origin in tensor.origins)
-        cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], _origin(node))
+        cx.node, cx.result, cx.origins = node, meta, (*list(inherited)[:_REMEMBERED_ORIGINS], origin_of(node))
         cx.spent = [self.values[source] for source in self.overwrites.get(node, ())]
         if node.op == "output":
             outputs = map(self._unshared, tree_leaves(args)) if self.is_body else self._with_views_of_inputs(args[0])
@@ -144,6 +146,8 @@ class _Walker:
 
     def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Lazy]) -> Any:
         cx, target = self.cx, self.cx.node.target
+        if cx.settings.leaves_to_pytorch(target):
+            raise Unsupported("the option eager_ops names it")
         if target not in LOWERINGS and not is_view(target) and target is not aten.copy_.default:
             is_custom = getattr(target, "namespace", "aten") not in ("aten", "prims", "higher_order")
             raise Unsupported(

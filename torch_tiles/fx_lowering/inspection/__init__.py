@@ -1,0 +1,1 @@
+"""Seeing inside a compiled function: `tt.explain`, `tt.profile` and `tt.check`."""
