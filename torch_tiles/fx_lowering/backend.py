@@ -18,10 +18,11 @@ from torch_tiles.fx_lowering.execution.saved_graph import SavedGraph
 from torch_tiles.fx_lowering.graph_passes.decompositions import decompositions
 from torch_tiles.fx_lowering.graph_passes.partition import partition
 from torch_tiles.fx_lowering.options import Settings, parse_settings
+from torch_tiles.fx_lowering.streams import compile_in_pieces, uses_streams
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.cache import load, store
 from torch_tiles.stages import Stages
-from torch_tiles.torch_internals import autograd, compilation, hosting, saving
+from torch_tiles.torch_internals import autograd, compilation, higher_order, hosting, saving
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.caching import GraphCache
 
@@ -61,12 +62,16 @@ def through_autograd(
     cache: GraphCache | None = None,
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
+    if uses_streams(graph):
+        return compile_in_pieces(graph, example_inputs, partial(through_autograd, compiler=compiler, settings=settings))
 
-    def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def cut(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
+        if not inputs:  # a region's, which is cut again once it has been inlined
+            return higher_order.partition_saving_all(joint, inputs, **kwargs)
         pipeline.run_graph_passes(
             (*pipeline.user_passes("joint", settings), *pipeline.TRAINING_PASSES), joint.graph, Stages("joint_graph")
         )
-        return partition(joint, *args, **kwargs)
+        return partition(joint, inputs, **kwargs)
 
     def compile_part(part: fx.GraphModule) -> CompiledGraph:
         stages = ("joint", "final") if autograd.role_of(part).kind == "inference" else ("final",)

@@ -17,6 +17,7 @@ from torch_tiles.fx_lowering.graph_passes.convolutions import lay_out_convolutio
 from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.graph_passes.norms import spell_out_norms
 from torch_tiles.fx_lowering.graph_passes.padding import pad_products
+from torch_tiles.fx_lowering.graph_passes.regions import inline_regions
 from torch_tiles.fx_lowering.graph_passes.subexpressions import merge_subexpressions
 from torch_tiles.fx_lowering.graph_passes.user_rules import keeping_values, pointwise_marker
 from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
@@ -27,18 +28,20 @@ from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
 from torch_tiles.fx_lowering.loops.printer import print_program
 from torch_tiles.fx_lowering.loops.program import Program, buffers_in
 from torch_tiles.fx_lowering.loops.verifier import verify_program
+from torch_tiles.fx_lowering.lowering.bodies import runs_bodies
 from torch_tiles.fx_lowering.lowering.graph import lower_graph
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.rules import GraphPass
 from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import autograd, compilation
+from torch_tiles.torch_internals.higher_order import bodies_of
 from torch_tiles.torch_internals.ops import fill_missing_values
 
 # On Dynamo's graph, in which attention is still one call.
 TRACED_PASSES = (simplify_attention,)
 # On an ATen graph before it is cut into forward and backward, so that the cut may keep what they make.
-INFERENCE_PASSES = (lay_out_convolutions, pad_products, merge_subexpressions)
-TRAINING_PASSES = (spell_out_norms, *INFERENCE_PASSES)
+INFERENCE_PASSES = (inline_regions, lay_out_convolutions, pad_products, merge_subexpressions)
+TRAINING_PASSES = (inline_regions, spell_out_norms, *INFERENCE_PASSES[1:])
 # On each ATen graph that is about to be lowered.
 LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach, check_selected_indices)
 # On the loop IR that lowering makes of it.
@@ -59,11 +62,12 @@ def run_graph_passes(passes: Iterable[GraphPass], graph: fx.Graph, stages: Stage
 
 
 def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Settings, stages: Stages) -> Program:
-    first = INFERENCE_PASSES if role.kind == "inference" else ()
-    run_graph_passes((*first, *LAST_GRAPH_PASSES), module.graph, stages)
+    _prepare(module.graph, INFERENCE_PASSES if role.kind == "inference" else (), stages)
     with compilation.outside_tracing():
         program = lower_graph(module, settings)
         program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
+        for body in program.with_bodies()[1:]:
+            stages.run(LOOP_PASSES, body, print_program, verify_program)
     stages.show("lower_graph", lambda: print_program(program))
     return program
 
@@ -74,6 +78,12 @@ def optimized(lowered: Program, stages: Stages) -> Program:
     with compilation.outside_tracing():
         stages.run(LOOP_PASSES, program, print_program, verify_program)
     return program
+
+
+def _prepare(graph: fx.Graph, first: Iterable[GraphPass], stages: Stages) -> None:
+    run_graph_passes((*first, *LAST_GRAPH_PASSES), graph, stages)
+    for body in dict.fromkeys(body for node in graph.nodes if runs_bodies(node) for body in bodies_of(node)):
+        _prepare(body.graph, INFERENCE_PASSES, stages)
 
 
 def _print_graph(graph: fx.Graph) -> str:

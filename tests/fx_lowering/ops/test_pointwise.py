@@ -33,3 +33,13 @@ def test_integers_divided_by_zero_on_a_gpu_are_eagers(dtype, gpu):
 
     a = torch.tensor([0, 1, 7, -1, -7, 2**31, 2**32 - 1, 2**32, -(2**40)], device=gpu).to(dtype)
     check(divisions, a[:, None], torch.tensor([0, 3], dtype=dtype, device=gpu))
+
+
+@torch.no_grad()
+def test_an_optimizers_update_of_one_tensor_is_one_kernel(device):
+    def update(weight, gradient, variance, share):
+        variance.mul_(0.9).addcmul_(gradient, gradient, value=share)
+        weight.addcdiv_(gradient, variance.sqrt() + 1, value=-0.5).add_(gradient, alpha=share)
+
+    tensors = [torch.rand(5, 7, device=device) for _ in range(3)]
+    assert len(check_lowered(update, *tensors, 0.1).kernels) == 1

@@ -26,6 +26,7 @@ from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import AnyRule, Rule, Unsupported, aten, lowers
 from torch_tiles.fx_lowering.lowering.values import KERNEL_DTYPES, Lazy, Scalar, converted, operand, rounded, scalar
 from torch_tiles.fx_lowering.ops.creation import filler
+from torch_tiles.torch_internals.dynamo_ops import FUSED_MULTIPLY_ADD
 from torch_tiles.torch_internals.ops import schema_of
 
 _NUMERIC_TYPES = ("Tensor", "number", "Optional[Tensor]", "Optional[number]")
@@ -302,6 +303,7 @@ _FORMULAS: dict[Any, Rule] = {
     (aten.rsub.Tensor, aten.rsub.Scalar): lambda a, b, alpha: b - a * alpha,
     (aten.mul.Tensor, aten.mul.Scalar): lambda a, b: a * b,
     aten.addcmul: lambda x, a, b, scale: x + scale * a * b,
+    FUSED_MULTIPLY_ADD: fma,
     aten.addcdiv: lambda x, a, b, scale: x + scale * binary("divide", a, b),
     aten.angle.default: lambda x: where(_is_nan(x), x, where(x < 0, x.lift(math.pi), 0)),
     aten.neg.default: lambda x: -x,
