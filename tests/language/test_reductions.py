@@ -114,3 +114,24 @@ def test_scan_keeps_the_order_of_a_combiner_that_does_not_commute(device, revers
         states[:, step] = state = state * scales[:, step] + shifts[:, step]
     expected = {f"tl.associative_scan((scales, shifts), 1, compose, reverse={reverse})[1]": states}
     check(device, {"scales": scales, "shifts": shifts}, expected, names={"compose": compose})
+
+
+@tt.jit
+def add_amounts(a, b):
+    tl.device_assert(a > 0, "an amount is not positive")
+    if b > 100_000:
+        tl.device_assert(a + b > 100_000)
+    assert b > 0, "an amount is not positive"
+    return a + b
+
+
+@pytest.mark.parametrize("fold", ["tl.reduce", "tl.associative_scan"])
+def test_a_combiner_asserts_on_the_elements_alone(device, target, fold):
+    x = torch.arange(1, 3 * 77 + 1, dtype=torch.int32).view(3, 77)
+    total = torch.sum if fold == "tl.reduce" else torch.cumsum
+    expected = {f"{fold}(x, {axis}, add_amounts)": total(x, axis).int() for axis in (0, 1)}
+    check(device, {"x": x}, expected, names=globals())
+    if target != "gpu":  # where a failed assert ends the process's use of CUDA
+        x[1, 76] = -1
+        with pytest.raises(tt.KernelFault, match="an amount is not positive"):
+            check(device, {"x": x}, expected, names=globals())

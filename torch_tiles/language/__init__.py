@@ -68,7 +68,7 @@ from torch_tiles.language.elementary import (
 from torch_tiles.language.external import extern_elementwise, inline_asm_elementwise
 from torch_tiles.language.function import const
 from torch_tiles.language.mapping import map_elementwise
-from torch_tiles.language.matmul import dot
+from torch_tiles.language.matmul import dot, dot_scaled
 from torch_tiles.language.memory import (
     atomic_add,
     atomic_and,
@@ -107,7 +107,6 @@ from torch_tiles.language.reductions import (
     sum,
     xor_sum,
 )
-from torch_tiles.language.scaled_matmul import dot_scaled
 from torch_tiles.language.shapes import (
     arange,
     broadcast,

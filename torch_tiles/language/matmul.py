@@ -1,4 +1,4 @@
-"""`tl.dot`."""
+"""`tl.dot`, and `tl.dot_scaled`, which widens and scales microscaled (MX) tiles for it."""
 
 from __future__ import annotations
 
@@ -6,13 +6,32 @@ import math
 
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir import DType
-from torch_tiles.ir.types import float8e4b15, float16, float32, float64, int32
+from torch_tiles.ir.types import (
+    bfloat16,
+    float8e4b15,
+    float8e4nv,
+    float8e5,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    uint8,
+    uint16,
+)
+from torch_tiles.language.arithmetic import maximum, where
 from torch_tiles.language.context import ArgumentError, check_choice
-from torch_tiles.language.conversion import check_dtype, convert, to_tensor
-from torch_tiles.language.shapes import reshape, zeros
+from torch_tiles.language.conversion import cast, check_dtype, convert, stretch, to_tensor
+from torch_tiles.language.shapes import expand_dims, interleave, reshape, trans, zeros
 from torch_tiles.language.tile import Operand, Static, emit, tensor
 
 _FULL_PRECISIONS = ("ieee", "tf32x3", "bf16x3", "bf16x6")  # the last three ask for nearly fp32's, and get all of it
+# How each format is stored. A byte holds two e2m1 numbers, the first in its low half.
+_STORAGE = {"e2m1": uint8, "e4m3": float8e4nv, "e5m2": float8e5, "bf16": bfloat16, "fp16": float16}
+# The elements that share a scale: 32 in the MX formats, whose scale is a bare exponent (e8m0), and 16 in NVFP4.
+_GROUP_SIZES = {uint8: 32, int8: 32, float8e4nv: 16}
+_E8M0_NAN = 255
+_E8M0_SMALLEST_AS_BFLOAT16_BITS = 0x0040  # 2^-127 is subnormal there
 
 
 def _result_shape(a: tensor, b: tensor) -> tuple[int, ...]:
@@ -75,3 +94,79 @@ def dot(
     operands = map(_one_batch_dimension, (a, b, convert(acc, total_type)))
     total = emit("dot", *operands, precision="ieee" if exact else "tf32")
     return convert(reshape(total, shape), result_type)
+
+
+def _decode_e2m1(codes: tensor, dtype: DType) -> tensor:
+    """The exponent and mantissa move to the low end of the wider exponent, and a product corrects the bias."""
+    bits = ((codes & 0x8) << 12) | ((codes & 0x7) << (dtype.fp_mantissa_width - 1))
+    return cast(bits, dtype, bitcast=True) * 2.0 ** (dtype.exponent_bias - 1)
+
+
+def _widen(side: str, tile: tensor, format: str, packed_last: bool, dtype: DType) -> tensor:
+    """`packed_last` says which of the two matrix dimensions a packed format is packed along."""
+    storage = _STORAGE[format]
+    if tile.dtype != storage and not (tile.dtype.is_int() and tile.dtype.bits == storage.bits):
+        hint = f"pass {storage}, or its bits as uint{storage.bits}"
+        raise ArgumentError(side, f"{side} holds {tile.dtype}, which is not the format {format!r}", hint)
+    tile = cast(tile, storage, bitcast=True)
+    if format != "e2m1":
+        return convert(tile, dtype)
+    codes = convert(tile if packed_last else trans(tile), uint16)
+    numbers = interleave(_decode_e2m1(codes, dtype), _decode_e2m1(codes >> 4, dtype))
+    return numbers if packed_last else trans(numbers)
+
+
+def _decode_scales(scales: tensor, fast_math: bool) -> tensor:
+    if scales.dtype.is_fp8():
+        return convert(scales, bfloat16)
+    exponents = convert(cast(scales, uint8, bitcast=True), uint16)
+    bits = maximum(exponents << bfloat16.fp_mantissa_width, _E8M0_SMALLEST_AS_BFLOAT16_BITS)
+    powers = cast(bits, bfloat16, bitcast=True)
+    return powers if fast_math else where(exponents == _E8M0_NAN, math.nan, powers)
+
+
+def _scale(parameter: str, tile: tensor, scales: Operand, k_is_last: bool, fast_math: bool) -> tensor:
+    if scales is None:
+        return tile
+    scales = to_tensor(scales)
+    if (group := _GROUP_SIZES.get(scales.dtype)) is None:
+        hint = "pass e8m0 exponents as uint8, or tl.float8e4nv"
+        raise ArgumentError(parameter, f"{parameter} cannot hold {scales.dtype}", hint)
+    *batch, lines, k = tile.shape if k_is_last else (*tile.shape[:-2], *tile.shape[:-3:-1])
+    if k % group or scales.shape != (*batch, lines, k // group):
+        message = f"{parameter} has shape {list(scales.shape)}, but {lines} lines of {k} need a scale for each {group}"
+        raise ArgumentError(parameter, message, f"make it [{lines}, K // {group}] on either side")
+    factors = expand_dims(_decode_scales(scales, fast_math), -1)
+    factors = reshape(stretch(factors, (*scales.shape, group)), *batch, lines, k)
+    # fp16 meets bf16 in fp32, so a scale outside fp16's range is still right where the product is inside it.
+    return convert(tile * (factors if k_is_last else trans(factors)), tile.dtype)
+
+
+def dot_scaled(
+    lhs: Operand,
+    lhs_scale: Operand,
+    lhs_format: Static,
+    rhs: Operand,
+    rhs_scale: Operand,
+    rhs_format: Static,
+    acc: Operand = None,
+    fast_math: Static = False,
+    lhs_k_pack: Static = True,
+    rhs_k_pack: Static = True,
+    out_dtype: Static = float32,
+) -> tensor:
+    """`acc + (lhs * lhs_scale) @ (rhs * rhs_scale)`, where each scale serves a group of elements along K."""
+    lhs, rhs = to_tensor(lhs), to_tensor(rhs)
+    for side, format, k_pack in (("lhs", lhs_format, lhs_k_pack), ("rhs", rhs_format, rhs_k_pack)):
+        check_choice(f"{side}_format", format, _STORAGE)
+        if format != "e2m1" and not k_pack:
+            raise ArgumentError(f"{side}_k_pack", f"{format} is not packed", f"leave {side}_k_pack out")
+    if min(len(lhs.shape), len(rhs.shape)) < 2:
+        message = f"dot_scaled cannot multiply shapes {list(lhs.shape)} and {list(rhs.shape)}"
+        raise CompilationError(message, hint="pass two matrices or two batches of them")
+    if out_dtype != float32:
+        raise ArgumentError("out_dtype", f"dot_scaled cannot give {out_dtype}", "take fp32 and cast it with .to()")
+    dtype = float16 if "fp16" in (lhs_format, rhs_format) else bfloat16
+    lhs = _scale("lhs_scale", _widen("lhs", lhs, lhs_format, lhs_k_pack, dtype), lhs_scale, True, fast_math)
+    rhs = _scale("rhs_scale", _widen("rhs", rhs, rhs_format, not rhs_k_pack, dtype), rhs_scale, False, fast_math)
+    return dot(lhs, rhs, acc)

@@ -6,16 +6,54 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch_tiles.ir import DType, Effect, TileType, effect_of
+from torch_tiles.ir import Block, DType, Effect, Op, TileType, Value, effect_of
 from torch_tiles.ir.types import bfloat16, float32, int32, uint32
 from torch_tiles.language.arithmetic import maximum, minimum, where
 from torch_tiles.language.constants import static_axis
 from torch_tiles.language.context import ArgumentError, builder
 from torch_tiles.language.conversion import arithmetic_type, broadcast_all, check_dtype, convert, stretch, to_tensor
-from torch_tiles.language.shapes import coordinates, expand_dims, ravel
+from torch_tiles.language.shapes import coordinates, expand_dims, ravel, zeros
 from torch_tiles.language.tile import Operand, Static, emit_all, method, tensor
 
 Tiles = tuple[tensor, ...]
+
+
+def _yield_failure(block: Block, failed_before: Tiles, asserts: list[Op]) -> None:
+    """Move the block's asserts to the list, and have it also yield the number of one that fails."""
+    (*ops, end), block.ops = block.ops, []
+    with builder().inside(block):
+        failed = maximum(*failed_before) if failed_before else zeros((), int32)
+        for op in ops:
+            if op.opcode == "assert":
+                asserts.append(op)
+                failed = where(tensor(op.operands[0]), failed, len(asserts))
+                continue
+            block.ops.append(op)
+            if op.opcode == "if":
+                for side in op.regions:
+                    _yield_failure(side, (), asserts)
+                op.results.append(Value(TileType(int32), op))
+                failed = maximum(failed, tensor(op.results[-1]))
+        emit_all("yield", *map(tensor, end.operands), failed)
+
+
+def _checked_fold(opcode: str, tiles: Tiles, combiner: Block, **attributes: Any) -> Tiles:
+    """Every target also runs a combiner on padding, so an assert in it cannot stop the kernel there.
+
+    One more operand carries the number of an assert that failed, or zero, and is checked afterwards.
+    """
+    kernel, count = builder(), len(tiles)
+    left, right = Value(TileType(int32)), Value(TileType(int32))
+    combiner.arguments = [*combiner.arguments[:count], left, *combiner.arguments[count:], right]
+    asserts: list[Op] = []
+    _yield_failure(combiner, (tensor(left), tensor(right)), asserts)
+    *results, failed = emit_all(opcode, *tiles, zeros(tiles[0].shape, int32), regions=[combiner], **attributes)
+    call_site = kernel.location
+    for number, op in enumerate(asserts, 1):
+        kernel.location = op.location
+        emit_all("assert", failed != number, **op.attributes)
+    kernel.location = call_site
+    return tuple(results)
 
 
 def _fold(opcode: str, tiles: Tiles, combine_fn: Static, **attributes: Any) -> Tiles:
@@ -34,6 +72,8 @@ def _fold(opcode: str, tiles: Tiles, combine_fn: Static, **attributes: Any) -> T
         if any(effect_of(op) & (Effect.READ | Effect.WRITE) for op in combiner.ops):
             raise ArgumentError("combine_fn", "a combiner cannot access memory", "pass what it needs as another input")
         emit_all("yield", *results)
+    if any(op.opcode == "assert" for op in combiner.walk()):
+        return _checked_fold(opcode, tiles, combiner, **attributes)
     return emit_all(opcode, *tiles, regions=[combiner], **attributes)
 
 
