@@ -31,7 +31,7 @@ def good():
         ({"n": 2**64}, "'n' is 18446744073709551616, which does not fit"),
         ({"BLOCK": torch.tensor(4)}, "'BLOCK' is annotated as tl.constexpr but was given a tensor"),
         ({"BLOK": 4}, "no argument 'BLOK'; accepted are x, y"),
-        ({"launch_cooperative_grid": True}, "launch_cooperative_grid=True is a Triton option"),
+        ({"ir_override": "axpy.ptx"}, "ir_override='axpy.ptx' is a Triton option"),
         ({"num_warps": 33}, "num_warps is 33; it must be from 1 to 32"),
         ({"num_ctas": 3}, r"num_ctas is 3; it must be one of \(1, 2, 4"),
         ({"maxnreg": 999}, "maxnreg is 999; it must be from 16 to 255"),

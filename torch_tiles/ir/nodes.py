@@ -95,6 +95,7 @@ class Options:
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     launch_pdl: bool = False  # may start before the kernel before it has ended
+    launch_cooperative_grid: bool = False  # all programs run at once
 
 
 @dataclass(eq=False, slots=True)

@@ -117,12 +117,13 @@ class CompiledKernel(TritonKernel):
             index = torch.cuda.current_device() if device.index is None else device.index
         if index in self._launchers:
             return self._launchers[index]
+        cooperative = self.options.launch_cooperative_grid
         if index is not None:
-            made = launchers.cuda_launcher(self._code, self.binary, self.parameters, index)
+            made = launchers.cuda_launcher(self._code, self.binary, self.parameters, index, cooperative)
         elif self.target.kind == "emulator":
             made = launchers.emulator_launcher(self._code, self.parameters, self._forges_pointers)
         else:
-            made = launchers.cpu_launcher(self._code, self.parameters)
+            made = launchers.cpu_launcher(self._code, self.parameters, cooperative)
         return self._launchers.setdefault(index, made)
 
     @property

@@ -16,11 +16,11 @@ _ACCEPTED: dict[str, Sequence[int]] = {
     "maxnreg": range(16, MAX_REGISTERS + 1),
     "enable_fp_fusion": (False, True),
     "launch_pdl": (False, True),
+    "launch_cooperative_grid": (False, True),
 }
 # Triton's options, each with the values that are accepted and ignored.
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("debug", "sanitize_overflow", "enable_reflect_ftz"), (None, False, True)),
-    "launch_cooperative_grid": (None, False),
     **dict.fromkeys(("ir_override", "extern_libs"), (None,)),
 }
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_tiles.errors import LaunchError
 from torch_tiles.ir import ElementType, Parameter, types
 from torch_tiles.runtime.launch import driver
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.pointer_tables import listed_storages
-from torch_tiles.runtime.launch.stub import DEPENDENT_LAUNCH, PACKET_HEADER, launch_stub
+from torch_tiles.runtime.launch.stub import COOPERATIVE, DEPENDENT_LAUNCH, PACKET_HEADER, launch_stub
 from torch_tiles.runtime.target import emulation
 from torch_tiles.torch_internals import launching
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 Launcher = Callable[..., None]
 # One that takes tensors, and a maker of one that takes addresses. The emulator has none: it needs the storages.
 Launchers = tuple[Launcher, Callable[[], Launcher] | None]
+_MOST_COOPERATIVE_THREADS = 256  # more than a GPU has multiprocessors, and few enough for a process to start
 _HALF_TYPES: dict[ElementType, torch.dtype] = {types.float16: torch.float16, types.bfloat16: torch.bfloat16}
 
 
@@ -56,12 +58,15 @@ def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool
     return launcher(".data_ptr()"), lambda: launcher("")
 
 
-def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int) -> Launchers:
+def cuda_launcher(
+    kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int, cooperative: bool
+) -> Launchers:
     loaded = driver.load_function(image, kernel.name, device_index, kernel.shared_bytes, kernel.num_ctas)
     blocks = "x" if kernel.num_ctas == 1 else f"x * {kernel.num_ctas}"
+    flags = (COOPERATIVE if cooperative else 0) | (DEPENDENT_LAUNCH if kernel.starts_early else 0)
     header = (
         f"{loaded.context}, {loaded.function}, current_stream({device_index}), {blocks}, y, z, "
-        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}, {DEPENDENT_LAUNCH if kernel.starts_early else 0}"
+        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}, {flags}"
     )
     return _define_launch(
         parameters,
@@ -75,9 +80,16 @@ def cuda_launcher(kernel: PtxKernel, image: bytes, parameters: Sequence[Paramete
     )
 
 
-def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter]) -> Launchers:
-    statement = "run(x, y, z, threads(), {arguments})"
-    return _define_launch(parameters, statement, packed=False, run=kernel.load(), threads=torch.get_num_threads)
+def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter], cooperative: bool) -> Launchers:
+    def thread_for_each(programs: int) -> int:
+        if programs > _MOST_COOPERATIVE_THREADS:
+            limit = f"on a CPU each is a thread, and the limit is {_MOST_COOPERATIVE_THREADS}"
+            raise LaunchError(f"{kernel.name}: a cooperative launch has {programs} programs; {limit}")
+        return max(programs, torch.get_num_threads())
+
+    statement = f"run(x, y, z, threads({'x * y * z' if cooperative else ''}), {{arguments}})"
+    threads = thread_for_each if cooperative else torch.get_num_threads
+    return _define_launch(parameters, statement, packed=False, run=kernel.load(), threads=threads)
 
 
 def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter], forges_pointers: bool) -> Launchers:

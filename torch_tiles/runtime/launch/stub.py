@@ -19,8 +19,8 @@ from torch_tiles.runtime.launch.builtin import Builtin
 PACKET_HEADER = "NNN5I2H"
 _HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 5 + [I16] * 2)
 # Bit n of the flags switches on the launch attribute that the driver numbers n.
-DEPENDENT_LAUNCH = 1 << 6
-_FLAGS = (DEPENDENT_LAUNCH,)
+COOPERATIVE, DEPENDENT_LAUNCH = 1 << 2, 1 << 6
+_FLAGS = (COOPERATIVE, DEPENDENT_LAUNCH)
 _ATTRIBUTE = ll.LiteralStructType([I32, I32, I32, ll.ArrayType(I8, 60)])  # CUlaunchAttribute: number, gap, value
 _CONFIG = ll.LiteralStructType([I32] * 7 + [POINTER, POINTER, I32])  # CUlaunchConfig
 
