@@ -24,7 +24,7 @@ class _Pickler(pickle.Pickler):
 def dumps(program: Program, *rest: Any) -> bytes:
     # Operands go first, so that a deep expression needs no deep recursion.
     programs = [each for each in (program, *rest) if isinstance(each, Program)]
-    exprs = [step.exprs for each in programs for step in each.steps if isinstance(step, Nest)]
+    exprs = [step.exprs for each in programs for step in each.all_steps() if isinstance(step, Nest)]
     with io.BytesIO() as file, outside_tracing():  # a constant on a GPU is copied to the host
         _Pickler(file).dump((exprs, program, *rest))
         return file.getvalue()

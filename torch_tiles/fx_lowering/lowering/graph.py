@@ -12,6 +12,7 @@ from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.expr import Expr, compute_dtype, postorder
 from torch_tiles.fx_lowering.loops.program import Call, Opaque, Origin, Program, View, buffers_in
 from torch_tiles.fx_lowering.loops.sizes import as_shape, as_size
+from torch_tiles.fx_lowering.lowering.bodies import call_bodies, call_in_order, runs_bodies
 from torch_tiles.fx_lowering.lowering.calls import call_in_place, call_pytorch, can_call_in_place, for_host
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.demand import find_demands, worth_storing
@@ -37,7 +38,7 @@ from torch_tiles.fx_lowering.lowering.values import (
 )
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import internal_error
-from torch_tiles.torch_internals import autograd
+from torch_tiles.torch_internals import autograd, higher_order
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.ops import tree_leaves, tree_map
 from torch_tiles.torch_internals.triton_kernels import FUNCTIONAL_LAUNCH
@@ -98,6 +99,10 @@ class _Walker:
             return None
         if node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return self._settled(args[0][args[1]])
+        if runs_bodies(node):
+            return call_bodies(cx, args, kwargs, lambda body: _Walker(body, cx.settings, cx).run())
+        if higher_order.is_effectful_call(node):
+            return call_in_order(cx, *args, **kwargs)
         if node.target is FUNCTIONAL_LAUNCH:
             return launch_triton_kernel(cx, dict(kwargs))
         if op_info.is_functionalized_call(node) and can_call_in_place(cx, kwargs["_all_bases"]):
