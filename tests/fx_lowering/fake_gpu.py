@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on CPU tensors. Like a real graph, it knows only addresses and keeps no tensor alive."""
+"""A stand-in for CUDA graphs on CPU tensors. Like a real graph, it knows only addresses and keeps no input alive."""
 
 import torch
 
@@ -25,6 +25,7 @@ class FakeGraph:
         before = [memory.clone() for memory in memories]
         with torch.random.fork_rng(devices=[]):
             outputs = self.run(list(self.inputs))
+        self.pool = [x.untyped_storage() for x in outputs if isinstance(x, torch.Tensor) and self._is_new(x)]
         self.outputs = list(map(_at_same_address, outputs))
         for output in self.outputs:
             if isinstance(output, torch.Tensor) and output.data_ptr() not in self._constants():
@@ -32,6 +33,10 @@ class FakeGraph:
         for memory, content in zip(memories, before, strict=True):
             memory.copy_(content)
         return outputs
+
+    def _is_new(self, tensor):
+        addresses = [x.untyped_storage().data_ptr() for x in self.inputs if isinstance(x, torch.Tensor)]
+        return tensor.untyped_storage().data_ptr() not in addresses
 
     def _constants(self):
         return [value.data_ptr() for value in self.run.__globals__.values() if isinstance(value, torch.Tensor)]

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._higher_order_ops import scan
 
 import torch_tiles as tt
 from tests.conftest import GPU
 from tests.fx_lowering.fake_gpu import FakeGpu
 from tests.fx_lowering.harness import assert_same, compiled, copies, observe
 from tests.fx_lowering.spying import spied
-from torch_tiles.fx_lowering.execution.cuda_graphs import runner, static_tensors
+from torch_tiles.fx_lowering.execution.cuda_graphs import runner, segments, static_tensors
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
 from torch_tiles.torch_internals import capturing
 
@@ -174,7 +175,6 @@ def test_a_failed_capture_warns_once_and_runs_normally(where, monkeypatch):
     ("function", "reason"),
     [
         (lambda x: x + 1, "so few launches"),
-        (lambda x: torch.linalg.inv(chain(x)), "waits for the GPU"),
         (lambda x: chain(x).sum().expand(1 << 22).contiguous(), "copying 16 MiB"),
     ],
 )
@@ -184,6 +184,95 @@ def test_what_is_not_captured_has_a_reason(function, reason, where, replays):
         assert_same(observe(fast, copies([x])), observe(function, [x]))
     assert reason in graphs[0].why_not_captured
     assert not replays
+
+
+calls, kept = [], []
+
+
+@torch.library.custom_op("tests::counted", mutates_args=())
+def counted(x: torch.Tensor, keep: bool = False) -> torch.Tensor:
+    calls.append(x.sum().item())
+    kept.extend([x] * keep)
+    return x.flip(0) * 2
+
+
+@torch.library.custom_op("tests::halve", mutates_args=["x"])
+def halve(x: torch.Tensor) -> None:
+    x /= 2
+
+
+counted.register_fake(lambda x, keep=False: torch.empty_like(x))
+counted.register_autograd(lambda context, gradient: (counted(gradient), None))
+
+
+def custom_ops(x):
+    early = chain(x)
+    return chain(counted(counted(chain(early))) + early) @ x, counted(early)
+
+
+def changes_in_between(x):
+    y = chain(counted(x))
+    halve(y)
+    halve(x)
+    return chain(chain(y + x))
+
+
+def waits(x):
+    y = chain(x)
+    known = torch.isin(y.gt(0).long(), torch.arange(1, 2000, device=x.device))
+    return chain(chain(torch.linalg.inv(y + 9 * torch.eye(len(x), device=x.device)) * known))
+
+
+def branches(x):
+    return chain(torch.cond(x[0, 0] > 0, torch.sin, torch.cos, (chain(x),)))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", [custom_ops, changes_in_between, waits, branches])
+def test_the_rest_is_captured_around_what_a_graph_cannot_hold(function, dynamic, where, replays):
+    (fast, graphs), x = spied(function, dynamic, cuda_graphs=True), torch.empty(8, 8, device=where)
+    x.requires_grad_(function is custom_ops)
+    for _ in range(CALLS):
+        (twin,) = copies([x.detach().normal_(0, 0.15).requires_grad_(x.requires_grad)])
+        calls.clear()
+        got, count = observe(fast, [x]), len(calls)
+        assert_same(got, observe(function, [twin]))
+        assert len(calls) == 2 * count
+    assert graphs[0].captured_around and len(set(replays)) == len(graphs)
+
+
+def test_an_argument_that_an_op_keeps_is_not_overwritten(where, replays):
+    fast, inputs = reduced(lambda x: chain(counted(chain(x), keep=True))), torch.randn(CALLS, 8, 8, device=where)
+    kept.clear()
+    for x in inputs:
+        fast(x.clone())
+    close(kept, list(map(chain, inputs)))
+    assert replays
+
+
+def test_a_scan_is_captured_whole(where, replays):
+    def function(x):
+        return scan(lambda state, row: ((state + row).tanh(), state * row), x[0] * 0, x)
+
+    (fast, graphs), inputs = spied(function, cuda_graphs=True), torch.randn(CALLS, 5, 8, device=where)
+    close([fast(x.clone()) for x in inputs], [compiled(function)(x.clone()) for x in inputs])
+    assert graphs[0].why_not_captured is None and replays and not graphs[0].captured_around
+
+
+def test_a_graph_that_cannot_be_captured_says_so(where):
+    with pytest.warns(UserWarning, match="nonzero.* depends on a number from it"):
+        reduced(lambda x: chain(chain(x)).nonzero() + 1)(torch.randn(8, 8, device=where))
+
+
+def test_a_capture_that_really_fails_leaves_the_gpu_usable(gpu, monkeypatch):
+    monkeypatch.setattr(segments, "waits_for_gpu", lambda op: False)
+    fast, x = reduced(lambda x: waits(x) + torch.rand_like(x) * 0), torch.randn(8, 8, device=gpu) / 3
+    with pytest.warns(UserWarning, match="its capture failed"):
+        close([fast(x) for _ in range(CALLS)], [waits(x)] * CALLS)
+    assert not torch.equal(torch.rand(9, device=gpu), torch.rand(9, device=gpu))
+    torch.cuda.empty_cache()
+    other = reduced(lambda x: chain(x) + torch.rand_like(x))
+    assert len({other(x).sum().item() for _ in range(CALLS)}) == CALLS
 
 
 def test_explain_names_a_second_device(gpu):

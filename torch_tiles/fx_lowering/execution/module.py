@@ -14,8 +14,8 @@ from torch import fx
 from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution import pickling
-from torch_tiles.fx_lowering.execution.cuda_graphs.runner import CudaGraphRunner
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
+from torch_tiles.fx_lowering.execution.cuda_graphs.planning import with_cuda_graphs
+from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors, describe
 from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_layout_guards
 from torch_tiles.fx_lowering.execution.launches import print_launches
 from torch_tiles.fx_lowering.execution.layout_guards import refuse_dual_tensors
@@ -83,7 +83,7 @@ class CompiledGraph:
         distinct: dict[Hashable, Schedule] = {}
         schedules = {}
         with compilation.outside_tracing(), collector_paused():
-            for nest in (step for step in self.program.steps if isinstance(step, Nest)):
+            for nest in (step for step in self.program.all_steps() if isinstance(step, Nest)):
                 if (key := signature(nest)) not in distinct:
                     distinct[key] = Schedule(nest, self.settings)
                 schedules[nest] = distinct[key]
@@ -106,15 +106,20 @@ class CompiledGraph:
     def why_not_captured(self) -> str | None:
         return self._static_tensors.why_not_captured()
 
+    @property
+    def captured_around(self) -> list[str]:
+        """The calls that run between its CUDA graphs, each with the reason."""
+        return [] if self.why_not_captured else [describe(*each) for each in self._static_tensors.outside.items()]
+
     @cached_property
     def _static_tensors(self) -> StaticTensors:
         return StaticTensors(self.program, self.role)
 
     @cached_property
     def run(self) -> Callable[[list[Any]], Any]:
-        if self.settings.cuda_graphs and self.why_not_captured is None:
-            return CudaGraphRunner(self._static_tensors, self._host.run)
-        return self._host.run
+        if not self.settings.cuda_graphs:
+            return self._host.run
+        return with_cuda_graphs(self._static_tensors, self._host.run, lambda part: write_host(part, self.schedules).run)
 
     @cached_property
     def _run_profiled(self) -> Callable[[list[Any]], Any]:

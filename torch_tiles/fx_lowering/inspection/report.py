@@ -70,6 +70,9 @@ class Report:
         self.host_sources.append(graph.source)
         if any(buffer.device.type == "cuda" for step in program.steps for buffer in step.writes()):
             self.uncaptured += [f"{graph.role.kind} graph: {why}" for why in [graph.why_not_captured] if why]
+            self.uncaptured += [
+                f"{graph.role.kind} graph, captured around a call: {why}" for why in graph.captured_around
+            ]
 
     @cached_property
     def rows(self) -> list[Row]:

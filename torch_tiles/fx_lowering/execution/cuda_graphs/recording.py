@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_tiles.fx_lowering.execution.cuda_graphs.graph_sequence import GraphSequence, Segment
 from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors, extent
 from torch_tiles.torch_internals import capturing
 from torch_tiles.torch_internals.hosting import reinterpret_tensor as reinterpret
@@ -41,7 +42,7 @@ class Recording:
 
     def __init__(self, tensors: StaticTensors, inputs: list[Any]) -> None:
         self.tensors, self.stream = tensors, None
-        self.graph: Any = None
+        self.graphs: GraphSequence | None = None
         self.reserved_bytes = 0
         self.rehearsed_by: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # libraries start in each anew
         with torch.inference_mode(False):  # later calls may come from outside it
@@ -64,9 +65,10 @@ class Recording:
         ]
         return self._with_callers_inputs(outputs, inputs)
 
-    def capture(self, gpu: capturing.Gpu, run: Callable[[list[Any]], Any], inputs: list[Any], sharing: Any) -> None:
-        self.graph, outputs, reserved = gpu.capture(run, self._with_staged(inputs), sharing)
-        self.reserved_bytes = reserved + sum(tensor.nbytes for tensor in self._staged)
+    def capture(self, gpu: capturing.Gpu, segments: Sequence[Segment], inputs: list[Any], sharing: Any) -> None:
+        graphs = self.graphs = GraphSequence(gpu, segments, self._with_staged(inputs), sharing)
+        outputs, graphs.outputs = graphs.outputs, None  # some are the caller's inputs
+        self.reserved_bytes = graphs.reserved_bytes + sum(tensor.nbytes for tensor in self._staged)
         self._outputs = [None if place in self.tensors.passed_through else x for place, x in enumerate(outputs)]
         self._static = [(place, outputs[place], _layout(outputs[place])[:2]) for place in self.tensors.static_outputs]
         self.static_addresses = {tensor.data_ptr() for _, tensor, _ in self._static}
@@ -86,16 +88,18 @@ class Recording:
         self._whole_groups = _by_dtype(self._wholes)
 
         self._static_storages = [tensor.untyped_storage() for _, tensor, _ in self._static]
+        self._static_storages += [tensor.untyped_storage() for tensor in graphs.exposed]
         self._static_identities = list(map(capturing.identity_of, self._static_storages))
         self._own_holders = list(map(capturing.count_holders, self._static_identities))
 
     def is_busy(self) -> bool:
-        """Whether an earlier call's backward pass may yet need what a replay would overwrite."""
+        """Whether a backward pass, or an op that kept its argument, may yet need what a replay would overwrite."""
         return list(map(capturing.count_holders, self._static_identities)) != self._own_holders
 
     def replay(self, inputs: list[Any]) -> list[Any]:
+        assert self.graphs is not None
         self._copy_in(inputs)
-        self.graph.replay()
+        self.graphs.replay(inputs)
         copies = list(map(torch.empty_like, self._wholes))
         _copy(copies, self._wholes, self._whole_groups)
         outputs = self._outputs.copy()

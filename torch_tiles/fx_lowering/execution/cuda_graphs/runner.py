@@ -3,7 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from itertools import compress
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_tiles.fx_lowering.collector import collector_paused
+from torch_tiles.fx_lowering.execution.cuda_graphs.graph_sequence import Run, Segment
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
 from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
 from torch_tiles.runtime.launch.tensor_readers import address_reader
@@ -24,7 +25,7 @@ _lock = threading.RLock()  # one capture at a time, and no replay before the las
 
 
 class _Device:
-    """Recordings with no static outputs share one pool of memory, so no two may run at once on any streams."""
+    """Recordings that leave nothing behind share one pool of memory, so no two may run at once on any streams."""
 
     def __init__(self, device: torch.device) -> None:
         self.gpu = capturing.Gpu(device)
@@ -46,11 +47,16 @@ def _warn(reason: str) -> None:
     warnings.warn(f"torch_tiles runs a graph without CUDA graphs: {reason}", stacklevel=1)
 
 
+def warn_and_run(reason: str, run: Run, inputs: list[Any]) -> Any:
+    _warn(reason)
+    return run(inputs)
+
+
 class CudaGraphRunner:
     """Sizes and addresses that come a second time are rehearsed. The third time captures, and from then on replays."""
 
-    def __init__(self, tensors: StaticTensors, run: Callable[[list[Any]], Any]) -> None:
-        self.tensors, self.run = tensors, run
+    def __init__(self, tensors: StaticTensors, run: Run, segments: Sequence[Segment]) -> None:
+        self.tensors, self.run, self.segments = tensors, run, segments
         self.recordings: dict[Hashable, Recording] = {}
         self._addresses, in_place = address_reader(), set(tensors.in_place)
         self._is_in_place = [place in in_place for place in range(len(tensors.program.inputs))]
@@ -74,9 +80,9 @@ class CudaGraphRunner:
                 recording = self.recordings[key] = Recording(tensors, inputs)
             if recording is not None:
                 device.wait_for_other_streams(recording)
-                if recording.graph is None and threading.current_thread() not in recording.rehearsed_by:
+                if recording.graphs is None and threading.current_thread() not in recording.rehearsed_by:
                     return recording.rehearse(self.run, inputs)
-                if (recording.graph is not None or self._capture(key, inputs)) and not recording.is_busy():
+                if (recording.graphs is not None or self._capture(key, inputs)) and not recording.is_busy():
                     return recording.replay(inputs)
         return self.run(inputs)
 
@@ -107,15 +113,11 @@ class CudaGraphRunner:
         if not self._has_room():
             del self.recordings[key]
             return False
-        # Another graph's temporaries could lie where this one keeps its static outputs.
-        sharers = (
-            []
-            if self.tensors.static_outputs
-            else [each.graph for each in device.recordings if not each.tensors.static_outputs]
-        )
+        sharers = [each.graphs.pool_owner for each in device.recordings if each.graphs and each.tensors.shares_pool]
+        sharing = sharers[0] if sharers and self.tensors.shares_pool else None
         try:
             with collector_paused():  # destroying an old CUDA graph would end the capture
-                recording.capture(device.gpu, self.run, inputs, sharers[0] if sharers else None)
+                recording.capture(device.gpu, self.segments, inputs, sharing)
         except RuntimeError as error:
             self._failed = True
             del self.recordings[key]
