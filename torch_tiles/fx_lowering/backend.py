@@ -85,8 +85,8 @@ def through_autograd(
         passes = (*pipeline.TRACED_PASSES, *pipeline.user_passes("traced", settings))
         pipeline.run_graph_passes(passes, graph.graph, Stages("traced_graph"))
         graph.recompile()
-        rules = decompositions(settings.eager_random).items()
-        table = {op: rule for op, rule in rules if not settings.leaves_to_pytorch(op)}
+        standard = decompositions(settings.eager_random).items()
+        table = {op: rule for op, rule in standard if not settings.leaves_to_pytorch(op)}
         if rules := settings.rules:
             table = {op: rule for op, rule in table.items() if op not in rules.pointwise} | dict(rules.decompositions)
         wrapped, compiled = autograd.aot_compile(graph, example_inputs, compile_part, table, cut, cache)
