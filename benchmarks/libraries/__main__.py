@@ -20,6 +20,7 @@ import torch_tiles as tt
 from benchmarks.libraries import LIBRARIES, load_cases
 from benchmarks.libraries.cases import TOLERANCES, Case, make_inputs, worst_error
 from benchmarks.libraries.measuring import DTYPE, measure, thin_configs
+from benchmarks.libraries.no_gpu import describe_emulated_gpu
 from benchmarks.timing import DEVICE, device_name
 
 
@@ -59,6 +60,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", metavar="OP")
     parser.add_argument("--configs", type=int, default=3, help="the most that a kernel's autotuner chooses from")
     arguments = parser.parse_args()
+    describe_emulated_gpu()
     cases, speeds, failed = load_cases(arguments.library), [], []
     if unknown := set(arguments.only or ()) - set(cases):
         parser.error(f"there is no op {', '.join(unknown)}; the ops are {', '.join(cases)}")

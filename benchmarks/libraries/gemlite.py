@@ -3,29 +3,21 @@
 A shape is (rows, inputs, outputs).
 """
 
-import contextlib
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
+from gemlite import helper
+from gemlite.triton_kernels import gemv_kernels
 from torch import Tensor
 
 from benchmarks.libraries.cases import Case
 from benchmarks.workloads import Inputs
 
-# GemLite asks PyTorch about the GPU as it is imported. Where there is none, the answers describe the emulated one.
-_EMULATED_CARD = mock.patch.multiple(
-    torch.cuda,
-    get_device_capability=lambda *device: (9, 0),
-    get_device_properties=lambda device: SimpleNamespace(name="NVIDIA H100", multi_processor_count=132),
-)
-with contextlib.nullcontext() if torch.cuda.is_available() else _EMULATED_CARD:
-    from gemlite import helper
-
 _INTEGER_GROUP, _MX_GROUP = 128, 32
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+if not torch.cuda.is_available():  # GemLite keeps this table for each GPU, and finds it by the device's index
+    gemv_kernels.fp4_mapping = {None: _E2M1}
 Layer = tuple[Any, Tensor]  # and its weights
 
 
@@ -49,7 +41,7 @@ def _channels(make: Inputs, inputs: int, outputs: int) -> Layer:
 def _microscaled(make: Inputs, inputs: int, outputs: int) -> Layer:
     codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=make.device)
     scales = 2.0 ** torch.randint(-4, 1, (codes.numel() // _MX_GROUP, 1), device=make.device)
-    weights = torch.cat([_E2M1, -_E2M1]).to(make.device)[codes.long()].view(-1, _MX_GROUP) * scales
+    weights = _E2M1.to(make.device)[codes.long()].view(-1, _MX_GROUP) * scales
     layer = helper.A16W4_MXFP(make.device, make.dtype).from_weights(codes, scales.to(torch.float8_e8m0fnu))
     return layer, weights.view_as(codes)
 
@@ -59,7 +51,7 @@ def _case(layer: Callable[[Inputs, int, int], Layer], kernel: str, rows: int) ->
         lambda x, linear, weights: linear.forward_manual(x, kernel),
         lambda make, rows, inputs, outputs: (make.weight(rows, inputs), *layer(make, inputs, outputs)),
         lambda x, linear, weights: x @ weights.T,
-        small=(min(rows, 20), 256, 128),
+        small=(min(rows, 20), 2048, 128),  # with fewer inputs than its splits cover, it reads past the scales
         large=(rows, 4096, 4096),
     )
 
