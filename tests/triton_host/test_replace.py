@@ -121,6 +121,17 @@ def test_a_wrong_package_is_named_and_changes_nothing(package, monkeypatch):
     assert importlib.import_module(fresh).triton is real
 
 
+def test_a_helper_of_the_real_tritons_says_how_to_replace_it():
+    helper = type("JITFunction", (), {"__module__": "triton.runtime.jit", "__call__": lambda self, x: x})()
+
+    @tt.jit
+    def kernel(out):
+        helper(out)
+
+    with pytest.raises(tt.CompilationError, match=r"(?s)belongs to the real Triton.*tt\.replace_triton"):
+        kernel[(1,)](torch.zeros(1))
+
+
 def test_asking_twice_is_harmless(package):
     name = package("import triton")
     assert replaced(name) is replaced(name)

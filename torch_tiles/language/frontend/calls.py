@@ -80,6 +80,9 @@ class Calls:
         if callee is getattr:
             return self.dependencies.read_attribute(*args[:2]) if hasattr(*args[:2]) else getattr(*args)
         name = getattr(callee, "__name__", repr(callee))
+        if any(str(owner).startswith("triton.") for owner in (module, type(callee).__module__)):
+            hint = "import torch_tiles.language, or pass the package that defines it to tt.replace_triton"
+            raise CompilationError(f"{name} belongs to the real Triton, so a kernel here cannot call it", hint=hint)
         is_fixed = isinstance(callee, BuiltinFunctionType | type) or str(module).startswith("torch_tiles.")
         if isinstance(callee, FunctionType | MethodType) and not is_fixed:
             hint = "decorate it with @tt.jit or @tt.constexpr_function, or call it on the host and pass its result"
