@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import operator
-from types import SimpleNamespace
+from functools import partial
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from torch_tiles.errors import CompilationError
+from torch_tiles.language.function import DSLFunction
 
 
 class Aggregate(tuple[Any, ...]):
@@ -33,10 +35,15 @@ class Aggregate(tuple[Any, ...]):
         return tuple.__new__(cls, values)
 
 
+def _as_member(value: object) -> object:
+    """Kernel functions do not bind themselves, since Dynamo cannot trace a kernel that is a descriptor."""
+    return property(partial(MethodType, value)) if isinstance(value, DSLFunction) else value
+
+
 def aggregate(cls: type) -> type:
     """Make a class usable in kernels. Its annotations name its fields, which never change; methods are `@tt.jit`."""
     fields = tuple(inspect.get_annotations(cls))
-    members = {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+    members = {name: _as_member(value) for name, value in vars(cls).items() if not name.startswith("__")}
     members |= {name: property(operator.itemgetter(place)) for place, name in enumerate(fields)}
     members |= {"_fields": fields, "_declaration": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
     return type(cls.__name__, (Aggregate,), members)

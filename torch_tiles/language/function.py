@@ -9,11 +9,10 @@ import inspect
 import linecache
 import re
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch_tiles.errors import CompilationError, Location
-from torch_tiles.language.aggregates import Aggregate
 from torch_tiles.language.constants import constexpr
 from torch_tiles.language.context import builder
 
@@ -123,10 +122,6 @@ class DSLFunction:
             return outer.get(node.id) if isinstance(node, ast.Name) else None
 
         return map(value_of, ast.walk(self.definition()))
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """A method only of an aggregate. Other classes just keep kernels among their attributes."""
-        return MethodType(self, instance) if isinstance(instance, Aggregate) else self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return builder().call(self, args, kwargs)
