@@ -40,6 +40,14 @@ def test_precision_of_fp32(device):
         assert ((product - exact).abs() / (a.abs() @ b.abs())).max() < bounds[expression], expression
 
 
+def test_three_products_keep_infinities_and_nans(device):
+    a, b = torch.ones(16, 16), torch.full((16, 16), 1.1)
+    a[1, 2], a[3, 4] = torch.inf, torch.nan
+    expression = 'tl.dot(tl.dot(a, b, input_precision="tf32x3"), b, input_precision="tf32x3")'
+    (product,) = evaluate(device, {"a": a, "b": b}, {expression: a}).values()
+    torch.testing.assert_close(product, a @ b @ b, equal_nan=True)
+
+
 def test_half_results_mixed_fp8_and_chains(device):
     a, b = integers(-2, 3, 16, 32).half(), integers(-2, 3, 32, 16, seed=1).half()
     product = a.float() @ b.float()

@@ -287,7 +287,7 @@ OPS: dict[str, OpInfo] = {
     "reduce": OpInfo(_fold, traits=Trait.FOLD),
     # Inclusive. Attributes: axis, reverse. The combiner takes (*earlier, *later) and must be associative.
     "scan": OpInfo(_fold, traits=Trait.FOLD),
-    # (a, b, accumulator). Attribute: precision for fp32 operands ("tf32" or "ieee").
+    # (a, b, accumulator). Attribute: precision for fp32 operands ("tf32", "tf32x3" or "ieee").
     "dot": OpInfo(_dot, traits=Trait.DOT),
     # (start, stop, step, *carried), counting as Python's range; the body takes (counter, *carried).
     # Optional attribute: num_stages.
@@ -326,6 +326,8 @@ OPS: dict[str, OpInfo] = {
     # (slot, tile) and (slot).
     "write_shared": OpInfo(_nothing, Effect.OTHER),
     "read_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.attributes["buffer"].shape)]),
+    # (slot, indices). Attribute: axis. A gather from the buffer.
+    "gather_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.operands[1].shape)]),
     # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.
     # With the attribute waits, it is not asynchronous after all. With ping_pong, one warpgroup goes first.
     "wgmma": OpInfo(lambda op: [op.operands[2].type], traits=Trait.DOT),

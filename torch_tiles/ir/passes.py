@@ -43,6 +43,8 @@ def _simplify_block(block: Block, known: dict[Hashable, Op], replaced: dict[Valu
             continue
         _drop_full_mask(op)
         _fold_integer_cast(op)
+        if op.opcode == "reduce" and len(op.operands) == 1 and op.operands[0].shape[op.attributes["axis"]] == 1:
+            op.opcode, op.attributes, op.regions = "reshape", {"shape": op.result.shape}, []
         for region in op.regions:
             # A combiner runs on single elements, apart from the code around it, so it shares nothing with that.
             _simplify_block(region, {} if op.opcode in FOLDS else dict(known), replaced)

@@ -25,7 +25,8 @@ from torch_tiles.language.conversion import cast, check_dtype, convert, stretch,
 from torch_tiles.language.shapes import expand_dims, interleave, reshape, trans, zeros
 from torch_tiles.language.tile import Operand, Static, emit, tensor
 
-_FULL_PRECISIONS = ("ieee", "tf32x3", "bf16x3", "bf16x6")  # the last three ask for nearly fp32's, and get all of it
+# Each gets at least the precision that it asks for.
+_PRECISIONS = {"tf32": "tf32", "tf32x3": "tf32x3", "bf16x3": "tf32x3", "bf16x6": "ieee", "ieee": "ieee"}
 # How each format is stored. A byte holds two e2m1 numbers, the first in its low half.
 _STORAGE = {"e2m1": uint8, "e4m3": float8e4nv, "e5m2": float8e5, "bf16": bfloat16, "fp16": float16}
 # The elements that share a scale: 32 in the MX formats, whose scale is a bare exponent (e8m0), and 16 in NVFP4.
@@ -71,7 +72,7 @@ def dot(
     shape = _result_shape(a, b)
     check_dtype("out_dtype", out_dtype)
     input_precision = input_precision.lower() if isinstance(input_precision, str) else input_precision
-    check_choice("input_precision", input_precision, (None, "tf32", *_FULL_PRECISIONS))
+    check_choice("input_precision", input_precision, (None, *_PRECISIONS))
     if input_precision is not None and allow_tf32 is not None:
         raise ArgumentError("allow_tf32", "input_precision and allow_tf32 are both given", "keep input_precision")
     if a.dtype.is_fp8() and b.dtype.is_fp8() and (a.dtype != b.dtype or a.dtype == float8e4b15):
@@ -88,11 +89,11 @@ def dot(
     elif (acc := to_tensor(acc)).shape != shape or acc.dtype != result_type:
         message = f"acc is {acc}, but this product is {result_type}{list(shape)}"
         raise ArgumentError("acc", message, f"start from tl.zeros({list(shape)}, ...) of that type")
-    exact = input_precision in _FULL_PRECISIONS or (allow_tf32 is not None and not allow_tf32)
+    precision = _PRECISIONS[input_precision or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")]
     if a.dtype.is_fp8() and max_num_imprecise_acc is not None:
         a, b = convert(a, float16), convert(b, float16)  # Hopper's fp8 instruction keeps fewer bits of its sums
     operands = map(_one_batch_dimension, (a, b, convert(acc, total_type)))
-    total = emit("dot", *operands, precision="ieee" if exact else "tf32")
+    total = emit("dot", *operands, precision=precision)
     return convert(reshape(total, shape), result_type)
 
 

@@ -16,7 +16,9 @@ from torch_tiles.codegen.nvptx.emit.kernel import emit_kernel
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
 from torch_tiles.codegen.nvptx.passes.allocate_shared import allocate_shared, plan_exchanges
 from torch_tiles.codegen.nvptx.passes.assign_layouts import assign_layouts
+from torch_tiles.codegen.nvptx.passes.carry_offsets import carry_offsets
 from torch_tiles.codegen.nvptx.passes.check_limits import check_block_shape, check_registers
+from torch_tiles.codegen.nvptx.passes.hoist_gathers import hoist_gathers
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, analyze_indices
 from torch_tiles.codegen.nvptx.passes.load_ahead import load_ahead
 from torch_tiles.codegen.nvptx.passes.merge_accesses import merge_accesses
@@ -33,7 +35,9 @@ from torch_tiles.stages import Stages
 PASSES = (
     merge_accesses,
     accumulate_in_dots,
+    carry_offsets,
     analyze_indices,
+    hoist_gathers,
     stage_operands,
     pipeline_loops,
     place_waits,

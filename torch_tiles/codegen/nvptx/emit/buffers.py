@@ -9,13 +9,13 @@ from llvmlite import ir as ll
 from torch_tiles.codegen.llvm import I32
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
-from torch_tiles.codegen.nvptx.emit.convert import read_vector
+from torch_tiles.codegen.nvptx.emit.convert import read_vector, write_vector
 from torch_tiles.codegen.nvptx.emit.memory import Footprint
 from torch_tiles.codegen.nvptx.emit.packing import Register
 from torch_tiles.codegen.nvptx.emit.ptx import Address
 from torch_tiles.codegen.nvptx.layouts.registers import Digit, Offsets
 from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
-from torch_tiles.codegen.nvptx.layouts.transfers import matrix_side, plain_side
+from torch_tiles.codegen.nvptx.layouts.transfers import matrix_side, matrix_writer, plain_side
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import Op, Value
 
@@ -45,19 +45,19 @@ class _Addresses:
                 for dim in range(len(near))
             ]
             with context.builder.goto_block(context.registers.outermost()):
-                own = self._swizzled([context.builder.add(c, I32(o)) for c, o in zip(coordinates, near, strict=True)])
-                own = context.shared.base(own)
-            self.bases[near] = context.builder.add(own, self.slot)
+                own = [context.builder.add(c, I32(o)) for c, o in zip(coordinates, near, strict=True)]
+                base = context.shared.base(_swizzled(context, buffer, own))
+            self.bases[near] = context.builder.add(base, self.slot)
         return Address(self.bases[near], sum(buffer.plain_offset(d, o - near[d]) for d, o in enumerate(offsets)))
 
-    def _swizzled(self, coordinates: list[ll.Value]) -> ll.Value:
-        buffer, builder = self.buffer, self.context.builder
-        column, columns = coordinates.pop(buffer.fast), I32(buffer.columns)
-        plain = builder.mul(builder.udiv(column, columns), I32(buffer.panel_bytes))
-        plain = builder.add(plain, builder.mul(builder.urem(column, columns), I32(buffer.dtype.itemsize)))
-        for row in coordinates:
-            plain = builder.add(plain, builder.mul(row, I32(buffer.width)))
-        return self.context.shared.swizzled(buffer.swizzle, plain)
+
+def _swizzled(context: Context, buffer: SharedBuffer, coordinates: list[ll.Value]) -> ll.Value:
+    builder, column, columns = context.builder, coordinates.pop(buffer.fast), I32(buffer.columns)
+    plain = builder.mul(builder.udiv(column, columns), I32(buffer.panel_bytes))
+    plain = builder.add(plain, builder.mul(builder.urem(column, columns), I32(buffer.dtype.itemsize)))
+    for row in coordinates:
+        plain = builder.add(plain, builder.mul(row, I32(buffer.width)))
+    return context.shared.swizzled(buffer.swizzle, plain)
 
 
 def emit_copy(context: Context, op: Op) -> None:
@@ -88,14 +88,41 @@ def emit_wait_copies(context: Context, op: Op) -> None:
 
 def emit_write_shared(context: Context, op: Op) -> None:
     buffer, value, thread = op.attributes["buffer"], op.operands[1], context.thread
-    layout = context.layouts[value]
-    side, addresses = plain_side(layout, buffer.fast, buffer.dtype.itemsize), _Addresses(context, op, layout.threads)
-    first = thread.is_first(layout.positions(None))
+    layout, itemsize = context.layouts[value], buffer.dtype.itemsize
+    side = plain_side(layout, buffer.fast, itemsize)
+    if side.size < VECTOR_BYTES and context.kernel.uses_wgmma:
+        side = matrix_writer(layout, buffer.fast, itemsize, buffer.shape) or side
+    addresses, first = _Addresses(context, op, side.threads), thread.is_first(layout.positions(None))
     for vector in side.vectors:
         when = context.arithmetic.all_of(first, thread.holds(layout, vector[0]))
         values = [context.registers.get(value, register) for register in vector]
-        context.shared.write(addresses.at(layout.offsets[vector[0]]), values, when)
-    ptx.effect(context.builder, _PROXY_FENCE)
+        write_vector(context, side, addresses.at(layout.offsets[vector[0]]), values, when)
+    if op.attributes.get("for_wgmma"):
+        ptx.effect(context.builder, _PROXY_FENCE)
+
+
+def emit_gather_shared(context: Context, op: Op) -> None:
+    """Neighbours that share their index are read as a vector. An index outside the buffer gives zero."""
+    buffer, axis, indices, layout = (
+        op.attributes["buffer"],
+        op.attributes["axis"],
+        op.operands[1],
+        context.layouts[op.result],
+    )
+    builder, thread, start = context.builder, context.thread, context.kernel.buffers[buffer].start
+    alike = 1 if axis == buffer.fast else context.facts[indices].constancy(buffer.fast)
+    side = plain_side(layout, buffer.fast, buffer.dtype.itemsize, min(VECTOR_BYTES, alike * buffer.dtype.itemsize))
+    found: dict[int, Register] = {}
+    for vector in side.vectors:
+        coordinates = [thread.coordinate(layout, dim, at) for dim, at in enumerate(layout.offsets[vector[0]])]
+        coordinates[axis] = context.registers.scalar(indices, vector[0])
+        within = builder.icmp_unsigned("<", coordinates[axis], I32(buffer.shape[axis]))
+        address = Address(context.shared.base(_swizzled(context, buffer, coordinates)), start)
+        when = context.arithmetic.all_of(thread.holds(layout, vector[0]), within)
+        found.update(
+            zip(vector, context.shared.read(address, context.type_of(op.result), len(vector), when), strict=True)
+        )
+    context.registers.define(op.result, [found[register] for register in range(len(found))])
 
 
 def emit_read_shared(context: Context, op: Op) -> None:

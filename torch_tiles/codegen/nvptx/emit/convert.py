@@ -54,14 +54,8 @@ class _Move:
         addresses = _Addresses(context, self.transfer, side, start)
         for vector, offset in self.transfer.rounds[round_][0]:
             when = context.arithmetic.all_of(first, context.thread.holds(side.layout, vector[0]))
-            address, values = addresses.at(offset), [context.registers.get(self.source, r) for r in vector]
-            if side.matrix is None:
-                context.shared.write(address, values, when)
-            else:
-                words = pack(context.builder, values)
-                sources = ", ".join(f"${index + 1}" for index in range(len(words)))
-                text = f"stmatrix.sync.aligned.m8n8{side.matrix}.shared.b16 [$0+{address.offset}], {{{sources}}};"
-                ptx.guarded(context.builder, text, [address.base, *words], when)
+            values = [context.registers.get(self.source, register) for register in vector]
+            write_vector(context, side, addresses.at(offset), values, when)
 
     def read(self, round_: int, start: int) -> None:
         context, side = self.context, self.transfer.reader
@@ -69,6 +63,15 @@ class _Move:
         for vector, offset in self.transfer.rounds[round_][1]:
             values = read_vector(context, side, vector, addresses.at(offset), self.type)
             self.arrived.update(zip(vector, values, strict=True))
+
+
+def write_vector(context: Context, side: Side, address: Address, values: list[Register], when: ll.Value) -> None:
+    if side.matrix is None:
+        return context.shared.write(address, values, when)
+    words = pack(context.builder, values)
+    sources = ", ".join(f"${index + 1}" for index in range(len(words)))
+    text = f"stmatrix.sync.aligned.m8n8{side.matrix}.shared.b16 [$0+{address.offset}], {{{sources}}};"
+    ptx.guarded(context.builder, text, [address.base, *words], when)
 
 
 def read_vector(context: Context, side: Side, vector: list[int], address: Address, type_: ll.Type) -> list[Register]:

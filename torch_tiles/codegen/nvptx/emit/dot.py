@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
+from torch_tiles.codegen.llvm import F32, I32
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import Register, pack, scalar, zero
+from torch_tiles.codegen.nvptx.layouts.mma import is_split
 from torch_tiles.codegen.nvptx.layouts.registers import Offsets
 from torch_tiles.ir import DType, Op, Value
 
@@ -25,6 +27,8 @@ def emit_dot(context: Context, op: Op) -> None:
     sums = {at: scalar(builder, register) for at, register in total.items()}
     if plan.instruction is None:
         _multiply_add(context, op, a, b, sums)
+    elif is_split(op):
+        _three_products(context, op, a, b, sums)
     else:
         _tensor_cores(context, op, a, b, sums)
     results = [context.arithmetic.cast(sums[at], plan.dtypes[2], op.result.dtype) for at in plan.total.offsets]
@@ -44,6 +48,25 @@ def _multiply_add(context: Context, op: Op, a: Elements, b: Elements, sums: dict
         x, y, total = scalar(builder, a[(*at[:-1], k)]), scalar(builder, b[(*at[:-2], k, at[-1])]), sums[at]
         is_integer = isinstance(total.type, ll.IntType)
         sums[at] = builder.add(builder.mul(x, y), total) if is_integer else llvm.intrinsic(builder, "fma", x, y, total)
+
+
+def _three_products(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
+    """The product of the two low terms is too small to matter."""
+    builder = context.builder
+
+    def terms(elements: Elements) -> tuple[Elements, Elements]:
+        rounded = {at: ptx.compute(builder, "cvt.rna.tf32.f32", I32, x) for at, x in elements.items()}
+        high = {at: builder.bitcast(bits, F32) for at, bits in rounded.items()}
+        return high, {at: builder.fsub(x, high[at]) for at, x in elements.items()}
+
+    (a_high, a_low), (b_high, b_low), small = terms(a), terms(b), dict.fromkeys(sums, zero(F32))
+    _tensor_cores(context, op, a_low, b_high, small)
+    _tensor_cores(context, op, a_high, b_low, small)
+    _tensor_cores(context, op, a_high, b_high, sums)
+    for at, correction in small.items():  # NaN for an infinite operand, whose low term is inf - inf
+        sums[at] = builder.select(
+            builder.fcmp_ordered("ord", correction, correction), builder.fadd(sums[at], correction), sums[at]
+        )
 
 
 def _tensor_cores(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:

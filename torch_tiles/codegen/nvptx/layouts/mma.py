@@ -68,8 +68,13 @@ def runs_on_tensor_cores(op: Op, arch: Architecture) -> bool:
     (a, b), total = _factor_types(op, arch), op.result.dtype
     one_family = a == b or (a.bits == b.bits == 8 and a.is_int() == b.is_int())
     fits = total.bits <= 32 and total.is_int() == a.is_int()
-    exact = a == float32 and op.attributes.get("precision") != "tf32"
+    exact = a == float32 and op.attributes.get("precision") not in ("tf32", "tf32x3")
     return a in _MMA_TYPES and b in _MMA_TYPES and one_family and fits and not exact
+
+
+def is_split(op: Op) -> bool:
+    """Whether each operand is taken as two TF32 terms, and the dot as three products of them."""
+    return op.operands[0].dtype == float32 and op.attributes.get("precision") == "tf32x3"
 
 
 def suits_wgmma(op: Op, cta: BlockShape, arch: Architecture) -> bool:
@@ -78,7 +83,7 @@ def suits_wgmma(op: Op, cta: BlockShape, arch: Architecture) -> bool:
     if not arch.has_wgmma or cta.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
         return False
     whole = shape[0] % WGMMA_ROWS == shape[1] % _WGMMA_COLUMNS[-1] == a.shape[1] * a.dtype.itemsize % DEPTH_BYTES == 0
-    return whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype == float32
+    return whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype == float32 and not is_split(op)
 
 
 def _split_among_warpgroups(cta: BlockShape, shape: Shape) -> tuple[list[int], list[int]]:
@@ -141,6 +146,12 @@ def with_long_runs(plan: DotPlan, run: int) -> DotPlan:
         return Layout.of(layout.shape, registers, [Digit(2, k, run), Digit(2, k, 2 * run), *layout.threads[2:]])
 
     return replace(plan, a=lengthened(0, plan.a), b=lengthened(1, plan.b), run=run)
+
+
+def as_accumulated(plan: DotPlan) -> DotPlan:
+    """For a first operand that is another dot's result. With pairs along k, a TF32 one is in its layout already."""
+    is_tf32 = plan.instruction is not None and plan.dtypes[0] == float32
+    return with_long_runs(plan, 2) if is_tf32 and plan.a.shape[-1] % 8 == 0 else plan
 
 
 def _fragment(cta: BlockShape, shape: Shape) -> LayoutBuilder:

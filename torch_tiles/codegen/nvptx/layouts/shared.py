@@ -98,7 +98,7 @@ class SharedBuffer:
 
     def write_layout(self, cta: BlockShape) -> Layout:
         """Lanes go down the rows, which also reads a buffer with the other fast dimension without conflicts."""
-        builder, slow = LayoutBuilder(cta, self.shape), 1 - self.fast
+        builder, slow = LayoutBuilder(cta, self.shape), len(self.shape) - 1 - self.fast
         builder.add_registers(self.fast, VECTOR_BYTES // self.dtype.itemsize)
         for position, radix in enumerate(cta.radices):
             builder.add_threads(self.fast if builder.left(slow) % radix else slow, position)

@@ -96,7 +96,7 @@ def _candidates(source: Layout, target: Layout, itemsize: int, stmatrix: bool) -
         if widest == VECTOR_BYTES and window == target.shape and reader.size < VECTOR_BYTES:
             reader = matrix_side(target, fastest, itemsize) or reader
         if widest == VECTOR_BYTES and stmatrix and writer.size < VECTOR_BYTES:
-            writer = _matrix_writer(source, fastest, itemsize, window) or writer
+            writer = matrix_writer(source, fastest, itemsize, window) or writer
         unit = max(writer.size, reader.size, _BANK_BYTES)
         swizzles = [Swizzle(shift, unit, BANK_ROW_BYTES // unit - 1) for shift in _SHIFTS if size > 1 << shift]
         for swizzle in (Swizzle(), *swizzles):
@@ -124,7 +124,7 @@ def plain_side(layout: Layout, dim: int, itemsize: int, widest: int = VECTOR_BYT
     return Side(layout, layout.threads, list(layout.vectors(dim, width)), width * itemsize)
 
 
-def _matrix_writer(layout: Layout, fastest: int, itemsize: int, window: Shape) -> Side | None:
+def matrix_writer(layout: Layout, fastest: int, itemsize: int, window: Shape) -> Side | None:
     """`stmatrix` is the reverse of `ldmatrix`. All lanes take part, and one instruction must stay in one round."""
     side = matrix_side(layout, fastest, itemsize)
     if side is None or any(digit.dim is None for digit in layout.threads[:LANE_DIGITS]):

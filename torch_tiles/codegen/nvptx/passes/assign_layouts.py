@@ -15,11 +15,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_tiles.codegen.nvptx.layouts.registers import Layout
-from torch_tiles.codegen.nvptx.passes.infer_layouts import LayoutInference
+from torch_tiles.codegen.nvptx.passes.infer_layouts import LayoutInference, frequencies
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.ir import OPS, Block, Effect, Op, Value, effect_of
 from torch_tiles.ir.ops import CONTROL_FLOW, DOTS, FOLDS
 from torch_tiles.ir.provenance import alias_groups
+
+_BARRIER_BYTES = 1024  # what shared memory moves, twice, in the time of a barrier
+_LOAD_DISCOUNT = 0.5  # a copy takes a loaded tile to shared memory without passing through registers
+_MOST_PRICED = 32  # values behind one op, which keeps the pass linear
 
 
 class _Placement(NamedTuple):
@@ -29,13 +33,14 @@ class _Placement(NamedTuple):
 
 
 def assign_layouts(kernel: KernelIR) -> None:
-    placer = _Placer(LayoutInference(kernel))
+    placer = _Placer(LayoutInference(kernel), kernel.body)
     placer.place_block(kernel.body, [])
     kernel.function.body = _Copier(kernel, placer).copy_block(kernel.body)
 
 
 class _Placer:
-    def __init__(self, inferred: LayoutInference) -> None:
+    def __init__(self, inferred: LayoutInference, body: Block) -> None:
+        self.frequency = frequencies(body)
         self.inferred, self.scalar = inferred, inferred.cta.replicated()
         self.wanted: dict[Value, tuple[Layout, ...]] = defaultdict(tuple)
         self.placements: dict[Op, list[_Placement]] = {}
@@ -80,6 +85,8 @@ class _Placer:
             return [_Placement([plan.a, plan.b, plan.total], [plan.total])]
         if op.opcode == "read_shared":
             return [_Placement([self.scalar], [layout]) for layout in wanted]
+        if op.opcode == "gather_shared":
+            return [_Placement([self.scalar, layout], [layout]) for layout in wanted]
         if op.opcode in ("copy", "write_shared"):
             return [self._place_shared_write(op)]
         if op.opcode == "wait_dots":
@@ -111,6 +118,8 @@ class _Placer:
         if not own:
             once = bool(effect_of(op) & Effect.OTHER)
             return (wanted[:1] or [self.inferred.plain(result.shape)]) if once else wanted
+        if self.inferred.dots and OPS[op.opcode].elementwise and (cheapest := self._cheapest(op, wanted)):
+            return [cheapest]
         if unconverted := [layout for layout in wanted if layout in own]:
             return unconverted[:1]
         if op.opcode == "load":
@@ -121,6 +130,32 @@ class _Placer:
         # A row's statistic is then converted where it is made, and not in each iteration of a loop of dots.
         hoists = op.opcode == "expand_dims" and bool(self.inferred.dots)
         return wanted if len(wanted) == 1 and (widens or moves_anyway or hoists) else [own[0]]
+
+    def _cheapest(self, op: Op, wanted: list[Layout]) -> Layout | None:
+        """Around dots most tiles are wanted in fragments. It may cost less to convert the operands than the result."""
+
+        def total(layout: Layout) -> float:
+            results = self._conversion(op.results[0]) * sum(each != layout for each in wanted)
+            prices: dict[Value, float] = {}
+            return results + sum(self._price(operand, layout, prices) for operand in set(op.operands))
+
+        own = self.inferred[op.results[0]]
+        return min([*(each for each in wanted if each in own), *own, *wanted], key=total) if wanted else None
+
+    def _conversion(self, value: Value) -> float:
+        return self.frequency[value] * (value.type.numel * value.element.itemsize + _BARRIER_BYTES)
+
+    def _price(self, value: Value, layout: Layout, seen: dict[Value, float]) -> float:
+        """What it would add to have the value in a layout too. What is `seen` has been paid for."""
+        op, own = value.producer, self.inferred[value]
+        if value in seen or not own or own == (layout,) or layout in self.wanted[value]:
+            return 0
+        price = seen[value] = self._conversion(value)
+        if op is not None and op.opcode == "load":
+            return 0 if self.inferred.for_access(op, [layout]) == layout else price * _LOAD_DISCOUNT
+        if op is not None and OPS[op.opcode].elementwise and len(seen) < _MOST_PRICED:
+            return min(price, sum(self._price(operand, layout, seen) for operand in op.operands))
+        return price
 
     def _view(self, op: Op, layout: Layout) -> _Placement:
         """The operand's layout in which an op that only rearranges elements moves none."""

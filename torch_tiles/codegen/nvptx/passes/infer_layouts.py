@@ -16,7 +16,7 @@ from collections.abc import Iterable
 
 from torch_tiles.codegen.analysis.facts import UNBOUNDED
 from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
-from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, plan_dot, wgmma_layout
+from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, as_accumulated, plan_dot, wgmma_layout
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
 from torch_tiles.codegen.nvptx.passes.direct_operands import load_directly
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
@@ -49,8 +49,11 @@ class LayoutInference:
         factors = _feeding(ops, (op.operands[0] for op in dots))
         chained = any(op.result in factors for op in dots)
         self.dots: dict[Op, DotPlan] = {op: plan_dot(op, self.cta, self.arch, chained) for op in dots}
+        computed = _fed_by(ops, (op.result for op in dots))
         self._direct: dict[Value, Layout] = {}  # loads that go straight into fragments
         for op in dots:
+            if op.opcode == "dot" and op.operands[0] in computed:
+                self.dots[op] = as_accumulated(self.dots[op])
             self.dots[op], direct = load_directly(op, self.dots[op], self.facts)
             self._direct = direct | self._direct
         self._fragments.update(self._direct.values())
@@ -193,9 +196,32 @@ def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
     """The values that reach one of `ends` element by element."""
     found = set(ends)
     for op in reversed(ops):
-        passes_on = OPS[op.opcode].elementwise or op.opcode in ("load", "wait_dots") or op.opcode in ONE_TO_ONE_VIEWS
+        passes_on = (
+            OPS[op.opcode].elementwise
+            or op.opcode in ("load", "gather_shared", "wait_dots")
+            or op.opcode in ONE_TO_ONE_VIEWS
+        )
         if passes_on and not found.isdisjoint(op.results):
             found.update(op.operands)
+    return found
+
+
+def _fed_by(ops: list[Op], starts: Iterable[Value]) -> set[Value]:
+    """The values that come from one of `starts` element by element."""
+    found = set(starts)
+    for op in ops:
+        if OPS[op.opcode].elementwise or op.opcode == "wait_dots" or op.opcode in CONTROL_FLOW:
+            sources = [*op.operands, *(value for region in op.regions for value in region.yielded)]
+            found.update(op.results if not found.isdisjoint(sources) else ())
+    return found
+
+
+def frequencies(block: Block, iterations: int = 1) -> dict[Value, int]:
+    """A guess at how often each value is made."""
+    found = dict.fromkeys([*block.arguments, *(result for op in block.ops for result in op.results)], iterations)
+    for op in block.ops:
+        for region in op.regions:
+            found |= frequencies(region, iterations if op.opcode == "if" else iterations * _ITERATIONS)
     return found
 
 

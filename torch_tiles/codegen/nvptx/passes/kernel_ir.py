@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.analysis.facts import Facts, analyze
@@ -29,6 +31,10 @@ class KernelIR:
     dots: dict[Op, DotPlan] = field(default_factory=dict)
     buffers: dict[SharedBuffer, range] = field(default_factory=dict)  # this and the next from allocate_shared
     shared_bytes: int = 0
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def buffer_name(self) -> str:
+        return f"buffer{next(self._numbers)}"
 
     @property
     def body(self) -> Block:

@@ -115,7 +115,7 @@ class _Placer:
         if op.opcode in ("allocate", "write_shared"):
             buffer = op.attributes["buffer"]
             yield MemoryAccess(op, kernel.buffers[buffer], True, keys=frozenset({(buffer, depth)}))
-        elif op.opcode == "wgmma":
+        elif op.opcode in ("wgmma", "read_shared", "gather_shared"):
             yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in buffers_of(op))
         elif op.opcode in ACCESSES or op.opcode == "copy":
             pointer, writes = op.operands[2 if op.opcode == "copy" else 0], op.opcode not in ("load", "copy")

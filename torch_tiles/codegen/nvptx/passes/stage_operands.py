@@ -13,7 +13,6 @@ stays as it is and gets its pipelined operands through `read_shared`.
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Container
 from typing import NamedTuple
@@ -112,7 +111,6 @@ def _follows(dots: Container[Op], block: Block, value: Value) -> bool:
 class _Stager:
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel, self.facts, self.cta, self.arch = kernel, kernel.facts, kernel.cta, kernel.arch
-        self.names = (f"buffer{number}" for number in itertools.count())
         self.leading: set[Op] = set()  # what gives the addresses and masks of copies into rings: its loads must stay
         self.readers: dict[Value, list[_Reader]] = defaultdict(list)
         self.factors: dict[Op, dict[int, tuple[Factor, Value]]] = {}  # by operand, with the slot
@@ -153,7 +151,7 @@ class _Stager:
 
     def _buffer(self, value: Value, fast: int, slots: int = 1) -> SharedBuffer:
         spans = [reader.span for reader in self.readers[value] if reader.accepts(fast) and reader.k != fast]
-        return SharedBuffer.of(next(self.names), value.shape, value.dtype, fast, spans, slots)
+        return SharedBuffer.of(self.kernel.buffer_name(), value.shape, value.dtype, fast, spans, slots)
 
     def _serve(self, value: Value, buffer: SharedBuffer, slot: Value) -> None:
         """Give the buffer to the value's readers that can use it."""
@@ -165,7 +163,8 @@ class _Stager:
     def _as_copy(self, load: Op, slots: int) -> _Copy | None:
         """A copy moves 4 to 16 aligned bytes, all on or all off, and fills in only zeros."""
         (pointer, *masking), value = load.operands, load.result
-        dim, itemsize = self.contiguous.get(value), value.dtype.itemsize
+        itemsize = value.dtype.itemsize
+        dim = 0 if len(value.shape) == 1 else self.contiguous.get(value)  # a strided vector goes element by element
         if dim is None or len(value.shape) > 2 or value.dtype == int1 or value.shape[dim] * itemsize % VECTOR_BYTES:
             return None
         if load.attributes.get("volatile") or load.attributes.get("cache_modifier") not in (None, "", ".ca", ".cg"):
@@ -199,13 +198,20 @@ class _Stager:
             return
         dots = [op for op in body.walk() if op.opcode == "dot" and runs_on_tensor_cores(op, self.arch)]
         only_reads, copies = not effect_of(loop) & ~Effect.READ, []
-        for load in _sources(body, [operand for dot in dots for operand in dot.operands[:2]]):
+        factors = set(_sources(body, [operand for dot in dots for operand in dot.operands[:2]]))
+        # Once a loop has rings, its vectors of scales and gates join them, for little memory.
+        vectors = {
+            op for op in body.ops if op.opcode == "load" and len(op.result.shape) == 1 and op.result.dtype.is_floating()
+        }
+        for load in [op for op in body.ops if op in factors or (op in vectors and factors)]:
             if load.opcode == "load" and (copy := self._as_copy(load, stages)):
                 leading = Slice.of(body, load.operands[:2])
                 reads = [load, *(op for op in leading.ops if op.opcode == "load")]
                 if leading.can_run_early and (only_reads or not any(map(self._may_be_written, reads))):
                     copies.append(copy)
                     self.leading.update(leading.ops)
+        if all(copy.load in vectors for copy in copies):
+            return
         slot = (head := Writer(self.facts, loop.location)).constant(0, int32)
         head.insert(body, 0)
         for copy in copies:
@@ -230,7 +236,7 @@ class _Stager:
                 at = next(at for at, op in enumerate(block.ops) if not dots.isdisjoint(within(op)))
                 writer = Writer(self.facts, readers[0].dot.location)
                 writer.op("allocate", buffer=buffer)
-                writer.op("write_shared", slot := writer.constant(0, int32), value, buffer=buffer)
+                writer.op("write_shared", slot := writer.constant(0, int32), value, buffer=buffer, for_wgmma=True)
                 writer.insert(block, at)
                 self._serve(value, buffer, slot)
 

@@ -1,0 +1,50 @@
+"""Loops that gather from tiles which they do not change."""
+
+import pytest
+import torch
+
+import torch_tiles as tt
+import torch_tiles.language as tl
+
+
+@tt.jit
+def outer_products(x, order, out, steps, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    at = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)
+    tile, picks, total = tl.load(x + at), tl.load(order + at), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for j in range(steps):
+        row = tl.gather(tile, tl.full([1, COLUMNS], j, tl.int16), 0)
+        column = tl.sum(tl.gather(tile, tl.full([ROWS, 1], j, tl.int32), 1), 1)
+        total += column[:, None] * row + tl.gather(tile, (picks + j) % ROWS, 0)
+    tl.store(out + at, total)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((16, 64), torch.bfloat16), ((5, 12), torch.float32)])
+def test_rows_columns_and_scattered_elements(ptx_device, shape, dtype):
+    x = torch.randint(-3, 4, shape, device=ptx_device).to(dtype)
+    order, out = torch.randint(shape[0], shape, device=ptx_device).int(), torch.empty(shape, device=ptx_device)
+    kernel = outer_products[(1,)](x, order, out, 4, *shape)
+    expected = x[:, :4].float() @ x[:4].float() + sum(x.gather(0, (order.long() + j) % shape[0]) for j in range(4))
+    assert torch.equal(out, expected)
+    assert "shared write by gather" not in kernel.ptx
+
+
+@tt.jit
+def walk(rows, weights, out, steps, stride):
+    """The rows are wanted both beside a dot's result and beside a loaded tile."""
+    at, row_at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16), rows + tl.arange(0, 16)
+    w = tl.load(weights + at)
+    product, plain = tl.dot(w, w), tl.load(out + at)
+    for _ in range(steps):
+        row = tl.load(row_at)
+        product += row[None, :]
+        plain += row[:, None]
+        row_at += stride
+    tl.store(out + at, product + plain + tl.load(row_at)[None, :])
+
+
+def test_a_carried_row_of_pointers_serves_several_layouts(ptx_device):
+    rows, w = torch.randint(9, (4, 16), device=ptx_device).float(), torch.randint(3, (16, 16), device=ptx_device).half()
+    out = torch.zeros(16, 16, device=ptx_device)
+    kernel = walk[(1,)](rows, w, out, 3, 16)
+    assert torch.equal(out, w.float() @ w.float() + rows.sum(0) + rows[:3].sum(0)[:, None])
+    assert "b64" not in "".join(line for line in kernel.ptx.splitlines() if "st.shared" in line)
