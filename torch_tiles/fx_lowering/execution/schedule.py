@@ -29,7 +29,10 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
     def __init__(self, nest: Nest, settings: Settings) -> None:
         super().__init__()
         self.nest, self.kernels = nest, NestKernels(nest, settings)
-        self.symbols, self.launches = self.kernels.symbols, self.kernels.launches
+        self.symbols = [symbol for symbol in self.kernels.symbols if symbol not in nest.offsets]
+
+    def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        return self.kernels.launches(target, sizes.including(self.nest.offsets))
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
         target, misaligned, *values = key
@@ -38,7 +41,7 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
             launches = self.launches(target or Target.for_device(device), sizes)
             kernels = [launch.compile(target or Target.for_device(device), bool(misaligned)) for launch in launches]
         bound = [
-            partial(kernel.launcher(device), launch.programs, 1, 1, *map(sizes, launch.source.sizes.values()))
+            partial(kernel.launcher(device), launch.programs, 1, 1, *map(launch.sizes, launch.source.sizes.values()))
             for kernel, launch in zip(kernels, launches, strict=True)
         ]
         workspace = (buffer for launch in launches for buffer in launch.workspace)
@@ -116,5 +119,6 @@ def signature(nest: Nest) -> Hashable:
         tuple((expr.op, expr.dtype, plain(expr.operands), plain(expr.detail)) for expr in nest.exprs),
         plain(nest.stores),
         plain(nest.given),
+        tuple(nest.offsets.values()),
         nest.horizontal and tuple(len(member.stores) for member in nest.horizontal.members),
     )

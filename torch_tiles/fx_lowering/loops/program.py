@@ -112,6 +112,7 @@ class Nest:
     origins: tuple[Origin, ...] = ()
     horizontal: HorizontalFusion | None = None  # if set, the stores are those of its members, each under its own axes
     given: GivenKernels | None = None  # if set, these do the work in place of stores, and nothing fuses with them
+    offsets: dict[sympy.Symbol, int] = field(default_factory=dict)  # constants that its kernel takes as arguments
 
     @cached_property
     def exprs(self) -> list[Expr]:

@@ -70,6 +70,9 @@ class SizeValues:
         self._values = {symbol: sympy.Integer(value) for symbol, value in values.items()}
         self._known: dict[Size, int] = {}
 
+    def including(self, values: Mapping[sympy.Symbol, int]) -> "SizeValues":
+        return SizeValues({**self._values, **values}) if values else self
+
     def __call__(self, size: Size) -> int:
         if type(size) is int:
             return size

@@ -23,6 +23,7 @@ class Thresholds:
     beside_totals: int  # the rows that a program takes at once while it holds column totals
     segment_bytes: int  # a contiguous piece that memory serves at full speed; an eighth is the least it transfers
     least_work: int  # elements below which another program, or a second kernel, costs more than it gains
+    coarse_work: int  # elements up to which a kernel's time hardly depends on its plan, next to the cost of calling it
     cluster: int = 1  # the most blocks that can share a row
     cluster_share: int = 0  # what each of them likes to hold
     prefetch_bytes: int = 0  # how far ahead of its loads a large kernel prefetches
@@ -41,6 +42,7 @@ def thresholds_of(target: Target) -> Thresholds:
             beside_totals=1 << 14,  # stays in L2, and spreads each update of the totals over several rows
             segment_bytes=4096,  # a page, at whose end the hardware prefetcher stops
             least_work=1 << 15,  # PyTorch's own grain for waking a thread
+            coarse_work=1 << 15,  # a few microseconds
         )
     return Thresholds(
         cores=target.multiprocessors,
@@ -52,6 +54,7 @@ def thresholds_of(target: Target) -> Thresholds:
         beside_totals=MULTIPROCESSOR_REGISTERS // 3,  # a third for what is computed from them, a third for the totals
         segment_bytes=256,  # two cache lines
         least_work=1 << 14,  # about a microsecond of one multiprocessor's share of memory bandwidth
+        coarse_work=1 << 17,  # about one vector for each thread of one wave
         cluster=target.architecture.max_cluster,
         cluster_share=MULTIPROCESSOR_REGISTERS // 4,  # a second block fits, and loads while the first waits for peers
         # A little over what memory delivers in one latency.

@@ -9,6 +9,8 @@ from torch_tiles.fx_lowering.plans.plan import Alignment, Dim, Walk
 from torch_tiles.fx_lowering.plans.thresholds import MOST_WARPS, thresholds_of
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
+_SMALLEST_CLASS = 64  # of symbolic sizes: two elements for each lane of a warp
+
 
 def floor_power_of_2(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
@@ -30,6 +32,8 @@ class Tiler:
         self.vector = VECTOR_BYTES // footprint.itemsize
         self.words = floor_power_of_2(footprint.live_words)
         self.per_thread = max(self.vector, self.limits.thread_words // self.words)
+        # Small work takes the same time with any fair plan, so its symbolic sizes fall into few classes.
+        self.is_coarse = _is_symbolic(footprint.axes) and footprint.count(footprint.axes) <= self.limits.coarse_work
         self.total = self.count(footprint.axes)
 
     @property
@@ -41,13 +45,14 @@ class Tiler:
         return self.footprint.folds_rows or self.words == 1
 
     def count(self, axes: Axes) -> int:
-        return max(1, self.footprint.count(axes))
+        count = max(1, self.footprint.count(axes))
+        return max(next_power_of_2(count), _SMALLEST_CLASS) if self.is_coarse and _is_symbolic(axes) else count
 
     def whole(self, name: str, axes: Axes, alignment: Alignment | None = None) -> Dim:
         size, least = self.count(axes), 0
         if alignment:
             size = cdiv(size + alignment.vector - 1, alignment.vector) * alignment.vector
-        if _is_symbolic(axes):
+        if _is_symbolic(axes) and not self.is_coarse:
             size = max(size, 2)  # a block of one has no mask, and a size that comes from data may be zero
             # Four classes for each doubling: few kernels to compile, and at most a fifth of a tile idle.
             step = max(floor_power_of_2(size) // 4, min(next_power_of_2(size), WARP_SIZE * self.vector))
@@ -97,7 +102,8 @@ class Tiler:
     def alignment(self, inner: Axes) -> Alignment | None:
         """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
         footprint = self.footprint
-        if not self.is_gpu or not footprint.major or self.count(inner) < self.limits.shortest_aligned_row:
+        is_short = self.is_coarse or self.count(inner) < self.limits.shortest_aligned_row
+        if not self.is_gpu or not footprint.major or is_short:
             return None
         start = footprint.major[0].index - flattened(inner)
         if not start.is_affine() or not start.axes.isdisjoint(inner):
