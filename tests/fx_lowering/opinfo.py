@@ -25,7 +25,8 @@ from tests.fx_lowering.workers import Workers
 from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.backend import compile_graph
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
-from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE, decompositions
+from torch_tiles.fx_lowering.graph_passes.decompositions import decompositions
+from torch_tiles.fx_lowering.graph_passes.partition import RECOMPUTABLE
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
 from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.lowering.graph import lower_graph

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, compiled, observe
+from tests.fx_lowering.test_in_place import add_one
 from torch_tiles.fx_lowering.plans import tiler
 from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
 from torch_tiles.torch_internals.ops import traced_size
@@ -42,6 +43,7 @@ _EXACT = """
     {x} + torch.arange({x}.shape[-1], device=ids.device) % 3
     torch.stack([{x}, {y}], -1).flatten(-2) ; torch.stack([{x}, {y}, {z}], -1) ; torch.stack([{x}, -{y}] * 5, -1)
     {x}[..., ::2] - {x}[..., 1::2] ; torch.cat([-{x}, {y}], -1)
+    ({x} * 1).diagonal_scatter({y}.diagonal(1) * 2, 1) ; ({x} * 1).select_scatter({y}.select({d}, 0) * 2, {d}, 1)
 """
 _REDUCTIONS = """
     {x}.sum({s}) ; {x}.sum({s}, keepdim=True) ; {x}.sum() ; {x}.cumsum({d}) ; ({x} * {y}).sum({s})
@@ -66,8 +68,10 @@ _MUTATIONS = """
     {x}.index_fill_({d}, ids % {x}.shape[{d}], 2) ; {x}[-1].index_fill_(0, ids[:2] % {x}.shape[1], -1)
     {x}.index_add_({d}, ids % {x}.shape[{d}], {x}.index_select({d}, (ids + 1) % {x}.shape[{d}]))
     {x}.masked_fill_({y} > 0, 1) ; {x}.tril_() ; {x}.cumsum_({d})
+    add_one({x}[1:]) ; add_one({x}.select({d}, 1))
 """
 _KINDS = {_VIEWS: 4, _EXACT: 6, _REDUCTIONS: 3, _SMOOTH: 4, _JUMPING: 3, _MUTATIONS: 2}
+_GLOBALS = {"torch": torch, "F": F, "add_one": add_one}
 
 
 def _templates(kind):
@@ -90,17 +94,30 @@ class Program:
         # For each input: which of the sizes it has, the order of its dimensions in memory, and its offset.
         kept = [[True] * rank, *([rng.random() < 0.75 for _ in sizes] for _ in range(rng.randint(1, 3)))]
         orders = [rng.sample(range(rank), rank) if rng.random() < 0.3 else list(range(rank)) for _ in kept]
-        self.layouts = [(has, order, rng.choice([0, 0, 0, 1])) for has, order in zip(kept, orders, strict=True)]
+        self.layouts = [(has, order, rng.choice([0, 0, 1, 8])) for has, order in zip(kept, orders, strict=True)]
         self.parameters = [f"v{number}" for number in range(len(kept))]
         self.names, self.lines, self.inexact = list(self.parameters), [], set()
         self._replay()
         wanted = rng.randint(4, 14)
         with warnings.catch_warnings(action="ignore"):
+            is_stateful = self.trains and rng.random() < 0.6  # v1 has no gradient, and is read and then updated
+            self._insist(is_stateful, _EXACT, x="v1", y="v1", z="v1")
+            self._insist(is_stateful, "{x} * {y}", x=self.names[-1], y="v0")
             while len(self.lines) < wanted:
                 self._try_statement()
+            self._insist(is_stateful, _MUTATIONS, x="v1")
         made = self.names[len(self.parameters) :]
         used = {name for name in made if sum(line.count(name) for line in self.lines) > 1}
         self.outputs = [name for name in made if name not in used or rng.random() < 0.15]
+        if self.trains:  # the gradient of a plain sum is expanded
+            self.outputs = [f"{name}.sum()" if rng.random() < 0.4 else name for name in self.outputs]
+        self.gets_gradient = [place == 0 or rng.random() < 0.8 for place in range(len(self.outputs))]
+
+    def _insist(self, wanted, kind, **operands):
+        before = len(self.lines)
+        for _ in range(10 * wanted):
+            if len(self.lines) == before:
+                self._try_statement(kind, **operands)
 
     def inputs(self, sizes, real, device="cpu"):
         generator = torch.Generator().manual_seed(self.seed)
@@ -109,7 +126,8 @@ class Program:
             shape = [sizes[dim] if has[dim] else 1 for dim in order]
             flat = torch.randint(-8, 9, (offset + torch.Size(shape).numel(),), generator=generator) / 4
             tensor = flat.to(device, real)[offset:].view(shape).permute([order.index(d) for d in range(len(order))])
-            tensors.append(tensor.detach().requires_grad_(self.trains and number != 1))
+            # Left as a view, an input shows a write outside it.
+            tensors.append(tensor.detach().requires_grad_() if self.trains and number != 1 else tensor)
         return [torch.randint(0, 100, (9,), generator=generator).to(device), *tensors]
 
     def _replay(self):
@@ -117,13 +135,15 @@ class Program:
         for sizes in self.size_sets:
             for real in (torch.float32, torch.float64):
                 names = dict(zip(["ids", *self.parameters], self.inputs(sizes, real), strict=True))
-                self.runs.append({"torch": torch, "F": F, "real": real, **names})
+                self.runs.append({**_GLOBALS, "real": real, **names})
                 exec("\n".join(self.lines), self.runs[-1])
 
-    def _try_statement(self):
+    def _try_statement(self, kind=None, **chosen):
         rng, values = self.rng, self.runs[0]
-        (kind,) = rng.choices(list(_KINDS), list(_KINDS.values()))
-        x, y, z = (rng.choice(self.names[-2:] if rng.random() < 0.5 else self.names) for _ in range(3))
+        kind = kind or rng.choices(list(_KINDS), list(_KINDS.values()))[0]
+        x, y, z = (
+            chosen.get(key) or rng.choice(self.names[-2:] if rng.random() < 0.5 else self.names) for key in "xyz"
+        )
         dims = list(range(max(1, values[x].dim())))
         some, order = tuple(rng.sample(dims, rng.randint(1, len(dims)))), rng.sample(dims, len(dims))
         template = rng.choice(_templates(kind))
@@ -135,6 +155,8 @@ class Program:
         if (inexact and (jumps or narrow)) or (narrow and kind is _SMOOTH):
             return
         if kind is _MUTATIONS and (self._overlaps_itself(values[x]) or self._was_unfolded(values[x])):
+            return
+        if "add_one" in code and (values[x].requires_grad or not values[x].is_floating_point()):
             return
         name = f"v{len(self.names)}_"
         line = code if kind is _MUTATIONS else f"{name} = {code}"
@@ -179,9 +201,14 @@ class Program:
         return "\n    ".join([f"def program({', '.join(['ids', *self.parameters])}):", *body])
 
     def function(self, real):
-        names = {"torch": torch, "F": F, "real": real}
+        names = {**_GLOBALS, "real": real}
         exec(self.source, names)
         return names["program"]
+
+    def with_unused_outputs(self, function):
+        return lambda *inputs: [
+            x if is_used else x.detach() for x, is_used in zip(function(*inputs), self.gets_gradient, strict=True)
+        ]
 
     def __str__(self):
         flags = {name: getattr(self, name) for name in ("seed", "dynamic", "trains", "small_budget", "size_sets")}
@@ -202,9 +229,9 @@ def check_program(program, device):
     narrow = "half" in program.source or "bfloat16" in program.source
     with _small_chip() if program.small_budget else contextlib.nullcontext():
         for sizes in program.size_sets:
-            got = observe(function, program.inputs(sizes, torch.float32, device))
+            got = observe(program.with_unused_outputs(function), program.inputs(sizes, torch.float32, device))
             eager, exact = (
-                observe(program.function(real), program.inputs(sizes, real, device))
+                observe(program.with_unused_outputs(program.function(real)), program.inputs(sizes, real, device))
                 for real in (torch.float32, torch.float64)
             )
             for label in _mispredicted_layouts(program, sizes, device, eager):

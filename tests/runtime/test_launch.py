@@ -140,6 +140,22 @@ def test_a_launch_can_pass_the_divisors_that_the_backend_does():
         assert out[start] == value
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_negated_view_is_read_and_written_with_its_own_sign(compiles, device):
+    def launch(x, out):
+        scaled_copy[(2,)]((x, out), Matrix(4, x.stride()), (3, tl.constexpr(4)))
+
+    launch = torch.compile(launch, backend="tiles", fullgraph=True) if compiles else launch
+    z, out = torch.randn(2, 4, dtype=torch.complex64, device=device), torch.zeros(2, 4, device=device)
+    for x in (z.imag, z.imag, z.conj().imag, z.conj().imag, z.imag):
+        before, real = x.clone(), z.real.clone()
+        launch(x, out)
+        torch.testing.assert_close(out, before * 3)
+        increment[(1,)](x, 1, 1)
+        before[0, 0] += 1
+        torch.testing.assert_close((x.clone(), z.real), (before, real))
+
+
 def test_a_misaligned_view_gets_its_own_code(device):
     x = torch.zeros(513, device=device)
     assert described(increment[(1,)](x, 512, 512))["x"].divisor == 16

@@ -268,4 +268,5 @@ _library.define(
 )
 _library.impl("launch", _run_site, "CompositeExplicitAutograd")
 _library.impl("launch", torch.library.fallthrough_kernel, "Autograd")  # as in eager, autograd does not see a launch
+_library.impl("launch", torch.library.fallthrough_kernel, "Negative")  # whose copy would have other strides
 torch.library.register_fake("torch_tiles::launch", lambda *operands: None, lib=_library)

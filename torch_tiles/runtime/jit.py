@@ -23,8 +23,11 @@ from torch_tiles.runtime.arguments import (
     NO_DIVISORS,
     Formal,
     constant_key,
+    flattened,
+    is_negated,
     scalar_annotation,
     tensors_among,
+    with_plain_signs,
 )
 from torch_tiles.runtime.binder import MISSING, Binder, Key, Prepared
 from torch_tiles.runtime.compiled import CompiledKernel
@@ -202,12 +205,24 @@ class JITFunction(Launchable, DSLFunction):
         self._check_count(len(self.arg_names) + len(extra))
         target = Target.for_device(device := self.device_of(values))
         trace = self.trace_for(values, target)
+        if negated := [name for name, value in flattened(values).items() if is_negated(value)]:
+            return Prepared(
+                trace.is_stale, functools.partial(self._launch_negated, values, negated), self._binder.general
+            )
         start = make_starter(trace, self.arg_names, device)
         if key is None or (device.type == "cuda" and device.index is None):  # with no tensor, a key names no GPU
             return Prepared(trace.is_stale, start, self._binder.general)
         kernel = trace.kernel_for(values, target)
         self._binder.prepared[key] = Prepared(trace.is_stale, start, self._binder.shortcut(key, values, trace, kernel))
         return self._binder.prepared[key]
+
+    def _launch_negated(self, values: dict[str, Any], names: list[str], x: int, y: int, z: int, *_: Any) -> Any:
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        kernel = self.launch((x, y, z), **{name: with_plain_signs(value, copies) for name, value in values.items()})
+        for name, (view, copy) in zip(names, copies, strict=True):
+            if name in self.trace_for(values).written:
+                view.data.copy_(copy)
+        return kernel
 
     def _check_signature(self) -> None:
         for parameter in self.signature.parameters.values():

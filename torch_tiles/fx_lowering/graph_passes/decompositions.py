@@ -1,4 +1,4 @@
-"""Which ops AOTAutograd takes apart before the backend sees them, and which it may recompute in the backward pass."""
+"""Which ops AOTAutograd takes apart before the backend sees them."""
 
 from collections.abc import Callable
 from functools import cache
@@ -33,16 +33,6 @@ _BEYOND_CORE = (
     aten.triu_indices,
 )
 _MOST_COMPARISONS = 256  # for each element; past this, sorting as PyTorch does is cheaper
-# Cheap enough to compute again, though PyTorch's partitioner does not think so.
-RECOMPUTABLE = (
-    aten.cat,
-    aten.constant_pad_nd,
-    aten.embedding,
-    aten.transpose,
-    aten.masked_fill,
-    aten.flip,
-    aten.detach,
-)
 
 
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:

@@ -6,14 +6,25 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tiles.fx_lowering.graph_passes.decompositions import RECOMPUTABLE
 from torch_tiles.fx_lowering.graph_passes.editing import Editor, fake
 from torch_tiles.fx_lowering.loops.sizes import as_shape
 from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, UPDATES, VIEWS, aten, is_view
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals import partitioning
 
-_GATHERS = (aten.index_select, aten.take, aten.repeat)  # as cheap to redo as `index`, which the min-cut knows
+# Cheap enough to compute again, though PyTorch's partitioner does not think so.
+RECOMPUTABLE = (
+    aten.cat,
+    aten.constant_pad_nd,
+    aten.embedding,
+    aten.index_select,
+    aten.take,
+    aten.repeat,
+    aten.transpose,
+    aten.masked_fill,
+    aten.flip,
+    aten.detach,
+)
 _OLD_VALUE = "torch_tiles_old_value"
 
 
@@ -25,7 +36,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     for node in joint.graph.nodes:
         if partitioning.would_draw_again(node):
             partitioning.forbid_recomputing(node)
-    forward, backward = partitioning.min_cut([*LOWERINGS, *VIEWS], [*RECOMPUTABLE, *_GATHERS], joint, *args, **kwargs)
+    forward, backward = partitioning.min_cut([*LOWERINGS, *VIEWS], RECOMPUTABLE, joint, *args, **kwargs)
     for part in (forward, backward):
         for stand_in in part.graph.find_nodes(op="call_function", target=_returned):
             _bypass(stand_in)
