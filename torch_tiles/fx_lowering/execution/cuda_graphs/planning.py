@@ -16,5 +16,5 @@ def with_cuda_graphs(tensors: StaticTensors, run: Run, write: Callable[[Program]
         loses_speed = tensors.uses_gpu and not tensors.why_not_worthwhile()
         return partial(warn_and_run, reason, run) if loses_speed else run
     if tensors.outside:
-        return CudaGraphRunner(tensors, run, split_into_segments(tensors.program, tensors.outside, write))
-    return CudaGraphRunner(tensors, run, [Segment(run, tuple(range(len(tensors.program.inputs))))])
+        return CudaGraphRunner(tensors.boundary(), run, split_into_segments(tensors.program, tensors.outside, write))
+    return CudaGraphRunner(tensors.boundary(), run, [Segment(run, tuple(range(len(tensors.program.inputs))))])

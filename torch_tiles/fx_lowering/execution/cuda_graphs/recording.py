@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from torch_tiles.fx_lowering.execution.cuda_graphs.boundary import Boundary, extent
 from torch_tiles.fx_lowering.execution.cuda_graphs.graph_sequence import GraphSequence, Segment
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors, extent
 from torch_tiles.torch_internals import capturing
 from torch_tiles.torch_internals.hosting import reinterpret_tensor as reinterpret
 from torch_tiles.torch_internals.hosting import versioned_view
@@ -40,7 +40,7 @@ def _copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], grou
 class Recording:
     """Callers get copies of its outputs. What a forward graph saves for its backward stays in its static memory."""
 
-    def __init__(self, tensors: StaticTensors, inputs: list[Any]) -> None:
+    def __init__(self, tensors: Boundary, inputs: list[Any]) -> None:
         self.tensors, self.stream = tensors, None
         self.graphs: GraphSequence | None = None
         self.reserved_bytes = 0

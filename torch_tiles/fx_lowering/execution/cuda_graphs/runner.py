@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from torch_tiles.fx_lowering.collector import collector_paused
+from torch_tiles.fx_lowering.execution.cuda_graphs.boundary import Boundary
 from torch_tiles.fx_lowering.execution.cuda_graphs.graph_sequence import Run, Segment
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors
 from torch_tiles.runtime.launch.tensor_readers import address_reader
 from torch_tiles.torch_internals import capturing
 
@@ -55,15 +55,18 @@ def warn_and_run(reason: str, run: Run, inputs: list[Any]) -> Any:
 class CudaGraphRunner:
     """Sizes and addresses that come a second time are rehearsed. The third time captures, and from then on replays."""
 
-    def __init__(self, tensors: StaticTensors, run: Run, segments: Sequence[Segment]) -> None:
+    def __init__(self, tensors: Boundary, run: Run, segments: Sequence[Segment]) -> None:
         self.tensors, self.run, self.segments = tensors, run, segments
         self.recordings: dict[Hashable, Recording] = {}
         self._addresses, in_place = address_reader(), set(tensors.in_place)
-        self._is_in_place = [place in in_place for place in range(len(tensors.program.inputs))]
+        self._is_in_place = [place in in_place for place in range(tensors.input_count)]
         self._failed = False
         self._sightings: set[Hashable] = set()
         with _lock:
             self._device = _device_state(*tensors.devices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CudaGraphRunner, (self.tensors, self.run, self.segments)  # a copy makes its own recordings
 
     def __call__(self, inputs: list[Any]) -> Any:
         tensors, device = self.tensors, self._device
@@ -104,7 +107,7 @@ class CudaGraphRunner:
 
     def _has_room(self) -> bool:
         held = sum(each.reserved_bytes for each in self._device.recordings)
-        if not (fits := held + self.tensors.program.peak_bytes <= MEMORY_SHARE * self._device.gpu.total_bytes):
+        if not (fits := held + self.tensors.peak_bytes <= MEMORY_SHARE * self._device.gpu.total_bytes):
             _warn(f"recordings may hold only {MEMORY_SHARE:.0%} of the GPU's memory")
         return fits
 

@@ -1,26 +1,22 @@
 """How each input and output of a program reaches a CUDA graph, and whether a graph can and should be made."""
 
+import dataclasses
 import itertools
 from typing import Any
 
 import sympy
 from torch.utils._pytree import tree_leaves
 
+from torch_tiles.fx_lowering.execution.cuda_graphs.boundary import Boundary, extent
 from torch_tiles.fx_lowering.execution.cuda_graphs.segments import gives_sizes, is_aten, why_outside_graphs
 from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
-from torch_tiles.fx_lowering.loops.sizes import Size
 from torch_tiles.torch_internals.autograd import Role
 
 DEVICE_TYPE = "cuda"
 _FEWEST_STEPS = 4  # copying in, replaying and copying out take the host about as long as this many launches
 _STEPS_PER_BREAK = 2  # each break adds a copy and a replay
 _BYTES_PER_STEP = 2 << 20  # a copy of this size takes the GPU about as long as the gap between two launches
-
-
-def extent(shape: Any, strides: Any) -> Size:
-    """The elements from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
 class StaticTensors:
@@ -51,6 +47,10 @@ class StaticTensors:
         self.uses_gpu = any(device.type == DEVICE_TYPE for device in self.devices)
         # Otherwise another recording's temporaries could lie where this one leaves tensors for others to read.
         self.shares_pool = not self.static_outputs and not self.outside
+
+    def boundary(self) -> Boundary:
+        known = {**vars(self), "input_count": len(self.program.inputs), "peak_bytes": self.program.peak_bytes}
+        return Boundary(**{field.name: known[field.name] for field in dataclasses.fields(Boundary)})
 
     def why_not_captured(self) -> str | None:
         return self._obstacle() or self.why_not_worthwhile()
