@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from torch_tiles.runtime.graph_op import launch_in_graph, register_kernel
+from torch_tiles.runtime.graph_op import kernel_of, launch_in_graph, register_kernel
 from torch_tiles.runtime.target import Target, default_device
 
 if TYPE_CHECKING:
@@ -85,6 +85,9 @@ class Launchable(KernelInterface):
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         """Each set of arguments that a launch with these may end up passing to `base`."""
         return [values]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return kernel_of, (self.token,)  # by name, as a function is; precompilation pickles it with Dynamo's guards
 
     def __deepcopy__(self, memo: object) -> Launchable:
         return self  # as with a function, copies of a model share it
