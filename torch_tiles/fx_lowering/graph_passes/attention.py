@@ -16,13 +16,13 @@ from torch_tiles.fx_lowering.graph_passes.editing import HALF_TYPES
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_shape
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_ATTENTION = (torch.nn.functional.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
 _WIDEST_FLASH_HEAD = 256
 Pattern = Literal["full", "causal"] | None
 
 
 def simplify_attention(graph: fx.Graph) -> None:
-    attention = torch.nn.functional.scaled_dot_product_attention
-    if not (calls := graph.find_nodes(op="call_function", target=attention)):
+    if not (calls := [node for node in graph.nodes if node.target in _ATTENTION]):
         return
     constants, rows_of = Constants(graph), cache(_with_contiguous_rows)
     # Only the flash and cuDNN kernels share keys between heads.

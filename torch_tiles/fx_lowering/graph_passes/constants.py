@@ -12,7 +12,8 @@ from torch_tiles.torch_internals import compilation
 # What masks are built from. Each gives the same result on every device, and draws no random number.
 _EXACT_NAMES = """arange ones zeros full new_ones new_zeros new_full ones_like zeros_like full_like tril triu where
     masked_fill getitem unsqueeze squeeze expand view reshape transpose permute repeat contiguous clone to bool
-    int long add sub neg diff cumsum eq ne lt le gt ge and or xor invert logical_and logical_or logical_not"""
+    int long add sub neg diff cumsum eq ne lt le gt ge and or xor invert logical_and logical_or logical_not
+    slice select alias index"""
 _EXACT_OPS = frozenset(_EXACT_NAMES.split())
 _RESHAPING_OPS = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "as_strided_")
 _MOST_ELEMENTS = 1 << 28
@@ -24,7 +25,10 @@ def example(node: Any) -> Any:
 
 
 def op_name(node: fx.Node) -> str | None:
-    """The name of a tensor method or of a function of PyTorch or `operator`."""
+    """The name of a tensor method or of a function of PyTorch or `operator`, or in an exported graph an ATen op."""
+    if getattr(node.target, "namespace", None) == "aten":
+        name = node.target.overloadpacket.__name__  # type: ignore[union-attr]
+        return name.strip("_") if name.endswith("__") else name
     if node.op == "call_method":
         name = str(node.target)
         return name.strip("_") if name.endswith("__") else name
