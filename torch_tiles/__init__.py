@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torch_tiles import language, testing
-from torch_tiles.errors import CompilationError, KernelFault, LaunchError
+from torch_tiles.errors import CompilationError, KernelFault, LaunchError, PackageError
 from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.function import constexpr_function
 from torch_tiles.language.missing import no_attribute as _no_attribute
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from torch_tiles.fx_lowering.inspection.check import check
     from torch_tiles.fx_lowering.inspection.profile import profile
     from torch_tiles.fx_lowering.inspection.report import explain
+    from torch_tiles.fx_lowering.rules import Rules
+    from torch_tiles.fx_lowering.standalone import compile_fx
+    from torch_tiles.packaging.building import package
+    from torch_tiles.packaging.loading import load
 
 __all__ = [
     "CompilationError",
@@ -33,26 +37,35 @@ __all__ = [
     "JITFunction",
     "KernelFault",
     "LaunchError",
+    "PackageError",
+    "Rules",
     "aggregate",
     "autotune",
     "cdiv",
     "check",
+    "compile_fx",
     "constexpr_function",
     "emulate",
     "explain",
     "heuristics",
     "jit",
     "language",
+    "load",
     "next_power_of_2",
+    "package",
     "profile",
     "reinterpret",
     "replace_triton",
     "testing",
 ]
-# Their modules import Dynamo and sympy, which a user of kernels alone need not wait for.
+# Most of their modules import Dynamo and sympy, which a user of kernels or of a package need not wait for.
 _IMPORTED_ON_USE = {
+    "Rules": "fx_lowering.rules",
     "check": "fx_lowering.inspection.check",
+    "compile_fx": "fx_lowering.standalone",
     "explain": "fx_lowering.inspection.report",
+    "load": "packaging.loading",
+    "package": "packaging.building",
     "profile": "fx_lowering.inspection.profile",
 }
 

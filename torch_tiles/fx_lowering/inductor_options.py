@@ -18,7 +18,7 @@ _EQUIVALENTS = {
     ): "set torch.compiler.config.force_disable_caches, or TORCH_TILES_CACHE_DIR",
     ("compile_threads", "worker_start_method"): f"{_NOT_NEEDED} worker processes start when they pay",
     ("epilogue_fusion", "prologue_fusion", "aggressive_fusion", "combo_kernels"): f"{_NOT_NEEDED} fusion is always on",
-    ("shape_padding", "layout_optimization"): f"{_NOT_NEEDED} library calls always get the layout that is fastest",
+    ("shape_padding", "layout_optimization"): f"{_NOT_NEEDED} library calls are padded and laid out where that pays",
     ("memory_planning", "reorder_for_peak_memory", "allow_buffer_reuse", "inplace_buffers"): (
         f"{_NOT_NEEDED} memory is always planned"
     ),

@@ -27,7 +27,7 @@ def launch_keys(module: fx.GraphModule) -> set[str]:
 
 def user_launches(program: Program) -> Iterator[Call]:
     launch = torch.ops.torch_tiles.launch.default
-    return (step for step in program.steps if isinstance(step, Call) and step.target is launch)
+    return (step for step in program.all_steps() if isinstance(step, Call) and step.target is launch)
 
 
 def compile_user_kernels(program: Program, other_sizes: Iterable[Mapping[sympy.Symbol, int]] | None = None) -> None:
@@ -55,9 +55,6 @@ def _compile(call: Call, value_of: Any) -> None:
 
     site = graph_op.site_of(key)
     devices = [view.buffer.device for view in (*written, *read)]
-    device = next(
-        (device for device in devices if device.type != "cpu"), torch.device("cpu")
-    )  # a float stays on the CPU
-    site.compile(
-        [*map(stand_in, written)], [*map(stand_in, read)], [*map(value_of, integers)], Target.for_device(device)
-    )
+    # A float argument travels as a tensor on the CPU, wherever the kernel runs.
+    target = Target.for_device(next((device for device in devices if device.type != "cpu"), torch.device("cpu")))
+    site.compile([*map(stand_in, written)], [*map(stand_in, read)], [*map(value_of, integers)], target)

@@ -1,0 +1,186 @@
+"""Compiles a nest for all the sizes that an export allows, so that a package needs no planner.
+
+A plan holds for any size, except that a row which it keeps whole must fit its block, 32-bit indices must reach, and a
+size argument must have the divisor that the kernel was told of. So the kernels planned for a ladder of sizes serve the
+sizes between its rungs too, and those of the top rung serve all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import sympy
+
+from torch_tiles.fx_lowering.execution import pickling
+from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
+from torch_tiles.fx_lowering.execution.schedule import Schedule, argument_places
+from torch_tiles.fx_lowering.loops.program import Nest, Program
+from torch_tiles.fx_lowering.loops.sizes import UNKNOWN_SIZE_GUESS, Size, SizeValues
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.plans.plan import Plan, Walk
+from torch_tiles.fx_lowering.plans.planned_nest import needs_wide_indices
+from torch_tiles.packaging.arguments import evaluate
+from torch_tiles.packaging.kernel_table import StoredLaunch, Variant
+from torch_tiles.packaging.watched_sizes import WatchedSizes, code_of
+from torch_tiles.runtime import Target
+from torch_tiles.runtime.arguments import divisor_of
+from torch_tiles.torch_internals.compilation import python_code
+
+_UNBOUNDED = 1 << 31  # stands for a size with no limit; plans for it have 64-bit indices
+# A step of 4 leaves a whole row's block a quarter full at worst. Above 65,536, plans have stopped changing.
+_RUNGS = (*(4**power for power in range(1, 9)), _UNBOUNDED)
+# For hand-written kernels, whose choices change near powers of two and with whether a tile divides the size.
+_FINE_RUNGS = tuple(2**power + step for power in range(17) for step in (0, -1, 1))
+Point = dict[sympy.Symbol, int]
+
+
+class SizeSpace:
+    """The values that a program's symbols may take."""
+
+    def __init__(
+        self, hints: Mapping[sympy.Symbol, int], range_of: Callable[[Any], tuple[int | None, int | None]]
+    ) -> None:
+        self._hints, self._range_of = hints, range_of
+
+    def most(self, symbol: sympy.Symbol) -> int:
+        return self._range_of(symbol)[1] or _UNBOUNDED
+
+    def clamped(self, symbol: sympy.Symbol, value: int) -> int:
+        return min(max(value, self._range_of(symbol)[0] or 1, 1), self.most(symbol))
+
+    def example(self, symbols: list[sympy.Symbol]) -> Point:
+        return {s: self._hints[s] if s in self._hints else self.clamped(s, UNKNOWN_SIZE_GUESS) for s in symbols}
+
+    def ladder(self, symbols: list[sympy.Symbol], rungs: Iterable[int] = _RUNGS) -> Iterator[Point]:
+        """Along each symbol from the example, and along all at once."""
+        example, seen = self.example(symbols), set()
+        for moved in (*([symbol] for symbol in symbols), symbols):
+            for rung in rungs if moved else ():
+                point = example | {symbol: self.clamped(symbol, rung) for symbol in moved}
+                if (values := tuple(point.values())) not in seen:
+                    seen.add(values)
+                    yield point
+
+
+class _Kernels(NestKernels):
+    """Plans for a size and all below it, and remembers which nests its launches came from."""
+
+    def __init__(self, nest: Nest, settings: Settings) -> None:
+        super().__init__(nest, replace(settings, autotune=False))
+        self.narrow_nests: set[Nest] = set()
+
+    def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:
+        if not plan.wide:
+            self.narrow_nests.add(nest)
+        dims = tuple(replace(dim, least=0) for dim in plan.dims)
+        return super().planned(nest, replace(plan, dims=dims), target, sizes)
+
+
+class _CommonFactor(SizeValues):
+    """Gives a size's factor that no symbol's value changes, so that a kernel assumes no other."""
+
+    def __call__(self, size: Size) -> int:
+        return math.gcd(*(int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(sympy.sympify(size))))
+
+
+class _Planned(NamedTuple):
+    point: Point
+    launches: list[Launch]
+    grids: list[str]  # as code
+    conditions: list[str]
+
+
+class TableBuilder:
+    """Plans a nest's variants, and has worker processes start on their kernels."""
+
+    def __init__(self, schedule: Schedule, space: SizeSpace, settings: Settings) -> None:
+        self._schedule, self._space, self._settings = schedule, space, settings
+        self._target, symbols = Target.for_device(schedule.nest.device), schedule.symbols
+        example = space.example(symbols)
+        launches = schedule.launches(self._target, SizeValues(example))
+        exactly = [f"{symbol} == {value}" for symbol, value in example.items()]
+        self._planned = [_Planned(example, launches, [str(each.programs) for each in launches], exactly)]
+        if schedule.nest.given:
+            for point in space.ladder(symbols, _FINE_RUNGS):
+                self._plan_given(point)
+            return
+        kernels = _Kernels(schedule.nest, settings)
+        for point in space.ladder(symbols):
+            # Rows of other lengths start anywhere, which calls for another plan.
+            ragged = {s: n if n == space.most(s) or n % 2 else space.clamped(s, n - 1) for s, n in point.items()}
+            self._plan(kernels, point, point, SizeValues(point))
+            self._plan(kernels, point, ragged, _CommonFactor({}))
+
+    def _plan(self, kernels: _Kernels, point: Point, sizes: Point, divisors: SizeValues) -> None:
+        kernels.narrow_nests.clear()
+        launches = [replace(each, sizes=divisors) for each in kernels.launches(self._target, SizeValues(sizes))]
+        watched = WatchedSizes(sizes)
+        grids = [code_of(launch.plan.programs(watched)) for launch in launches]
+        limits = _narrow_limits(kernels.narrow_nests, sizes, self._space)
+        conditions = [*watched.conditions, *(f"{symbol} <= {most}" for symbol, most in limits.items())]
+        for dim in (dim for launch in launches for dim in launch.plan.dims):
+            if dim.walk is Walk.WHOLE and type(dim.size) is not int:
+                conditions.append(f"{python_code(dim.size)} <= {dim.block - dim.slack}")
+        self._add(_Planned(point, launches, grids, conditions))
+
+    def _plan_given(self, point: Point) -> None:
+        """Hand-written kernels may assume anything of a size, so a variant holds where their choices come out alike."""
+        values = {str(symbol): value for symbol, value in point.items()}
+        if any(evaluate(_condition(each), values) for each in self._planned[1:]):
+            return
+        watched = WatchedSizes(point)
+        grids = [code_of(launch.programs) for launch in self._schedule.launches(self._target, watched)]
+        launches = self._schedule.launches(self._target, SizeValues(point))
+        self._add(_Planned(point, launches, grids, watched.conditions))
+
+    def _add(self, planned: _Planned) -> None:
+        self._planned.append(planned)
+        for launch in planned.launches:
+            launch.start_compiling(self._target)
+
+    def table_arguments(self) -> tuple[Any, ...]:
+        nest, symbols = self._schedule.nest, list(map(str, self._schedule.symbols))
+        stored = pickling.dumps(Program(steps=[nest]), self._settings)
+        return nest.name, nest.device, symbols, list(map(self._variant, self._planned)), stored
+
+    def _variant(self, planned: _Planned) -> Variant:
+        launches, places = planned.launches, argument_places(self._schedule.nest, planned.launches)
+        stored = [
+            StoredLaunch(launch.compile(self._target), f"({grid}, 1, 1, {_listed(launch.source.sizes.values())})", own)
+            for launch, grid, own in zip(launches, planned.grids, places, strict=True)
+        ]
+        workspaces = [(f"({_listed(each.shape)})", each.dtype) for launch in launches for each in launch.workspace]
+        return Variant(_condition(planned), tuple(planned.point.values()), stored, workspaces)
+
+
+def _condition(planned: _Planned) -> str:
+    divisible = [
+        f"({python_code(size)}) % {divisor_of(launch.sizes(size))} == 0"
+        for launch in planned.launches
+        for size in launch.source.sizes.values()
+    ]
+    return " and ".join(dict.fromkeys([*planned.conditions, *divisible])) or "True"
+
+
+def _listed(sizes: Iterable[Size]) -> str:
+    return "".join(f"{python_code(size)}, " for size in sizes)
+
+
+def _narrow_limits(nests: set[Nest], point: Point, space: SizeSpace) -> Point:
+    """How far the symbols may grow from `point`, all at once, before any of `nests` needs 64-bit indices."""
+    limits, growing = dict(point), list(point) if nests else []
+    while growing:
+        symbol = growing.pop(0)
+        grown = limits | {symbol: min(4 * limits[symbol], space.most(symbol))}
+        if grown != limits and not any(needs_wide_indices(nest, SizeValues(grown)) for nest in nests):
+            limits = grown
+            growing.append(symbol)
+    return limits if nests else {}
+
+
+def schedule_in(stored: bytes) -> Schedule:
+    program, settings = pickling.loads(stored)
+    return Schedule(program.steps[0], settings)
