@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +38,14 @@ def check_after_starting(device):
 def test_a_worker_generates_the_code(ptx_device, monkeypatch):
     monkeypatch.setattr(nvptx, "compile_function", None)
     check_after_starting(ptx_device)
+
+
+def test_an_autotuner_compiles_only_its_first_configuration_itself(ptx_device, monkeypatch):
+    monkeypatch.setattr(nvptx, "compile_function", own := mock.Mock(wraps=nvptx.compile_function))
+    kernel = tt.autotune([tt.Config({}, num_warps=warps) for warps in (1, 2, 4)], [])(tt.jit(normalize))
+    x = torch.rand(256, device=ptx_device)
+    kernel[(1,)](x)
+    assert [each.options.num_warps for each in kernel.warmup(x)] == [1, 2, 4] and own.call_count == 1
 
 
 @pytest.mark.parametrize("python", ["/bin/false", "/no/such/python"])

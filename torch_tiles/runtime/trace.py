@@ -53,6 +53,9 @@ class Trace:
         return frozenset(self._pointers).difference(*itertools.compress(self.conflicts, overlapping))
 
     def kernel_for(self, values: dict[str, Any], target: Target) -> CompiledKernel:
+        return self.kernel(self.distinct_among(values), target)
+
+    def distinct_among(self, values: dict[str, Any]) -> frozenset[str]:
         """Whole storages count, as a kernel may reach past a view."""
 
         def overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
@@ -60,7 +63,7 @@ class Trace:
 
         tensors = tensors_among(values)
         overlapping = [overlap(tensors[a].untyped_storage(), tensors[b].untyped_storage()) for a, b in self.conflicts]
-        return self.kernel(self.distinct(overlapping), target)
+        return self.distinct(overlapping)
 
     def kernel(self, distinct: frozenset[str], target: Target) -> CompiledKernel:
         with self._lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ import torch
 
 from torch_tiles.errors import CompilationError, LaunchError, ResourceError
 from torch_tiles.language.context import StaticAssertionError
-from torch_tiles.runtime import bench
+from torch_tiles.runtime import bench, workers
 from torch_tiles.runtime.arguments import Reinterpreted, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel
 from torch_tiles.runtime.launchable import KernelInterface, Launchable, example_for
@@ -123,7 +124,9 @@ class Autotuner(_Decorator):
     def warmup(self, /, *arguments: Any, grid: Any = None, **keywords: Any) -> list[CompiledKernel]:
         """Compile each configuration that pruning leaves."""
         values = self.base.bind(tuple(map(example_for, arguments)), keywords)
-        return [self.fn.warmup(grid=grid, **{**values, **config.all_kwargs()}) for config in self._pruned(values)]
+        configs = self._pruned(values)
+        self._start_compiling(configs, values, Target.for_device(self.base.device_of(values)))
+        return [self.fn.warmup(grid=grid, **{**values, **config.all_kwargs()}) for config in configs]
 
     def candidates(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         return [each for config in self.configs for each in self._inner.candidates({**values, **config.all_kwargs()})]
@@ -152,6 +155,8 @@ class Autotuner(_Decorator):
         target = Target.for_device(device)
 
         def fits(config: Config) -> bool:
+            if config is configs[0]:  # so not when the choice is on disk
+                self._start_compiling(configs, values, target)
             return self._refusal(config, values, target) is None
 
         if target.kind != "emulator" and len(configs) > 1:  # emulated time says nothing about a GPU's
@@ -171,6 +176,16 @@ class Autotuner(_Decorator):
             configs.sort(key=lambda config: model(**{**values, **config.all_kwargs()}))
             del configs[max(1, int(top_k * len(self.configs)) if isinstance(top_k, float) else top_k) :]
         return configs
+
+    def _start_compiling(self, configs: list[Config], values: dict[str, Any], target: Target) -> None:
+        """Hand all but the first to the worker processes, which start while the caller compiles that one."""
+        if not (target.is_gpu and workers.worker_count()):
+            return
+        for config in configs[1:]:
+            arguments = self._inner.candidates({**values, **config.all_kwargs()})[0]
+            with contextlib.suppress(StaticAssertionError):  # `_refusal` meets it again
+                trace = self.base.trace_for(arguments, target)
+                trace.start(trace.distinct_among(arguments), target)
 
     def _refusal(self, config: Config, values: dict[str, Any], target: Target) -> CompilationError | None:
         """Why the target has no room for the configuration, or the kernel does not accept it."""
