@@ -27,6 +27,16 @@ class Architecture:
     l2_bytes: int  # of the same
 
     @property
+    def first_toolkit(self) -> tuple[int, int]:
+        """The CUDA release whose assembler first read its PTX."""
+        return {80: (12, 0), 84: (12, 4), 86: (12, 8), 87: (12, 8), 88: (12, 9), 90: (13, 0)}[self.ptx_version]
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """How many blocks a multiprocessor runs at once, registers aside. Each block costs 1 KiB more than it asks."""
+        by_memory = (self.shared_bytes + _KIB) // (shared_bytes + _KIB)
+        return min(self.resident_threads // threads, by_memory, self.resident_threads // 64)
+
+    @property
     def has_fp8_conversions(self) -> bool:
         return self.number >= 89
 

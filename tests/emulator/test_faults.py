@@ -96,11 +96,11 @@ def test_an_endless_loop_ends_at_the_step_limit(work):
         emulate(kernel(f"again: {work} bra again;"), 300, x=words(), options={"step_limit": 1000})
 
 
-def test_waiting_for_a_block_that_cannot_start_is_a_deadlock(monkeypatch):
-    monkeypatch.setattr("torch_tiles.emulator.program.RESIDENT_THREADS", 256 * 64)
-    idiom = IDIOMS["flag from the last block"]
+def test_waiting_for_a_block_that_cannot_start_is_a_deadlock():
+    idiom = IDIOMS["flag from the last block"]  # its 300 blocks need room for three on each multiprocessor
+    emulate(idiom.ptx, idiom.blocks, options={"shared_bytes": 70 << 10}, **idiom.arrays)
     with pytest.raises(KernelFault, match=r"deadlock.*\n.*\n  at ld\.acquire"):
-        emulate(idiom.ptx, idiom.blocks, **idiom.arrays)
+        emulate(idiom.ptx, idiom.blocks, options={"shared_bytes": 80 << 10}, **idiom.arrays)
 
 
 def test_a_fault_names_its_kernel_line_program_and_thread(tmp_path):

@@ -26,7 +26,8 @@ class Launch:
 
 class FakeDriver:
     CUresult, CUfunction_attribute = STATUS, ATTRIBUTE
-    CUdriverProcAddress_flags = bindings.CUdriverProcAddress_flags
+    CUdriverProcAddress_flags, CUlaunchConfig = bindings.CUdriverProcAddress_flags, bindings.CUlaunchConfig
+    largest_cluster = 16
 
     def __init__(self):
         self.launches, self.attributes, self.argument_sizes = [], {}, []
@@ -69,15 +70,19 @@ class FakeDriver:
         return STATUS.CUDA_SUCCESS, bindings.CUcontext(self.stack.pop())
 
     def cuModuleLoadData(self, image):
-        assert image.startswith(b"\x7fELF")
-        self._image = image
+        assert image.startswith(b"\x7fELF") or (b".entry" in image and image.endswith(b"\0"))
+        self.image = image
         return self.load_status, bindings.CUmodule(1)
 
     def cuModuleGetFunction(self, module, name):
-        assert b".text." + name + b"\0" in self._image
+        assert b".text." + name + b"\0" in self.image or b".entry " + name + b"(" in self.image
         handle = 0x7F00_0000_2000 + len(self._owners)
         self._owners[handle] = self.stack[-1]
         return STATUS.CUDA_SUCCESS, bindings.CUfunction(handle)
+
+    def cuOccupancyMaxPotentialClusterSize(self, function, config):
+        assert self.stack[-1] == self._owners[function]
+        return STATUS.CUDA_SUCCESS, self.largest_cluster
 
     def cuFuncSetAttribute(self, function, attribute, value):
         self.attributes[attribute] = value

@@ -8,7 +8,9 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
+from tests.fx_lowering.harness import check_lowered
 from tests.runtime.samples import increment, put
+from torch_tiles.kernels import matmul
 from torch_tiles.runtime import Target
 
 CPU = torch.device("cpu")
@@ -38,7 +40,7 @@ def test_the_environment_turns_emulation_on():
 
 
 def test_an_unknown_architecture_lists_the_known_ones():
-    with pytest.raises(ValueError, match="sm_80 and sm_90"), tt.emulate(arch="sm_70"):
+    with pytest.raises(ValueError, match="sm_80, sm_90, sm_100, sm_120"), tt.emulate(arch="sm_70"):
         pass
 
 
@@ -68,3 +70,21 @@ def test_a_gpu_is_described_from_the_device(gpu):
     target, card = Target.for_device(torch.device(gpu)), torch.cuda.get_device_properties(gpu)
     assert (target.kind, divmod(target.arch, 10)) == ("cuda", (card.major, card.minor))
     assert target.shared_bytes > 48 << 10 and target.l2_bytes >= 1 << 20
+    assert 1 <= target.max_cluster <= target.architecture.max_cluster
+    if "H100" in card.name or "H200" in card.name:
+        assert target.max_cluster == 16 or "MIG" in card.name
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_newer_gpus_are_emulated(arch):
+    def function(x, rows):
+        wide = (x.float() * 3 + 1).softmax(-1)
+        return wide, rows.amax(0).to(torch.float8_e4m3fn).float(), (rows * rows + rows).cumsum(1), rows.sort().values
+
+    x, rows = torch.randn(2, 64_000).bfloat16(), torch.randn(40, 64)
+    a, b = (torch.randint(-3, 4, (64, 64)).to(torch.float16) for _ in range(2))
+    with tt.emulate(arch):
+        report = check_lowered(function, x, rows)
+        assert torch.equal(matmul(a, b), a @ b)
+    assert all(f".target {arch}" in kernel.ptx(arch) for kernel in report.kernels)
+    assert any("num_ctas=4" in kernel.source for kernel in report.kernels)

@@ -13,8 +13,6 @@ from torch_tiles.emulator.ordering import Ordering
 from torch_tiles.emulator.overlap import Overlap, Touched
 from torch_tiles.errors import KernelFault
 
-MULTIPROCESSORS = 132  # An H100's.
-
 
 def _coordinates(index: Array, shape: Dim3) -> tuple[Array, Array, Array]:
     return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
@@ -22,6 +20,8 @@ def _coordinates(index: Array, shape: Dim3) -> tuple[Array, Array, Array]:
 
 class Launch:
     """Threads are numbered across the grid, by cluster, then by block, then by thread."""
+
+    multiprocessors: int
 
     def __init__(
         self, kernel: Kernel, written: set[int] | None, grid: Dim3, arguments: Sequence[bytes],
@@ -56,8 +56,8 @@ class Launch:
             "laneid": threads % WARP,
             "warpid": threads % self.block_size // WARP,
             "nwarpid": 64,
-            "smid": blocks % MULTIPROCESSORS,
-            "nsmid": MULTIPROCESSORS,
+            "smid": blocks % self.multiprocessors,
+            "nsmid": self.multiprocessors,
             "cluster_ctarank": blocks % self.cluster_size,
             "cluster_nctarank": self.cluster_size,
             "dynamic_smem_size": self.shared_bytes,

@@ -9,12 +9,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from torch_tiles import devices
 from torch_tiles.errors import CompilationError
 from torch_tiles.runtime import cache
 
 
 @dataclass(frozen=True, slots=True)
 class Cubin:
+    """Where the driver has to compile a kernel, the image is its PTX, and the counts are unknown and zero."""
+
     image: bytes
     registers: int
     spills: int  # bytes that a thread stores to local memory for lack of registers
@@ -59,7 +62,19 @@ def cubin_key(ptx: str) -> object:
     return ptx, assembler_version()
 
 
-def assemble_later(ptx: str, name: str) -> Future[Cubin]:
+def _suits_assembler(gpu: int) -> bool:
+    """The nvJitLink that PyTorch has loaded may be older than the GPU, and the GPU newer than our table.
+
+    Machine code runs only within one generation. The driver always knows its GPU, and compiles any older PTX for it.
+    """
+    known = devices.architecture(gpu)
+    return known.number // 10 == gpu // 10 and assembler_version() >= known.first_toolkit
+
+
+def assemble_later(ptx: str, name: str, gpu: int | None = None) -> Future[Cubin]:
+    """`gpu` is 90 for sm_90, and by default the PTX's own target."""
+    if not _suits_assembler(gpu or int(re.findall(r"^\.target\s+sm_(\d+)", ptx, re.MULTILINE)[0])):
+        return _pool().submit(Cubin, ptx.encode() + b"\0", 0, 0)
     return _pool().submit(cache.cached, "cubin", cubin_key(ptx), lambda: _assemble(ptx, name))
 
 

@@ -13,8 +13,9 @@ import torch
 
 from torch_tiles import devices, settings
 from torch_tiles.errors import LaunchError
+from torch_tiles.runtime.launch import driver
 
-_EMULATED_ARCHS = ("sm_80", "sm_90")
+_EMULATED_ARCHS = ("sm_80", "sm_90", "sm_100", "sm_120")
 _TYPICAL_CORE_L2_BYTES = 1 << 20
 
 
@@ -25,6 +26,7 @@ class Target:
     multiprocessors: int  # PyTorch's threads on a CPU
     shared_bytes: int  # the most that one block may use
     l2_bytes: int
+    max_cluster: int = 1  # blocks that can run as a cluster, each with a multiprocessor to itself
 
     @property
     def is_gpu(self) -> bool:
@@ -53,7 +55,7 @@ class Target:
         if name not in archs:
             raise ValueError(f"unknown target {name!r}; the targets are cpu, {', '.join(archs)}")
         arch = archs[name]
-        return Target("cuda", arch.number, arch.multiprocessors, arch.shared_bytes, arch.l2_bytes)
+        return Target("cuda", arch.number, arch.multiprocessors, arch.shared_bytes, arch.l2_bytes, arch.max_cluster)
 
     def __str__(self) -> str:
         return {"cpu": "cpu", "cuda": f"sm_{self.arch}", "emulator": f"emulated sm_{self.arch}"}[self.kind]
@@ -89,7 +91,10 @@ def _gpu_target(index: int) -> Target:
     if torch.version.hip or arch < devices.ARCHITECTURES[0].number:
         raise LaunchError(f"cuda:{index} is a {card.name}; kernels need an NVIDIA GPU of sm_80 (Ampere) or newer")
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Target("cuda", arch, card.multi_processor_count, shared_bytes, card.L2_cache_size)
+    cluster = devices.architecture(arch).max_cluster
+    if cluster > 1:  # a cut-down card or a MIG slice allows fewer blocks than its architecture
+        cluster = min(cluster, 1 << driver.largest_cluster(index, shared_bytes).bit_length() - 1)
+    return Target("cuda", arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, cluster)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +106,7 @@ class Emulation:
 def _emulation_of(arch: str | int, step_limit: int | None) -> Emulation:
     name = arch if isinstance(arch, str) else f"sm_{arch}"
     if name not in _EMULATED_ARCHS:
-        raise ValueError(f"cannot emulate {arch!r}; the emulator runs {' and '.join(_EMULATED_ARCHS)}")
+        raise ValueError(f"cannot emulate {arch!r}; the emulator runs {', '.join(_EMULATED_ARCHS)}")
     if step_limit is not None and step_limit < 1:
         raise ValueError(f"step_limit must be positive, not {step_limit}")
     return Emulation(dataclasses.replace(Target.parse(name), kind="emulator"), step_limit)

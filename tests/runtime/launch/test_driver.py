@@ -2,6 +2,7 @@
 
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.runtime.fake_driver import ATTRIBUTE, STATUS, FakeDriver, Launch
 from tests.runtime.samples import increment, put
-from torch_tiles.runtime import Target
+from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
+from torch_tiles.runtime import Target, assembler, target
 from torch_tiles.runtime.launch import driver, stub
 from torch_tiles.torch_internals import launching
 
@@ -160,3 +162,28 @@ def test_the_launcher_for_addresses_sends_the_same_bytes(fake):
     kernel.launcher(device)(2, 1, 1, out, 2.5)
     kernel.address_launcher(device)(2, 1, 1, out.data_ptr(), 2.5)
     assert fake.launches[0] == fake.launches[1]
+
+
+@pytest.mark.parametrize(("allowed", "planned"), [(16, 16), (10, 8), (7, 4)])
+def test_plans_use_only_the_clusters_that_the_driver_allows(allowed, planned, fake, monkeypatch):
+    card = {"major": 9, "minor": 0, "multi_processor_count": 78, "L2_cache_size": 1 << 25, "name": "cut down"}
+    properties = SimpleNamespace(**card, shared_memory_per_block_optin=227 << 10)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    fake.largest_cluster = allowed
+    found = target._gpu_target.__wrapped__(0)
+    assert found.max_cluster == thresholds_of(found).cluster == planned and not fake.stack
+
+
+@pytest.mark.parametrize(("arch", "toolkit"), [(103, (12, 8))])
+def test_the_driver_compiles_for_a_gpu_that_the_assembler_does_not_know(arch, toolkit, fake, monkeypatch):
+    monkeypatch.setattr(assembler, "assembler_version", lambda: toolkit)
+    monkeypatch.setattr(Target, "parse", lambda name: Target("cuda", arch, 100, 99 << 10, 1 << 25))
+    launcher_of(row_sum, torch.zeros(64), torch.zeros(1), 64)
+    assert fake.image.startswith(b"//") and f".target sm_{min(arch, 121)}".encode() in fake.image
+
+
+def test_a_kernel_that_the_driver_compiles_runs(gpu, monkeypatch):
+    monkeypatch.setattr(assembler, "assembler_version", lambda: (11, 0))
+    x, out = torch.randn(3, 64, device=gpu), torch.empty(3, device=gpu)
+    assert b".entry" in tt.jit(row_sum)[(3,)](x, out, 64).binary
+    torch.testing.assert_close(out, x.sum(1))

@@ -68,9 +68,7 @@ def neighbours(plan: Plan, target: Target) -> list[Plan]:
 
     def fits(other: Plan) -> bool:
         elements, threads = math.prod(dim.block for dim in other.dims), WARP_SIZE * other.num_warps * other.num_ctas
-        possible = (
-            1 <= other.num_warps <= MAX_THREADS // WARP_SIZE and other.num_ctas <= target.architecture.max_cluster
-        )
+        possible = 1 <= other.num_warps <= MAX_THREADS // WARP_SIZE and other.num_ctas <= target.max_cluster
         return possible and threads <= elements <= threads * _MOST_ELEMENTS_PER_THREAD
 
     return list(dict.fromkeys([plan, *filter(fits, _changed(plan))]))

@@ -55,7 +55,7 @@ def thresholds_of(target: Target) -> Thresholds:
         segment_bytes=256,  # two cache lines
         least_work=1 << 14,  # about a microsecond of one multiprocessor's share of memory bandwidth
         coarse_work=1 << 17,  # about one vector for each thread of one wave
-        cluster=target.architecture.max_cluster,
+        cluster=target.max_cluster,
         cluster_share=MULTIPROCESSOR_REGISTERS // 4,  # a second block fits, and loads while the first waits for peers
         # A little over what memory delivers in one latency.
         prefetch_bytes=3 << 20 if target.architecture.has_bulk_copies else 0,

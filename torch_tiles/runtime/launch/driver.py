@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch_tiles.devices import WARP_SIZE
 from torch_tiles.errors import LaunchError
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _PORTABLE_CLUSTER_BLOCKS = 8
+_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 _ENTRY_POINT_VERSION = 12000  # the launch stub calls the driver with the signatures of CUDA 12.0
 
 
@@ -60,17 +64,35 @@ def _primary_context(device_index: int) -> Any:
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device_index))
 
 
-def load_function(image: bytes, name: str, device_index: int, shared_bytes: int, num_ctas: int) -> LoadedFunction:
-    """Load a kernel into the context that PyTorch uses for the device, whichever is current on this thread."""
-    context, attributes = _primary_context(device_index), api().CUfunction_attribute
+@contextmanager
+def _in_context_of(device_index: int) -> Iterator[Any]:
+    """The context that PyTorch uses for the device, whichever is current on this thread."""
+    context = _primary_context(device_index)
     _call("cuCtxPushCurrent", context)
     try:
+        yield context
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+def load_function(image: bytes, name: str, device_index: int, shared_bytes: int, num_ctas: int) -> LoadedFunction:
+    """`image` is machine code, or PTX for the driver to compile."""
+    attributes = api().CUfunction_attribute
+    with _in_context_of(device_index) as context:
         function = _call("cuModuleGetFunction", _call("cuModuleLoadData", image), name.encode())
         if shared_bytes > _DEFAULT_SHARED_BYTES:
             attribute = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call("cuFuncSetAttribute", function, attribute, shared_bytes)
         if num_ctas > _PORTABLE_CLUSTER_BLOCKS:
             _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-    finally:
-        _call("cuCtxPopCurrent")
     return LoadedFunction(int(context), int(function))
+
+
+def largest_cluster(device_index: int, shared_bytes: int) -> int:
+    """The driver answers only for a kernel. This one's blocks take all `shared_bytes`, and so a multiprocessor each."""
+    probe = load_function(_EMPTY_KERNEL, "empty", device_index, shared_bytes, 2 * _PORTABLE_CLUSTER_BLOCKS)
+    config = api().CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = 2 * _PORTABLE_CLUSTER_BLOCKS, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = WARP_SIZE, 1, 1, shared_bytes
+    with _in_context_of(device_index):
+        return max(1, _call("cuOccupancyMaxPotentialClusterSize", probe.function, config))
