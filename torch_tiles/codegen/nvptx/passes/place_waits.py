@@ -12,6 +12,7 @@ slot that they read. If it read their results too, the assembler would serialise
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -22,6 +23,9 @@ from torch_tiles.codegen.nvptx.passes.rewriting import Writer, buffers_of, repla
 from torch_tiles.ir import Block, Effect, Op, Value, effect_of, make_op
 from torch_tiles.ir.ops import CONTROL_FLOW
 
+# Of a thread. At 192, as in attention's backward pass, the assembler runs the dots in turn, which costs a fifth.
+_MOST_ACCUMULATORS = 176
+
 
 @dataclass
 class _Running:
@@ -31,7 +35,7 @@ class _Running:
 
 def place_waits(kernel: KernelIR) -> None:
     if any(op.opcode == "allocate" for op in kernel.body.walk()):
-        _Waits(kernel.facts, kernel.body.use_counts()).place(kernel.body)
+        _Waits(kernel.facts, kernel.body.use_counts(), kernel.cta.block_threads).place(kernel.body)
 
 
 def _first_accumulator(value: Value) -> Value:
@@ -55,9 +59,17 @@ def _ping_pong(body: Block) -> None:
         dots[0].attributes["ping_pong"] = True
 
 
+def _is_crowded(body: Block, threads: int) -> bool:
+    """Whether a loop's dots leave too few registers for an operand to stay in them into the next iteration."""
+    dots = [op for op in body.ops if op.opcode == "wgmma"]
+    totals = [dot.result for dot in dots if not any(other.operands[2] is dot.result for other in dots)]
+    registers = sum(math.prod(total.shape) for total in totals) // threads
+    return registers > _MOST_ACCUMULATORS and any("a" not in dot.attributes for dot in dots)
+
+
 class _Waits:
-    def __init__(self, facts: Facts, uses: Counter[Value]) -> None:
-        self.facts, self.uses = facts, uses
+    def __init__(self, facts: Facts, uses: Counter[Value], threads: int) -> None:
+        self.facts, self.uses, self.threads = facts, uses, threads
 
     def place(self, block: Block, may_overrun: bool = False) -> list[Value]:
         """Gives the yielded values that are left running."""
@@ -82,7 +94,7 @@ class _Waits:
                     each.result = None if each.result is op.operands[2] else each.result
                 running.append(_Running(op.result, buffers_of(op)))
             elif op.opcode == "for" and op.attributes.get("pipelined"):
-                if overrunning := self.place(op.regions[0], may_overrun=True):
+                if overrunning := self.place(op.regions[0], not _is_crowded(op.regions[0], self.threads)):
                     self._overrun(op, overrunning)
                 else:
                     _ping_pong(op.regions[0])
