@@ -9,6 +9,9 @@ from dataclasses import replace
 from torch import fx
 
 from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
+from torch_tiles.fx_lowering.attention.decoding import take_over_decoding
+from torch_tiles.fx_lowering.attention.flex import fix_block_sizes
+from torch_tiles.fx_lowering.attention.rewriting import fuse_attention
 from torch_tiles.fx_lowering.fusion.greedy import fuse_nests
 from torch_tiles.fx_lowering.graph_passes.attention import simplify_attention
 from torch_tiles.fx_lowering.graph_passes.biases import move_biases
@@ -38,9 +41,9 @@ from torch_tiles.torch_internals.higher_order import bodies_of
 from torch_tiles.torch_internals.ops import fill_missing_values
 
 # On Dynamo's graph, in which attention is still one call.
-TRACED_PASSES = (simplify_attention,)
+TRACED_PASSES = (simplify_attention, take_over_decoding, fix_block_sizes)
 # On an ATen graph before it is cut into forward and backward, so that the cut may keep what they make.
-INFERENCE_PASSES = (inline_regions, lay_out_convolutions, pad_products, merge_subexpressions)
+INFERENCE_PASSES = (inline_regions, fuse_attention, lay_out_convolutions, pad_products, merge_subexpressions)
 TRAINING_PASSES = (inline_regions, spell_out_norms, *INFERENCE_PASSES[1:])
 # On each ATen graph that is about to be lowered.
 LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach, check_selected_indices)

@@ -71,7 +71,8 @@ class Launch:
 
     @property
     def options(self) -> Options:
-        return Options(self.plan.num_warps, self.plan.num_ctas, self.plan.num_stages, enable_fp_fusion=False)
+        plan = self.plan
+        return Options(plan.num_warps, plan.num_ctas, plan.num_stages, plan.maxnreg, enable_fp_fusion=False)
 
     def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
         function, parameters = self._described(misaligned)
@@ -103,6 +104,7 @@ def _with_launch(launch: Launch) -> str:
     arguments = [*(str(launch.sizes(size)) for size in source.sizes.values()), *source.buffers, *source.scalars]
     arguments += [f"num_warps={options.num_warps}", *[f"num_ctas={options.num_ctas}"] * (options.num_ctas > 1)]
     arguments += [f"num_stages={options.num_stages}"] * (options.num_stages != Options().num_stages)
+    arguments += [f"maxnreg={options.maxnreg}"] * (options.maxnreg is not None)
     return f"# {source.name}[({launch.programs},)]({', '.join(arguments)}, enable_fp_fusion=False)\n{source.text()}"
 
 
@@ -118,7 +120,8 @@ class NestKernels:
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
         if self.nest.given is not None:
-            return self.nest.given.launches(self.nest, target, sizes)
+            given = self.nest.given.launches(self.nest, target, sizes)
+            return [Launch(each.source, each.plan, sizes, each.programs, each.workspace) for each in given]
         if self.nest.horizontal is not None:
             template, members = self.nest.horizontal.template, self.nest.horizontal.members
             total = sum(math.prod(axis.size for axis in member.axes) for member in members)

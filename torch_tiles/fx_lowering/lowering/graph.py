@@ -17,6 +17,7 @@ from torch_tiles.fx_lowering.lowering.calls import call_in_place, call_pytorch, 
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.demand import find_demands, worth_storing
 from torch_tiles.fx_lowering.lowering.registry import (
+    KERNEL_RULES,
     LOWERINGS,
     VIEWS,
     Unsupported,
@@ -47,7 +48,7 @@ _REMEMBERED_ORIGINS = 12
 
 
 def lower_graph(module: fx.GraphModule, settings: Settings) -> Program:
-    return _Walker(module, settings).run()
+    return Walker(module, settings).run()
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -55,7 +56,7 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(node.name, getattr(op, "__name__", node.name).strip("_"), op_info.source_line(node))
 
 
-class _Walker:
+class Walker:
     def __init__(self, module: fx.GraphModule, settings: Settings, outer: Context | None = None) -> None:
         """The body of a higher-order op sees the symbols of the `outer` graph."""
         self.module, self.is_body = module, outer is not None
@@ -100,7 +101,7 @@ class _Walker:
         if node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return self._settled(args[0][args[1]])
         if runs_bodies(node):
-            return call_bodies(cx, args, kwargs, lambda body: _Walker(body, cx.settings, cx).run())
+            return call_bodies(cx, args, kwargs, lambda body: Walker(body, cx.settings, cx).run())
         if higher_order.is_effectful_call(node):
             return call_in_order(cx, *args, **kwargs)
         if node.target is FUNCTIONAL_LAUNCH:
@@ -151,6 +152,9 @@ class _Walker:
 
     def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Lazy]) -> Any:
         cx, target = self.cx, self.cx.node.target
+        if target in KERNEL_RULES:
+            cx.device = tree_leaves(cx.result)[0].device
+            return KERNEL_RULES[target](cx, *args, **kwargs)
         if cx.settings.leaves_to_pytorch(target):
             raise Unsupported("the option eager_ops names it")
         if target not in LOWERINGS and not is_view(target) and target is not aten.copy_.default:

@@ -59,6 +59,7 @@ class Plan:
     ahead: int = 0  # how far along the first dimension a program prefetches, for whichever program gets there
     folds_each_iteration: bool = False  # the loop's reductions keep one running result, not one for each lane
     num_stages: int = 3  # of the pipeline that feeds a loop's dots
+    maxnreg: int | None = None
 
     @staticmethod
     def of(*dims: Dim, warps: int, num_ctas: int = 1) -> Plan:

@@ -115,17 +115,16 @@ def backward_keys(
                 products = tl.dot(keys, tl.trans(queries), input_precision=tiling.precision)
                 dweights = tl.dot(values, tl.trans(grads), input_precision=tiling.precision)
                 at = (batch, head, start + lanes[None, :], rows[2], hooks.captured)
-                columns, numbers = (
-                    within(lanes[None, :], tiling.queries - start, run.ragged),
-                    row_numbers(tiling, *at[:3]),
-                )
-                log, offset = tl.load(logs + numbers, columns), tl.load(offsets + numbers, columns)
+                columns = within(lanes[None, :], tiling.queries - start, run.ragged)
+                numbers = row_numbers(tiling, *at[:3])
+                log = tl.load(logs + numbers, columns)
                 shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, columns)
                 visible = visible_in(run, hooks, at, columns)
                 weights = applied = hide(_weights(products, log, shift, at, hooks), visible, 0.0)
                 if hooks.weight is not None:
                     factors = hooks.weight(*at)
                     applied, dweights = hide(weights * factors, columns, 0.0), dweights * factors
+                offset = tl.load(offsets + numbers, columns)  # no sooner, since registers are scarce
                 dproducts = _product_gradient(products, weights * (dweights - offset), visible, at, hooks)
                 value_total = tl.dot(applied.to(keys.dtype), grads, value_total, input_precision=tiling.precision)
                 key_total = tl.dot(dproducts.to(keys.dtype), queries, key_total, input_precision=tiling.precision)

@@ -1,0 +1,133 @@
+import pytest
+import torch
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
+
+import torch_tiles as tt
+from tests.fx_lowering.attention.accuracy import assert_accurate, check, fused, randn, results, steps_of
+from tests.fx_lowering.attention.variants import unfused, variant
+from tests.fx_lowering.harness import compiled, programs_of
+
+_SEEDS = {"cpu": range(4), "emulator": (4, 5), "gpu": range(24)}
+
+
+def tensors(device, queries=70, keys=70, **options):
+    return [randn(1, 2, length, 16, device=device, **options) for length in (queries, keys, keys)]
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+def test_random_variants(target, device):
+    for seed in _SEEDS[target]:
+        torch.compiler.reset()
+        function, reference, inputs, description = variant(seed, device, 1000 if target == "gpu" else 200)
+        print(seed, description)
+        check(function, *inputs, reference=reference)
+
+
+@pytest.mark.parametrize("backend", ["AUTO", "FLASH"])
+def test_statistics_and_their_gradient(backend):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    wants_peak = device == "cuda" and backend == "AUTO"  # PyTorch refuses it otherwise
+
+    def function(q, k, v):
+        request, options = AuxRequest(lse=True, max_scores=wants_peak), {"BACKEND": backend, "BLOCK_M": 32}
+        out, statistics = flex_attention(q, k, v, return_aux=request, kernel_options=options)
+        return (out, *statistics)[: 2 + wants_peak]
+
+    check(function, *tensors(device), reference=lambda *inputs: unfused(*inputs)[: 2 + wants_peak])
+
+
+def test_keys_that_a_batch_shares():
+    mask = create_block_mask(causal, 3, None, 70, 70, device="cpu")
+    inputs = [randn(3, 2, 70, 16, device="cpu"), *tensors("cpu")[1:]]
+    check(lambda *x: flex_attention(*x, block_mask=mask), *inputs, reference=lambda *x: unfused(*x, None, causal)[0])
+
+
+def test_new_lengths_and_captured_values_need_no_new_graph():
+    function = compiled(flex_attention, dynamic=True)
+    with programs_of() as programs:
+        for length, window in ((150, 20), (200, 33)):
+            bias, inputs = torch.randn(length + 7), tensors("cpu", length, length, grad=False)
+
+            def mask_mod(b, h, i, j):
+                return (i >= j) & (i - j < window)  # noqa: B023
+
+            def score_mod(s, b, h, i, j):
+                return s + bias[j]  # noqa: B023
+
+            got = function(*inputs, score_mod, create_block_mask(mask_mod, None, None, length, length, device="cpu"))
+            wanted = ([unfused(*(x.to(t) for x in inputs), score_mod, mask_mod)[0]] for t in (got.dtype, torch.float64))
+            assert_accurate([got], *wanted)
+    assert len(programs) == len(fused(programs)) == 1
+
+
+def test_a_paged_cache_is_read_through_its_table(ptx_device):
+    """The pages that the table leaves out are NaN."""
+    q, k, v = randn(2, 4, 1, 16, device=ptx_device, grad=False), *tensors(ptx_device, keys=384, grad=False)[1:]
+    table = torch.tensor([[4, 1, 0, 0, 0, 0], [2, 0, 0, 0, 0, 0]], dtype=torch.int32, device=ptx_device)
+    counts = torch.tensor([2, 1], dtype=torch.int32, device=ptx_device)
+    mask = BlockMask.from_kv_blocks(counts.view(2, 1, 1), table.view(2, 1, 1, 6), BLOCK_SIZE=64, seq_lengths=(1, 384))
+    pages = [[x.unflatten(2, (6, 64))[:, :, own].flatten(2, 3) for x in (k, v)] for own in ([4, 1], [2])]
+    want = torch.cat([unfused(q[b : b + 1], *pages[b])[0] for b in range(2)])
+    v.unflatten(2, (6, 64))[:, :, [0, 3, 5]] = torch.nan
+    got = compiled(flex_attention)(q, k, v, block_mask=mask, enable_gqa=True)
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
+
+
+def test_gradients_have_the_same_bits_on_every_run(gpu):
+    mask = create_block_mask(causal, None, None, 2000, 2000, device=gpu)
+    inputs = [randn(2, heads, 2000, 128, device=gpu) for heads in (8, 2, 2)]
+    function = compiled(lambda *x: flex_attention(*x, block_mask=mask, enable_gqa=True))
+    first, *others = (results(function, inputs) for _ in range(4))
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_explain_shows_the_hooks_as_helpers():
+    def function(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: 30 * torch.tanh(s / 30), scale=0.3)
+
+    report = tt.explain(function, *tensors("cpu", grad=False))
+    (kernel,) = report.kernels
+    assert not report.fallbacks and "flex.forward(" in kernel.source
+    assert "return blocks.fast_tanh(product * 0.01)" in kernel.source
+    assert "wgmma" in kernel.ptx("sm_90") and "tanh.approx" in kernel.ptx("sm_90")
+
+
+def test_a_captured_tensor_indexed_out_of_range_faults():
+    bias = torch.randn(69)
+    with pytest.raises((IndexError, tt.KernelFault), match="index out of range"):
+        compiled(flex_attention)(*tensors("cpu", grad=False), lambda s, b, h, i, j: s + bias[j])
+
+
+def test_a_mask_for_another_length_is_refused():
+    mask = create_block_mask(causal, None, None, 64, 64, device="cpu")
+    with pytest.raises(Exception, match=r"(?s)64, 64.*q_len=70"):
+        compiled(flex_attention, fullgraph=False)(*tensors("cpu", grad=False), block_mask=mask)
+
+
+def test_a_score_function_that_cannot_be_lowered_warns_and_runs_unfused():
+    places = torch.randn(512, 4)
+
+    def score_mod(s, b, h, i, j):
+        return s + places[i] @ places[j]
+
+    inputs = tensors("cpu", 512, 512, dtype=torch.float32, grad=False)
+    with pytest.warns(UserWarning, match=r"runs unfused.*aten.dot.*about 6 MiB"):
+        got = compiled(flex_attention)(*inputs, score_mod)
+    torch.testing.assert_close(got, unfused(*inputs, lambda s, *at: s + places @ places.T)[0])
+
+
+@pytest.mark.parametrize("length", [1024, 1000])
+def test_a_block_mask_is_made_without_holding_the_mask(length):
+    document = torch.arange(length) // 300
+
+    def mask_mod(b, h, i, j):
+        return (i >= j) & (document[i] == document[j])
+
+    with programs_of() as programs:
+        got = compiled(create_block_mask)(mask_mod, None, None, length, length, "cpu")
+    want = create_block_mask(mask_mod, None, None, length, length, "cpu")
+    torch.testing.assert_close(got.as_tuple()[2:10], want.as_tuple()[2:10])
+    assert max(torch.Size(b.shape).numel() for step in steps_of(programs) for b in step.writes()) <= 16 * length

@@ -1,0 +1,248 @@
+"""Lowers `flex_attention` and its backward op."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_tiles.fx_lowering.attention.block_lists import broadcast
+from torch_tiles.fx_lowering.attention.hooks import LOG2_E, Axes, make_hooks
+from torch_tiles.fx_lowering.attention.passes import Backward
+from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
+from torch_tiles.fx_lowering.attention.steps import add_backward, add_forward, heads_of, make_problem, zeroed
+from torch_tiles.fx_lowering.attention.tiling import MAX_HEAD_SIZE
+from torch_tiles.fx_lowering.graph_passes.constants import example
+from torch_tiles.fx_lowering.loops.expr import Expr, constant, position
+from torch_tiles.fx_lowering.loops.index import strided
+from torch_tiles.fx_lowering.loops.program import Store, View
+from torch_tiles.fx_lowering.loops.sizes import product
+from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.registry import KERNEL_RULES, Rule, Unsupported, aten
+from torch_tiles.fx_lowering.lowering.subgraphs import Subgraph
+from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, loaded, scalar
+from torch_tiles.fx_lowering.ops.indexing import advanced_index
+from torch_tiles.torch_internals import flex
+
+_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_UNFUSED_COPIES = {flex.FORWARD: 3, flex.BACKWARD: 6}  # of the scores, that PyTorch's own version holds at once
+_SEEN_THROUGH = (aten._to_copy.default, aten.detach.default, aten.alias.default, aten.clone.default)
+
+
+def fix_block_sizes(graph: fx.Graph) -> None:
+    """On Dynamo's graph. Kernels are made for a mask's block size, so a symbolic one becomes a guard."""
+    for call in graph.find_nodes(op="call_function", target=flex.FORWARD):
+        mask = flex.BlockMask.of(call.args[4])
+        for size in (mask.query_block, mask.key_block):
+            if isinstance(size, fx.Node):
+                int(example(size))
+
+
+def _or_unfused(op: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        @wraps(rule)
+        def warning(cx: Context, q: Lazy, k: Lazy, *rest: Any) -> Any:
+            try:
+                return rule(cx, q, k, *rest)
+            except Unsupported as reason:
+                size = cx.program.hinted()(product((*q.shape[:3], k.shape[2]))) * max(4, q.dtype.itemsize)
+                warnings.warn(
+                    f"{op.name()} runs unfused, because {reason}. It will hold the whole score matrix several times "
+                    f"over, about {size * _UNFUSED_COPIES[op] / 2**20:,.0f} MiB in all",
+                    stacklevel=1,
+                )
+                raise
+
+        KERNEL_RULES[op] = warning
+        return rule
+
+    return register
+
+
+class _Call:
+    """The arguments that the two ops have in common."""
+
+    def __init__(
+        self, cx: Context, q: Lazy, k: Lazy, v: Lazy, mask: Sequence[Any], scale: Scalar, captured: Sequence[Any]
+    ) -> None:
+        if q.dtype not in _TYPES:
+            raise Unsupported(f"the kernels do not take {q.dtype}")
+        if not all(type(size) is int and 0 < size <= MAX_HEAD_SIZE for size in (q.shape[3], v.shape[3])):
+            raise Unsupported(f"its head sizes, {q.shape[3]} and {v.shape[3]}, are not both from 1 to {MAX_HEAD_SIZE}")
+        if 0 in (*q.shape, *k.shape):
+            raise Unsupported("a tensor is empty")
+        self.cx, self.tensors, self.mask = cx, (q, k, v), flex.BlockMask.of(mask)
+        if type(self.mask.query_block) is not int or type(self.mask.key_block) is not int:
+            raise Unsupported("its block size is symbolic")
+        self.axes = Axes.of(*q.shape[:3], k.shape[2])
+        self.scale = scalar(scale, torch.float32)
+        self.scores = self.axes.variable("product") * self.scale
+        self.indices = [position(index, torch.int32) for index in self.axes.coordinates]
+        self.captured = captured
+
+    def subgraph(self, module: fx.GraphModule, given: Sequence[Expr], captured: Sequence[Any]) -> Subgraph:
+        nodes = module.graph.find_nodes(op="placeholder")
+        arguments = [Lazy(node.meta["val"], expr) for node, expr in zip(nodes, given, strict=False)]
+        arguments += [self.cx.cheap(each) if isinstance(each, Lazy) else each for each in captured]
+        return Subgraph(self.cx, module, arguments, self.axes)
+
+    def result(
+        self, module: fx.GraphModule, given: Sequence[Expr], captured: Sequence[Any], dtype: torch.dtype
+    ) -> Expr:
+        subgraph = self.subgraph(module, given, captured)
+        return _element(subgraph, subgraph.outputs[0], dtype)
+
+    def problem(self, score_mod: fx.GraphModule, mask_captured: Sequence[Any], **backward: Any) -> Problem:
+        score = self.result(score_mod, [self.scores, *self.indices], self.captured, torch.float32)
+        mask = self.result(self.mask.mask_mod, self.indices, mask_captured, torch.bool)
+        # A full block is spared `mask_mod` alone, so what `score_mod` hides must not move there.
+        hooks = make_hooks(self.axes, self.tensors[0].dtype, score, mask, finds_masks=self.mask.is_absent, **backward)
+        return make_problem(self.axes, map(self.heads, self.tensors), hooks)
+
+    def heads(self, tensor: Lazy) -> Heads:
+        return heads_of(self.cx, tensor, self.axes)
+
+    def blocks(self, owns_keys: bool) -> Blocks | None:
+        mask, cx = self.mask, self.cx
+        if mask.is_absent:
+            return None
+        given = mask.query_lists if owns_keys else mask.key_lists
+        views = [broadcast(self._as_int32(each, 3 + place % 2)) for place, each in enumerate(given) if each is not None]
+        own, other = (mask.key_block, mask.query_block) if owns_keys else (mask.query_block, mask.key_block)
+        hinted, length = cx.program.hinted(), self.axes.key.size if owns_keys else self.axes.query.size
+        for view in views:
+            have, need = (
+                map(hinted, view.shape[:3]),
+                (*map(hinted, self.axes.shape[:2]), math.ceil(hinted(length) / own)),
+            )
+            if any(
+                size < least and (size > 1 or dim == 2)
+                for dim, (size, least) in enumerate(zip(have, need, strict=True))
+            ):
+                raise Unsupported(
+                    f"its block mask has lists for {list(view.shape[:3])} and needs them for {list(need)}"
+                )
+        return Blocks(own, other, tuple(zip(views[::2], views[1::2], strict=True)))
+
+    def _as_int32(self, tensor: Lazy, rank: int) -> View:
+        view = self.cx.stored(tensor)
+        if tensor.dtype != torch.int32:
+            view = self.cx.temporary(torch.int32, tensor.shape)
+            self.cx.write(view, tensor.expr)
+        missing = rank - tensor.rank
+        return View(view.buffer, (1,) * missing + view.shape, (0,) * missing + view.strides, view.offset)
+
+
+def _element(subgraph: Subgraph, node: Any, dtype: torch.dtype) -> Expr:
+    if not isinstance(node, fx.Node):
+        return constant(node or 0, dtype)
+    value = subgraph.value(node)
+    if not isinstance(value, Lazy):
+        return scalar(value, dtype)
+    if value.numel != 1:
+        raise Unsupported(f"{node.target} makes a tensor of {list(value.shape)} for each score")
+    return value.expr.to(dtype)
+
+
+@_or_unfused(flex.FORWARD)
+def _forward(
+    cx: Context, q: Lazy, k: Lazy, v: Lazy, score_mod: fx.GraphModule, mask: Sequence[Any], scale: Scalar,
+    options: Mapping[str, Any], captured: Sequence[Any] = (), mask_captured: Sequence[Any] = (),
+) -> list[Lazy]:  # fmt: skip
+    call = _Call(cx, q, k, v, mask, scale, captured)
+    problem, blocks = call.problem(score_mod, mask_captured), call.blocks(owns_keys=False)
+    out, *rows = map(cx.empty, cx.result)
+    wanted = {user.args[1] for user in cx.node.users if user.users}
+    statistics = Statistics(*(cx.stored(row) if place in wanted else None for place, row in enumerate(rows, 1)))
+    add_forward(cx, problem, blocks, Heads(cx.stored(out)), statistics)
+    if flex.has_natural_statistics(options):
+        rows = [cx.deferred(row.meta, row.expr * (1 / LOG2_E)) for row in rows]
+    return [out, *rows]
+
+
+@_or_unfused(flex.BACKWARD)
+def _backward(
+    cx: Context, q: Lazy, k: Lazy, v: Lazy, out: Lazy, log: Lazy, dout: Lazy | None, dlog: Lazy | None,
+    score_mod: fx.GraphModule, joint: fx.GraphModule, mask: Sequence[Any], scale: Scalar, options: Mapping[str, Any],
+    captured: Sequence[Any] = (), mask_captured: Sequence[Any] = (),
+) -> list[Any]:  # fmt: skip
+    call, is_natural = _Call(cx, q, k, v, mask, scale, captured), flex.has_natural_statistics(options)
+    subgraph = call.subgraph(joint, [call.scores, *call.indices, call.axes.variable("grad")], captured)
+    gradient = _element(subgraph, subgraph.outputs[0], torch.float32) * call.scale
+    wanted = {part.args[1] for user in cx.node.users if user.args[1] == 3 for part in user.users if part.users}
+    totals = [zeroed(cx, tensor.shape) if place in wanted else None for place, tensor in enumerate(captured)]
+    parts = zip(subgraph.outputs[5:], captured, totals, strict=True)
+    stores = [
+        store
+        for node, tensor, total in parts
+        if node and total
+        for store in _scatters(subgraph, node, tensor, total, [])
+    ]
+    if stores and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported(
+            "the gradients of captured tensors are added in no fixed order, which deterministic mode forbids"
+        )
+    problem = call.problem(score_mod, mask_captured, gradient=gradient, accumulate=tuple(stores))
+    if k.shape[1] != v.shape[1]:
+        raise Unsupported("its keys and values differ in their number of heads")
+
+    def per_query(value: Lazy, factor: float) -> View:
+        if factor == 1 and value.view and value.view.strides == cx.temporary(torch.float32, value.shape).strides:
+            return value.view
+        view = cx.temporary(torch.float32, value.shape)
+        cx.write(view, value.expr * factor)
+        return view
+
+    batch, sharing = q.shape[0], q.shape[1] // k.shape[1]
+    # Keys that the whole batch shares get a gradient from each of its members.
+    dq, dk, dv = (
+        cx.stored(cx.empty(meta)) if x.shape[0] == batch else cx.temporary(torch.float32, (batch, *x.shape[1:]))
+        for x, meta in zip(call.tensors, cx.result, strict=False)
+    )
+    step = Backward(
+        problem,
+        call.blocks(owns_keys=False),
+        call.blocks(owns_keys=True),
+        call.heads(out),
+        call.heads(dout or cx.deferred(out.meta, constant(0, torch.float32))),
+        Statistics(per_query(log, LOG2_E if is_natural else 1)),
+        per_query(dlog, 1 if is_natural else LOG2_E) if dlog else None,
+        Heads(dq),
+        Heads(dk, sharing),
+        Heads(dv, sharing),
+    )
+    add_backward(cx, step)
+    grads = [
+        cx.in_memory(meta, view)
+        if view.shape == x.shape
+        else cx.deferred(meta, cx.reduce("sum", loaded(view), view.shape, [0]))
+        for x, view, meta in zip(call.tensors, (dq, dk, dv), cx.result, strict=False)
+    ]
+    return [
+        *grads,
+        [total and cx.deferred(meta, loaded(total)) for total, meta in zip(totals, cx.result[3], strict=True)],
+    ]
+
+
+def _scatters(subgraph: Subgraph, node: fx.Node, tensor: Lazy, total: View, indices: list[Lazy]) -> Iterator[Store]:
+    """What one score adds to a captured tensor's gradient, of which `node` is the part at `indices`."""
+    arguments: Any = node.args
+    if node.target is flex.SCATTER:
+        yield from _scatters(subgraph, arguments[2], tensor, total, [*indices, *map(subgraph.value, arguments[1])])
+    elif product(total.shape[len(indices) :]) == 1 and not any(each.rank for each in indices):
+        value = _element(subgraph, node, torch.float32)
+        place = advanced_index(tensor, indices, simplified=True)[1] if indices else []
+        index = strided(place, total.strides[: len(place)])
+        yield Store(total.buffer, index, value, tuple(subgraph.axes), combine="add")
+    elif node.target in _SEEN_THROUGH:
+        yield from _scatters(subgraph, arguments[0], tensor, total, indices)
+    elif node.target is aten.add.Tensor and not node.kwargs:
+        for term in arguments:
+            yield from _scatters(subgraph, term, tensor, total, indices)
+    else:
+        raise Unsupported(f"the gradient of a captured tensor passes through {node.target}; index the tensor first")

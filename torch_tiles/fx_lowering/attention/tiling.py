@@ -1,0 +1,132 @@
+"""Chooses the tiles of the attention kernels, at the sizes of a launch."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch_tiles.devices import WARP_SIZE
+from torch_tiles.fx_lowering.attention.problem import Blocks, Problem
+from torch_tiles.fx_lowering.loops.expr import postorder
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.runtime import Target, cdiv, next_power_of_2
+
+Kernel = Literal["forward", "backward_queries", "backward_keys"]
+
+MAX_HEAD_SIZE = 256  # the totals of a wider one do not fit in registers
+FEW_QUERIES = 16  # up to this, a tile of one head's queries would be mostly padding
+_MMA_SIDE = 16
+_MOST_PACKED_ROWS = 64
+_MOST_PARTS = 64  # the program that merges them holds them all
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # of a split kernel, so that one's loads hide the other's arithmetic
+_L2_SHARE = 0.5  # an H100's L2 is two halves, each with a copy of what its multiprocessors read
+
+
+@dataclass(frozen=True)
+class Tiles:
+    own: int  # a program's own queries, or its keys in `backward_keys`
+    walked: int  # how many of the others it takes at a time
+    num_warps: int = 4
+    num_stages: int = 2
+    section: int = 1
+    packed: int = 1
+    maxnreg: int | None = None
+    parts: int = 0  # if there are any, the forward kernel is the split one
+
+
+_SQUARE = Tiles(64, 64)  # small enough that programs share a multiprocessor and overlap
+# For 16-bit types under `wgmma`, by the widest head that each serves, best first.
+_HOPPER: dict[Kernel, dict[int, tuple[Tiles, ...]]] = {
+    "forward": {
+        64: (_SQUARE,),
+        128: (Tiles(128, 64, 8, maxnreg=128), _SQUARE),
+        256: (Tiles(128, 64, 8), Tiles(64, 32)),
+    },
+    "backward_queries": {128: (_SQUARE,), 256: (Tiles(128, 32, 8), _SQUARE)},
+    "backward_keys": {64: (Tiles(64, 64, 4, 3),), 128: (_SQUARE,), 256: (Tiles(64, 64, 8),)},
+}
+# For other tensor cores, whose operands pass through registers.
+_MMA = {64: (_SQUARE,), 128: (Tiles(64, 32),), 256: (Tiles(32, 32),)}
+_SMALL = (Tiles(32, 32), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1))  # for fp32, and where nothing else fits
+_CPU = Tiles(64, 64)
+
+
+def tile_width(size: int) -> int:
+    return cdiv(size, _MMA_SIDE) * _MMA_SIDE
+
+
+def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target: Target, sizes: SizeValues) -> Tiles:
+    queries, keys = sizes(problem.axes.query.size), sizes(problem.axes.key.size)
+    if not target.is_gpu:
+        return _within_blocks(
+            replace(_CPU, own=min(_CPU.own, next_power_of_2(keys if kernel == "backward_keys" else queries))), blocks
+        )
+    if kernel == "forward" and queries <= min(FEW_QUERIES, blocks.own_size if blocks else queries):
+        return _split(problem, blocks, target, sizes)
+    candidates: tuple[Tiles, ...] = _SMALL
+    if problem.dtype.itemsize == 2:
+        table = _HOPPER[kernel] if target.architecture.has_wgmma else _MMA
+        candidates = (*next(found for widest, found in table.items() if _widest(problem) <= widest), *_SMALL)
+    suited = [each for each in candidates if _within_blocks(each, blocks) == each] or [
+        _within_blocks(_SMALL[-1], blocks)
+    ]
+    fitting = (each for each in suited if _shared_bytes(kernel, problem, each) <= target.shared_bytes)
+    walked_bytes = (queries if kernel == "backward_keys" else keys) * _row_bytes(problem)
+    section = next_power_of_2(int(target.l2_bytes * _L2_SHARE // walked_bytes) + 1) // 2
+    sharing = problem.k.shared
+    section = section // sharing if kernel == "backward_keys" else section * sharing
+    pairs = sizes(problem.axes.batch.size * problem.axes.head.size)
+    return replace(next(fitting, suited[-1]), section=max(1, min(section, _LARGEST_SECTION, next_power_of_2(pairs))))
+
+
+_LARGEST_SECTION = 32  # more heads balance no better, and each value would be another kernel under dynamic sizes
+
+
+def _widest(problem: Problem) -> int:
+    return max(problem.k.size, problem.v.size)
+
+
+def _row_bytes(problem: Problem) -> int:
+    """Of a key and its value."""
+    return (tile_width(problem.k.size) + tile_width(problem.v.size)) * problem.dtype.itemsize
+
+
+def _shared_bytes(kernel: Kernel, problem: Problem, tiles: Tiles) -> int:
+    """An upper bound. What the hooks load on the way to a dot is pipelined with the dot's operands."""
+    query, key = problem.axes.query, problem.axes.key
+    loads = [expr for expr in postorder(problem.hooks.roots()) if expr.op == "load"]
+    per_score = sum(load.dtype.itemsize for load in loads if {query, key} <= load.axes)
+    per_position = 8 * (len(loads) + 2)  # with the statistics
+    stage = tiles.walked * (_row_bytes(problem) + per_position + tiles.own * per_score)
+    own = tiles.own * (
+        tile_width(problem.q.size) * problem.dtype.itemsize if kernel == "forward" else _row_bytes(problem)
+    )
+    return own + tiles.num_stages * stage + tiles.own * tiles.walked * problem.dtype.itemsize
+
+
+def _within_blocks(tiles: Tiles, blocks: Blocks | None) -> Tiles:
+    """No tile may straddle two blocks of a mask."""
+    if blocks is None:
+        return tiles
+    return replace(tiles, own=_divisor(blocks.own_size, tiles.own), walked=_divisor(blocks.size, tiles.walked))
+
+
+def _divisor(number: int, most: int) -> int:
+    return next(size for size in range(min(number, most), 0, -1) if number % size == 0)
+
+
+def _split(problem: Problem, blocks: Blocks | None, target: Target, sizes: SizeValues) -> Tiles:
+    batch, heads, queries, keys = map(sizes, problem.axes.shape)
+    sharing = 1 if blocks and blocks.differs_by_head else math.gcd(problem.k.shared, problem.v.shared)
+    queries = queries if type(problem.axes.query.size) is int else next_power_of_2(queries)
+    packed = _divisor(sharing, _MOST_PACKED_ROWS // queries)
+    rows = next_power_of_2(packed * queries)
+    is_half = problem.dtype.itemsize == 2
+    walked = 64 if _row_bytes(problem) <= 512 else 32
+    walked = _divisor(blocks.size, walked) if blocks else walked
+    wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // (batch * heads // packed)
+    parts = min(next_power_of_2(wanted + 1) // 2 or 1, next_power_of_2(cdiv(keys, walked)), _MOST_PARTS)
+    tiles = Tiles(max(rows, _MMA_SIDE) if is_half else rows, walked, 128 // WARP_SIZE, 3, packed=packed, parts=parts)
+    stages = (
+        n for n in (3, 2) if _shared_bytes("forward", problem, replace(tiles, num_stages=n)) <= target.shared_bytes
+    )
+    return replace(tiles, num_stages=1 if keys <= parts * walked else next(stages, 1))
