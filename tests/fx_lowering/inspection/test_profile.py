@@ -59,12 +59,12 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_page_stands_alone_and_keeps_users_text_as_text(tmp_path):
-    profile = tt.profile(layers, torch.randn(300, 64), torch.randn(64, 64))
+def test_the_page_stands_alone_and_keeps_users_text_as_text(tmp_path, real_device):
+    profile = tt.profile(layers, torch.randn(300, 64, device=real_device), torch.randn(64, 64, device=real_device))
     profile.save(tmp_path / "report.html")
     page = Page(text := (tmp_path / "report.html").read_text(encoding="utf-8"))
     assert '</pre><script>alert("é")</script>' in page.text and [tag for tag, _ in page.tags].count("script") == 1
-    assert "def fused_softmax(" in page.text and ".target sm_90" in page.text
+    assert "def fused_softmax(" in page.text and ".target sm_" in page.text
     links = {value for _, attributes in page.tags for name, value in attributes.items() if name in ("href", "src")}
     assert links == {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes}
     tags = [tag for tag, _ in page.tags]

@@ -20,7 +20,7 @@ Event = dict[str, Any]
 def busy_microseconds(run: Callable[[], None], on_gpu: bool) -> dict[str, float]:
     """Keyed by the name of a range that starts with `MARK`, or else of the outermost op or the GPU's kernel."""
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
-    with torch.profiler.profile(activities=activities) as profiler:
+    with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
         run()
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
