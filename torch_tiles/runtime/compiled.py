@@ -81,12 +81,18 @@ class CompiledKernel(TritonKernel):
 
     def launcher(self, device: torch.device) -> launchers.Launcher:
         """`launch(grid_x, grid_y, grid_z, *run_time_arguments)` on the current stream. It checks no argument."""
-        return self._launchers_on(device)[0]
+        return self._launchers_on(device).for_tensors
 
     def address_launcher(self, device: torch.device) -> launchers.Launcher | None:
         """The same with addresses in place of tensors, or None for the emulator."""
-        _, make = self._launchers_on(device)
+        make = self._launchers_on(device).make_for_addresses
         return make() if make else None
+
+    def packet(self, device: torch.device, *grid_and_arguments: Any) -> bytes | None:
+        """A launch on a GPU as data for a call list, with addresses in place of tensors. None if the grid is empty."""
+        make = self._launchers_on(device).make_packer
+        assert make is not None
+        return make()(*grid_and_arguments)
 
     def cache_entries(self) -> Iterator[tuple[str, object, object]]:
         """The kind, key and value of each."""

@@ -45,6 +45,34 @@ def negation_bit() -> Bit | None:
     return None
 
 
+class CublasSettings(NamedTuple):
+    allows_tf32: bool
+    is_usual: bool  # nothing else is set that changes how PyTorch multiplies matrices
+
+
+def cublas_settings() -> CublasSettings:
+    c: Any = torch._C
+    precision = c._get_fp32_precision_getter("cuda", "matmul")
+    return _cublas_settings(
+        precision,
+        c._get_cublas_allow_bf16_reduced_precision_reduction(),
+        c._get_cublas_allow_fp16_reduced_precision_reduction(),
+        c._get_cublas_allow_fp16_accumulation(),
+    )
+
+
+@functools.cache
+def _cublas_settings(
+    precision: str, bf16_reduction: Any, fp16_reduction: Any, fp16_accumulation: bool
+) -> CublasSettings:
+    is_usual = precision in ("none", "ieee", "tf32") and bf16_reduction == fp16_reduction == (True, True)
+    is_tuned = torch.cuda.is_available() and torch.cuda.tunable.is_enabled()
+    return CublasSettings(
+        precision == "tf32",
+        is_usual and not (fp16_accumulation or is_tuned or torch._C._get_sm_carveout_experimental()),
+    )
+
+
 def current_stream_getter() -> Callable[[int], int]:
     """A function from a device index to its current stream's handle, which builds no Stream object."""
     return torch._C._cuda_getCurrentRawStream

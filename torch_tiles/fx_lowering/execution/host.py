@@ -12,6 +12,7 @@ import torch
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import CompilationError
 from torch_tiles.fx_lowering.execution.layout_guards import guard_input, refuse_size, with_layout
+from torch_tiles.fx_lowering.execution.native_run import NativeRun
 from torch_tiles.fx_lowering.execution.pages import HUGE_PAGE_BYTES, empty_on_huge_pages
 from torch_tiles.fx_lowering.execution.schedule import Schedule
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
@@ -63,7 +64,8 @@ class _Writer:
         self._defined: set[Buffer | sympy.Symbol] = set(program.constants)
         self._touched = {step: list(dict.fromkeys([*step.reads(), *step.writes()])) for step in program.steps}
         self._last_use = {buffer: step for step, buffers in self._touched.items() for buffer in buffers}
-        self._in_kernels = {buffer for step in program.steps if isinstance(step, Nest) for buffer in step.buffers}
+        launches = (step for step in program.steps if isinstance(step, Nest) or isinstance(step.target, NativeRun))
+        self._in_kernels = {buffer for step in launches for buffer in self._touched[step]}
         self._versioned: set[Buffer] = set()
         self._kept = {*buffers_in(program.outputs), *program.constants, *program.reused.values()}
         written = (buffer for step in program.all_steps() for buffer in step.writes())
@@ -120,7 +122,7 @@ class _Writer:
             device = self._global(torch.device("cpu"), "cpu")
             self.lines.append(f"cpu_target = {self._global(Target.for_device, 'target_of')}({device})")
         for step, touched in self._touched.items():
-            self._allocate(touched)
+            self._allocate(touched if isinstance(step, Nest) else step.reads())
             if isinstance(step, Nest):
                 self._launch(step)
             else:
@@ -200,7 +202,7 @@ class _Writer:
 
     def _allocate(self, buffers: list[Buffer]) -> None:
         for buffer in buffers:
-            if buffer.owned and buffer not in self._defined:
+            if buffer not in self._defined:
                 self.lines.append(f"{buffer} = {self._memory_for(buffer)}")
                 self._defined.add(buffer)
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import sympy
-import torch
 
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
-from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, in_sequence
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, Bound
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
@@ -30,25 +29,25 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
         super().__init__()
         self.nest, self.kernels = nest, NestKernels(nest, settings)
         self.symbols = [symbol for symbol in self.kernels.symbols if symbol not in nest.offsets]
+        self.bound = lru_cache(MOST_REMEMBERED_SIZES)(self._bind)
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
         return self.kernels.launches(target, sizes.including(self.nest.offsets))
 
-    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
+    def _bind(self, key: tuple[Any, ...]) -> Bound:
         target, misaligned, *values = key
         sizes, device = SizeValues(dict(zip(self.symbols, values, strict=True))), self.nest.device
         with blamed_on(f"compiling {self.nest.name}", self.nest.origins):
             launches = self.launches(target or Target.for_device(device), sizes)
             kernels = [launch.compile(target or Target.for_device(device), bool(misaligned)) for launch in launches]
-        bound = [
-            partial(kernel.launcher(device), launch.programs, 1, 1, *map(launch.sizes, launch.source.sizes.values()))
-            for kernel, launch in zip(kernels, launches, strict=True)
-        ]
-        workspace = (buffer for launch in launches for buffer in launch.workspace)
-        allocators = [partial(torch.empty, tuple(map(sizes, b.shape)), dtype=b.dtype, device=device) for b in workspace]
+        numbers = [(each.programs, 1, 1, *map(each.sizes, each.source.sizes.values())) for each in launches]
+        workspaces = [(tuple(map(sizes, b.shape)), b.dtype) for launch in launches for b in launch.workspace]
+        return Bound(list(zip(kernels, numbers, argument_places(self.nest, launches), strict=True)), workspaces)
+
+    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
         if len(self) >= MOST_REMEMBERED_SIZES:
             self.clear()
-        run = self[key] = in_sequence(list(zip(bound, argument_places(self.nest, launches), strict=True)), allocators)
+        run = self[key] = self.bound(key).on(self.nest.device)
         return run
 
 

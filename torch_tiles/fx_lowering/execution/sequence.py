@@ -1,10 +1,28 @@
 """Runs a nest's launches in turn. Packages share this with `Schedule`, so it needs nothing of the compiler."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_tiles.runtime import CompiledKernel
 
 MOST_REMEMBERED_SIZES = 4096  # of one nest; a server that sees ever new sizes must not grow for good
 Run = Callable[..., None]
+
+
+class Bound(NamedTuple):
+    """A nest's launches for given sizes."""
+
+    launches: list[tuple[CompiledKernel, tuple[int, ...], list[int] | None]]  # with its grid and sizes, and its places
+    workspaces: list[tuple[tuple[int, ...], torch.dtype]]
+
+    def on(self, device: torch.device) -> Run:
+        """A function of the nest's tensors and scalars."""
+        launches = [(partial(kernel.launcher(device), *numbers), places) for kernel, numbers, places in self.launches]
+        allocators = [partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in self.workspaces]
+        return in_sequence(launches, allocators)
 
 
 def in_sequence(launches: Sequence[tuple[Run, list[int] | None]], allocators: Sequence[Callable[[], Any]]) -> Run:

@@ -73,7 +73,9 @@ class Builtin(ll.IRBuilder):
         initialize()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(opt=1, jit=True)
         engine = binding.create_mcjit_compiler(module := binding.parse_assembly(str(self.module)), machine)
-        for function in (each for each in module.functions if each.is_declaration):
+        for function in (
+            each for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")
+        ):
             name = function.name
             address = symbol_address(ctypes.pythonapi, name) if name.startswith("Py") else address_of(name)
             engine.add_global_mapping(function, address)

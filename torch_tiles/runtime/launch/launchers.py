@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -23,8 +23,14 @@ if TYPE_CHECKING:
     from torch_tiles.codegen.nvptx import PtxKernel
 
 Launcher = Callable[..., None]
-# One that takes tensors, and a maker of one that takes addresses. The emulator has none: it needs the storages.
-Launchers = tuple[Launcher, Callable[[], Launcher] | None]
+
+
+class Launchers(NamedTuple):
+    for_tensors: Launcher
+    make_for_addresses: Callable[[], Launcher] | None = None  # the emulator needs the tensors, to know their storages
+    make_packer: Callable[[], Callable[..., bytes | None]] | None = None  # on a GPU
+
+
 _MOST_COOPERATIVE_THREADS = 256  # more than a GPU has multiprocessors, and few enough for a process to start
 _HALF_TYPES: dict[ElementType, torch.dtype] = {types.float16: torch.float16, types.bfloat16: torch.bfloat16}
 
@@ -55,7 +61,7 @@ def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool
         body = ["if x and y and z:", "    " + statement.format(arguments=", ".join(values))]
         return define("launch", ["x", "y", "z", *formals], body, names)
 
-    return launcher(".data_ptr()"), lambda: launcher("")
+    return Launchers(launcher(".data_ptr()"), functools.cache(lambda: launcher("")))
 
 
 def cuda_launcher(
@@ -68,16 +74,25 @@ def cuda_launcher(
         f"{loaded.context}, {loaded.function}, current_stream({device_index}), {blocks}, y, z, "
         f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}, {flags}"
     )
-    return _define_launch(
+    packet = f"pack({header}, {{arguments}})"
+    pack = struct.Struct(PACKET_HEADER + "".join(_slot_format(parameter.type) for parameter in parameters)).pack
+    launchers = _define_launch(
         parameters,
-        f"if status := stub(pack({header}, {{arguments}})): raise failure(status, action + str((x, y, z)))",
+        f"if status := stub({packet}): raise failure(status, action + str((x, y, z)))",
         packed=True,
         stub=launch_stub(),
-        pack=struct.Struct(PACKET_HEADER + "".join(_slot_format(parameter.type) for parameter in parameters)).pack,
+        pack=pack,
         current_stream=launching.current_stream_getter(),
         failure=driver.failure,
         action=f"launching {kernel.name} on cuda:{device_index} with grid ",
     )
+
+    @functools.cache
+    def make_packer() -> Any:
+        packers = _define_launch(parameters, f"return {packet}", packed=True, pack=pack, current_stream=lambda _: 0)
+        return packers.make_for_addresses and packers.make_for_addresses()
+
+    return launchers._replace(make_packer=make_packer)
 
 
 def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter], cooperative: bool) -> Launchers:
@@ -122,4 +137,4 @@ def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter], forges
             starts_early=kernel.starts_early,
         )
 
-    return launch, None
+    return Launchers(launch)

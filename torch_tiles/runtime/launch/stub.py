@@ -18,6 +18,7 @@ from torch_tiles.runtime.launch.builtin import Builtin
 # Context, function, stream; grid x, y, z; threads, shared bytes; argument count, flags. Then 8 bytes an argument.
 PACKET_HEADER = "NNN5I2H"
 _HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 5 + [I16] * 2)
+STREAM_WORD = 2
 # Bit n of the flags switches on the launch attribute that the driver numbers n.
 COOPERATIVE, DEPENDENT_LAUNCH = 1 << 2, 1 << 6
 _FLAGS = (COOPERATIVE, DEPENDENT_LAUNCH)
@@ -44,7 +45,7 @@ def _config(b: Builtin, geometry: list[ll.Value], stream: ll.Value, flags: ll.Va
     return config
 
 
-def _launch(b: Builtin, packet: ll.Value) -> ll.Value:
+def emit_launch(b: Builtin, packet: ll.Value) -> ll.Value:
     """Emit the launch, and give the driver's status."""
     header = b.load(packet, typ=_HEADER, align=1)
     context, function, stream, x, y, z, threads, shared, count, flags = (b.extract_value(header, i) for i in range(10))
@@ -79,7 +80,7 @@ def launch_stub() -> Callable[[bytes], int]:
     b = Builtin()
     packet = b.c("PyBytes_AsString", POINTER, b.get(b.arguments, 0, POINTER))
     thread = b.c("PyEval_SaveThread", POINTER)  # the driver blocks when its queue is full
-    status = _launch(b, packet)
+    status = emit_launch(b, packet)
     b.c("PyEval_RestoreThread", VOID, thread)
     b.ret(b.c("PyLong_FromLongLong", POINTER, b.sext(status, I64)))
     return b.finish(driver.entry_point)

@@ -22,7 +22,7 @@ def _python_object(value: object) -> ll.Value:
     return I64(id(value)).inttoptr(POINTER)
 
 
-def _read(b: Builtin, tensor: ll.Value, what: str, type_: ll.Type, scratch: ll.Value) -> ll.Value:
+def read_property(b: Builtin, tensor: ll.Value, what: str, type_: ll.Type, scratch: ll.Value) -> ll.Value:
     """A property of a tensor's Python object, or zero if it has none."""
     b.store(type_(None), scratch)
     b.c(f"aoti_torch_get_{what}", I32, b.item(tensor, TENSOR_HANDLE_OFFSET), scratch)
@@ -53,12 +53,12 @@ def fingerprinter() -> Callable[..., tuple[Any, ...] | None]:
         b.leave_if(b.and_(*differs), none)
         keys = b.get(b.item(b.get(b.item(tensor, TENSOR_HANDLE_OFFSET), 0, POINTER), negation.offset), 0, I64)
         b.leave_if(b.icmp_unsigned("!=", b.and_(keys, I64(negation.mask)), I64(0)), none)
-        address = _read(b, tensor, "data_ptr", I64, scratch)
+        address = read_property(b, tensor, "data_ptr", I64, scratch)
         b.leave_if(b.icmp_unsigned("==", address, I64(0)), none)
-        codes = [_read(b, tensor, what, I32, scratch) for what in ("dtype", "device_type", "device_index")]
+        codes = [read_property(b, tensor, what, I32, scratch) for what in ("dtype", "device_type", "device_index")]
         itemsize = b.c("aoti_torch_dtype_element_size", I64, codes[0])
-        start = b.sub(address, b.mul(_read(b, tensor, "storage_offset", I64, scratch), itemsize))
-        end = b.add(start, _read(b, tensor, "storage_size", I64, scratch))
+        start = b.sub(address, b.mul(read_property(b, tensor, "storage_offset", I64, scratch), itemsize))
+        end = b.add(start, read_property(b, tensor, "storage_size", I64, scratch))
         for value, values in ((address, addresses), (start, starts), (end, ends)):
             b.store(value, b.item(values, i, I64))
         for place, code in enumerate(codes):
@@ -98,7 +98,7 @@ def address_reader() -> Callable[..., bytes]:
         b.store(I64(0), word)
         kind = b.get(b.item(value, CLASS_OFFSET), 0, POINTER)
         with b.if_then(b.trunc(b.c("PyType_IsSubtype", I32, kind, _python_object(torch.Tensor)), I1)):
-            _read(b, value, "data_ptr", I64, word)
+            read_property(b, value, "data_ptr", I64, word)
     b.ret(result)
     return b.finish(functools.partial(symbol_address, library))
 
@@ -118,10 +118,10 @@ def placement_digester() -> Callable[..., int]:
 
     with b.loop(b.count) as i:
         tensor = b.get(b.arguments, i, POINTER)
-        mix(_read(b, tensor, "data_ptr", I64, scratch))
-        mix(b.zext(_read(b, tensor, "dtype", I32, scratch), I64))
-        sizes, strides = (_read(b, tensor, what, POINTER, scratch) for what in ("sizes", "strides"))
-        with b.loop(_read(b, tensor, "dim", I64, scratch)) as dim:
+        mix(read_property(b, tensor, "data_ptr", I64, scratch))
+        mix(b.zext(read_property(b, tensor, "dtype", I32, scratch), I64))
+        sizes, strides = (read_property(b, tensor, what, POINTER, scratch) for what in ("sizes", "strides"))
+        with b.loop(read_property(b, tensor, "dim", I64, scratch)) as dim:
             mix(b.get(sizes, dim, I64))
             mix(b.get(strides, dim, I64))
     b.ret(b.c("PyLong_FromLongLong", POINTER, b.get(digest, 0, I64)))

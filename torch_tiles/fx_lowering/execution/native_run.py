@@ -1,0 +1,170 @@
+"""Consecutive launches and matrix products of a program, issued by one native call.
+
+What is made and used up inside the run lies in one allocation, its arena. This file is all that a run needs when it is
+called, and so works on plain data: a size is a number or Python code, and a memory is its place in a list.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_tiles.devices import VECTOR_BYTES
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES
+from torch_tiles.runtime.launch import cublas
+from torch_tiles.runtime.launch.call_list import MISALIGNED, Address, CallList, in_tensor
+from torch_tiles.torch_internals import hosting, launching
+
+Size = int | str
+_ALIGNMENT = 256  # the most that cuBLAS asks about. PyTorch's allocator gives twice that
+
+
+class Kernels(NamedTuple):
+    """The launches of one nest."""
+
+    schedule: Any  # has `bound(key)`
+    symbols: list[str]
+    memories: list[int]
+
+
+class Operand(NamedTuple):
+    memory: int
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
+
+
+class Product(NamedTuple):
+    dtype: torch.dtype
+    operands: list[Operand]  # the result, the left and right matrices, and any bias
+
+
+class Temporary(NamedTuple):
+    nbytes: Size
+    first: int  # step
+    last: int
+
+
+class _Bound(NamedTuple):
+    """A step for given sizes."""
+
+    workspace_bytes: list[int]
+    add: Callable[[CallList, list[Address], list[Address]], None]  # given the addresses of memories and of workspaces
+
+
+@dataclass(eq=False)
+class NativeRun:
+    """Memories are numbered: first the tensors that it is called with, then its temporaries."""
+
+    device: torch.device
+    symbols: list[str]
+    steps: list[Kernels | Product]
+    temporaries: list[Temporary]
+
+    def __post_init__(self) -> None:
+        self._ready: dict[Any, Callable[..., None]] = {}
+
+    def __reduce__(self) -> Any:
+        return NativeRun, (self.device, self.symbols, self.steps, self.temporaries)
+
+    def __call__(self, sizes: tuple[int, ...], *tensors: torch.Tensor) -> None:
+        if hosting.current_device_getter()() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self(sizes, *tensors)
+        return (self._ready.get(sizes) or self._prepare(sizes, tensors))(tensors)
+
+    def _prepare(self, sizes: tuple[int, ...], tensors: Sequence[torch.Tensor]) -> Callable[..., None]:
+        """Nothing guards where an input starts, so each way of aligning the tensors has a list of its own."""
+        alignments = tuple(math.gcd(tensor.data_ptr(), _ALIGNMENT) for tensor in tensors)
+        if len(self._ready) >= MOST_REMEMBERED_SIZES:
+            self._ready.clear()
+        if (key := (sizes, alignments)) not in self._ready:
+            self._ready[key] = self._function(sizes, [*alignments, *[_ALIGNMENT] * len(self.temporaries)])
+        run = self._ready[sizes] = self._ready[key]
+        return run
+
+    def _function(self, sizes: tuple[int, ...], alignments: list[int]) -> Callable[..., None]:
+        values, given = dict(zip(self.symbols, sizes, strict=True)), len(alignments) - len(self.temporaries)
+        bound = [
+            _bound_kernels(step, values, alignments, self.device)
+            if isinstance(step, Kernels)
+            else _bound_product(step, values, alignments, self.device)
+            for step in self.steps
+        ]
+        pieces = [each._replace(nbytes=evaluate(each.nbytes, values)) for each in self.temporaries]
+        pieces += [Temporary(n, place, place) for place, step in enumerate(bound) for n in step.workspace_bytes]
+        offsets, arena_bytes = lay_out(pieces)
+        addresses = [*(in_tensor(1 + place) for place in range(given)), *(in_tensor(0, at) for at in offsets)]
+        calls, workspaces = CallList([1, *alignments[:given]]), iter(addresses[len(alignments) :])
+        for step in bound:
+            step.add(calls, addresses, [next(workspaces) for _ in step.workspace_bytes])
+        issue, current_stream, index = calls.issuer(), launching.current_stream_getter(), self.device.index
+        empty, layout = hosting.EMPTY_STRIDED[self.device.type], ((arena_bytes,), (1,), torch.uint8)
+
+        def run(tensors: Sequence[torch.Tensor], _keeps_alive: object = bound) -> None:
+            outcome = issue(current_stream(index), empty(*layout) if arena_bytes else tensors[0], *tensors)
+            if outcome == MISALIGNED:
+                self._prepare(sizes, tensors)(tensors)
+            elif outcome:
+                raise calls.error(outcome)
+
+        return run
+
+
+def evaluate(size: Size, values: dict[str, int]) -> int:
+    return size if isinstance(size, int) else eval(size, {"math": math, "torch": torch}, values)
+
+
+def _bound_kernels(step: Kernels, values: dict[str, int], alignments: list[int], device: torch.device) -> _Bound:
+    is_misaligned = any(alignments[memory] < VECTOR_BYTES for memory in step.memories)
+    launches, workspaces = step.schedule.bound((None, is_misaligned, *(values[name] for name in step.symbols)))
+
+    def add(calls: CallList, addresses: list[Address], own: list[Address]) -> None:
+        known = [*(addresses[memory] for memory in step.memories), *own]
+        for kernel, numbers, places in launches:
+            pointers = known if places is None else [known[place] for place in places]
+            if packet := kernel.packet(device, *numbers, *[0] * len(pointers)):
+                calls.launch(packet, pointers, kernel.name)
+
+    return _Bound([math.prod(shape) * dtype.itemsize for shape, dtype in workspaces], add)
+
+
+def _bound_product(step: Product, values: dict[str, int], alignments: list[int], device: torch.device) -> _Bound:
+    offsets = [evaluate(each.offset, values) * step.dtype.itemsize for each in step.operands]
+    _, left, right, *bias = (
+        cublas.Matrix(
+            tuple(evaluate(size, values) for size in each.shape),
+            tuple(evaluate(size, values) for size in each.strides),
+            math.gcd(alignments[each.memory], offset),
+        )
+        for each, offset in zip(step.operands, offsets, strict=True)
+    )
+    allows_tf32 = launching.cublas_settings().allows_tf32
+    product = cublas.product(device, step.dtype, left, right, bias[0].alignment if bias else None, allows_tf32)
+
+    def add(calls: CallList, addresses: list[Address], own: list[Address]) -> None:
+        starts = (addresses[each.memory] for each in step.operands)
+        product.add_to(
+            calls, *own, *(Address(base, at + more) for (base, at), more in zip(starts, offsets, strict=True))
+        )
+
+    return _Bound([product.workspace_bytes], add)
+
+
+def lay_out(pieces: Sequence[Any]) -> tuple[list[int], int]:
+    """Offsets for temporaries, such that no two that live at once overlap, and the bytes that they take."""
+    offsets, end = [0] * len(pieces), 0
+    live: list[tuple[int, int, int]] = []  # start, stop, last step
+    for place in sorted(range(len(pieces)), key=lambda place: (pieces[place].first, -pieces[place].nbytes)):
+        nbytes, first, last = pieces[place]
+        live, start = sorted(each for each in live if each[2] >= first), 0
+        for other_start, other_stop, _ in live:
+            if start + nbytes <= other_start:
+                break
+            start = max(start, other_stop)
+        stop = start + nbytes + -nbytes % _ALIGNMENT
+        live.append((start, stop, last))
+        offsets[place], end = start, max(end, stop)
+    return offsets, end

@@ -1,0 +1,129 @@
+"""Many launches and library calls, issued by one native call.
+
+A list is data, like an object file: an image of 8-byte words, the places in it that hold an address relative to some
+base, and where each call starts. Issuing copies the image, adds the bases, and makes the calls in order, on the current
+stream. So it captures nothing, keeps no state, and may run in any number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from llvmlite import ir as ll
+
+from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
+from torch_tiles.runtime.launch import driver, stub
+from torch_tiles.runtime.launch.builtin import Builtin, symbol_address
+from torch_tiles.runtime.launch.tensor_readers import read_property
+from torch_tiles.torch_internals.launching import tensor_library
+
+_IMAGE, _STREAM, _FIRST_TENSOR = range(3)  # the bases
+_MOST_ARGUMENTS = 16  # cublasLtMatmul has as many. Every call passes them all, which C functions do not mind
+_LAUNCH = 0  # in place of a function's address: a kernel's packet follows
+MISALIGNED = -1  # what `issue` returns, having done nothing, if a tensor is not aligned as was promised
+
+
+class Address(NamedTuple):
+    base: int
+    offset: int = 0
+
+
+STREAM = Address(_STREAM)
+
+
+def in_tensor(place: int, offset: int = 0) -> Address:
+    return Address(_FIRST_TENSOR + place, offset)
+
+
+class CallList:
+    def __init__(self, alignments: Iterable[int]) -> None:
+        """Each tensor's address will be a multiple of its alignment."""
+        self._masks = [alignment - 1 for alignment in alignments]
+        self._image, self._relocations, self._starts = array("Q"), array("Q"), array("Q")
+        self._failures: list[Callable[[int], Exception]] = []
+
+    def data(self, words: Iterable[int | Address]) -> Address:
+        """Memory that calls may read and change, until the list ends."""
+        start = len(self._image)
+        for word in words:
+            if isinstance(word, Address):
+                self._relocations.extend((len(self._image), word.base))
+            self._image.append(word.offset if isinstance(word, Address) else word)
+        return Address(_IMAGE, 8 * start)
+
+    def call(self, function: int, arguments: Sequence[int | Address], failure: Callable[[int], Exception]) -> None:
+        """Of a C function that returns 0, or else a status for `failure`."""
+        self._starts.append(self.data([function, *arguments]).offset)
+        self._failures.append(failure)
+
+    def launch(self, packet: bytes, pointers: Sequence[Address], name: str) -> None:
+        """`pointers` take the place of the packet's last arguments."""
+        words: list[int | Address] = [*array("Q", packet)]
+        words[stub.STREAM_WORD], words[len(words) - len(pointers) :] = STREAM, pointers
+        self.call(_LAUNCH, words, functools.partial(driver.failure, action=f"launching {name}"))
+
+    def issuer(self) -> Callable[..., int]:
+        """`issue(stream, *tensors)` returns 0, MISALIGNED, or an outcome for `error`."""
+        counts = array("Q", [len(self._relocations) // 2, len(self._starts), *self._masks])
+        image = self._image.tobytes() + bytes(8 * _MOST_ARGUMENTS)
+        return functools.partial(_issue(), (counts + self._relocations + self._starts).tobytes(), image)
+
+    def error(self, outcome: int) -> Exception:
+        return self._failures[outcome >> 32](outcome & 0xFFFFFFFF)
+
+
+@functools.cache
+def _issue() -> Callable[..., int]:
+    library, b = tensor_library(), Builtin()
+    assert library is not None
+    index, image = (b.get(b.arguments, place, POINTER) for place in range(2))
+    index, tensor_count = b.c("PyBytes_AsString", POINTER, index), b.sub(b.count, I64(3))
+    relocation_count, call_count, masks = b.get(index, 0, I64), b.get(index, 1, I64), b.item(index, 2, I64)
+    relocations = b.item(masks, tensor_count, I64)
+    starts = b.item(relocations, b.mul(relocation_count, I64(2)), I64)
+    bases, scratch = b.stack(I64, b.count), b.stack(I64)
+    with b.loop(tensor_count) as i:
+        address = read_property(b, b.get(b.item(b.arguments, 3, POINTER), i, POINTER), "data_ptr", I64, scratch)
+        is_misaligned = b.icmp_unsigned("!=", b.and_(address, b.get(masks, i, I64)), I64(0))
+        b.leave_if(is_misaligned, lambda: b.c("PyLong_FromLongLong", POINTER, I64(MISALIGNED)))
+        b.store(address, b.item(b.item(bases, _FIRST_TENSOR, I64), i, I64))
+    original = b.c("PyBytes_AsString", POINTER, image), b.c("PyBytes_Size", I64, image)
+    copy = b.c("PyBytes_FromStringAndSize", POINTER, *original)
+    b.leave_if(b.icmp_unsigned("==", copy, POINTER(None)), lambda: copy)
+    words = b.c("PyBytes_AsString", POINTER, copy)
+    b.store(b.ptrtoint(words, I64), b.item(bases, _IMAGE, I64))
+    b.store(b.c("PyLong_AsLongLong", I64, b.get(b.arguments, 2, POINTER)), b.item(bases, _STREAM, I64))
+    thread = b.c("PyEval_SaveThread", POINTER)
+
+    def leave(outcome: ll.Value) -> ll.Value:
+        b.c("PyEval_RestoreThread", VOID, thread)
+        b.c("Py_DecRef", VOID, copy)
+        return b.c("PyLong_FromLongLong", POINTER, outcome)
+
+    with b.loop(relocation_count) as i:
+        word, base = (b.get(b.item(relocations, part, I64), b.mul(i, I64(2)), I64) for part in range(2))
+        b.store(b.add(b.get(words, word, I64), b.get(bases, base, I64)), b.item(words, word, I64))
+    with b.loop(call_count) as i:
+        status = _call(b, b.item(words, b.get(starts, i, I64)))
+        failure = b.or_(b.shl(i, I64(32)), b.zext(status, I64))
+        b.leave_if(b.icmp_unsigned("!=", status, I32(0)), lambda: leave(failure))
+    b.ret(leave(I64(0)))
+    return b.finish(lambda name: driver.entry_point(name) if name.startswith("cu") else symbol_address(library, name))
+
+
+def _call(b: Builtin, record: ll.Value) -> ll.Value:
+    """Emit one call, and give its status."""
+    function, top = b.get(record, 0, I64), b.c("llvm.stacksave.p0", POINTER)
+    status = b.stack(I32)
+    with b.if_else(b.icmp_unsigned("==", function, I64(_LAUNCH))) as (of_kernel, of_function):
+        with of_kernel:
+            b.store(stub.emit_launch(b, b.item(record, 1, I64)), status)
+        with of_function:
+            callee = b.inttoptr(function, ll.FunctionType(I32, [I64] * _MOST_ARGUMENTS).as_pointer())
+            b.store(b.call(callee, [b.get(record, 1 + place, I64) for place in range(_MOST_ARGUMENTS)]), status)
+    result = b.get(status, 0, I32)
+    b.c("llvm.stackrestore.p0", VOID, top)
+    return result
