@@ -8,7 +8,7 @@ import torch
 
 import torch_tiles as tt
 from tests.packaging.programs import SAMPLES, Model, arguments, export
-from torch_tiles.packaging import archive, building, loading
+from torch_tiles.packaging import archive, building, compiling, loading
 
 
 def rewritten(source, path, **changes):
@@ -27,7 +27,7 @@ def test_a_sample_of_each_format_is_compiled_again_once(version, monkeypatch, tm
         with pytest.warns(UserWarning, match="the compiler .*differed, so it is compiled again"):
             package = tt.load(SAMPLES / f"format_{version}.tiles")
         torch.testing.assert_close(package(*arguments(length), scale=2.0), Model()(*arguments(length)))
-        monkeypatch.setattr(building, "compile_program", None)
+        monkeypatch.setattr(compiling, "compile_program", None)
 
 
 def test_another_device_gets_kernels_of_its_own(tmp_path):

@@ -80,12 +80,23 @@ def test_a_size_that_comes_from_data(load):
         torch.testing.assert_close(package(x), function(x))
 
 
+def test_sizes_on_both_sides_of_a_lowerings_limit_have_graphs(load):
+    def sine_if_few(x):
+        return x.cos() if x.numel() <= 100 else x + 1
+
+    shapes = ({0: Dim("rows", max=30), 1: Dim("columns", max=30)},)
+    rules = tt.Rules(decompositions={torch.ops.aten.sin: sine_if_few})
+    package = load(torch.sin, torch.randn(4, 5), shapes=shapes, rules=rules)
+    for shape in [(4, 5), (1, 30), (10, 10), (10, 11), (30, 30)]:
+        torch.testing.assert_close(package(x := torch.randn(shape)), sine_if_few(x))
+
+
 def test_sizes_that_compiling_ruled_out_are_compiled_with_a_warning(load):
     def function(x):
         return F.group_norm(x, 1) * 2  # whose lowering fixes the channels
 
     package = load(function, torch.randn(2, 4, 3), shapes=({1: Dim.AUTO},))
-    with pytest.warns(UserWarning, match="these sizes are compiled now"):
+    with pytest.warns(UserWarning, match="no graph for these sizes"):
         torch.testing.assert_close(package(x := torch.randn(2, 6, 3)), function(x))
 
 
@@ -148,7 +159,7 @@ def test_cuda_graphs_replay_a_package(load, gpu):
     package = load(model, torch.randn(256, 64, device=gpu), mode="reduce-overhead")
     for _ in range(4):
         torch.testing.assert_close(package(x := torch.randn(256, 64, device=gpu)), model(x), rtol=1e-3, atol=1e-3)
-    assert [each.graph is not None for each in package._compiled.run.recordings.values()] == [True]
+    assert [each.graph is not None for each in package._graphs[0].run.recordings.values()] == [True]
 
 
 def test_rules_are_compiled_in_and_needed_to_compile_again(load, tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ class Constant:
 
 class Checked(NamedTuple):
     strides: dict[int, tuple[int, ...]]  # those that the kernels need, for each tensor by its place
-    is_foreseen: bool  # whether the sizes are among those that the kernels were compiled for
+    symbols: dict[str, int]
 
 
 def evaluate(code: str, names: dict[str, Any]) -> Any:
@@ -57,7 +58,18 @@ class Signature:
     arguments: dict[str, TensorArgument | Size | Constant]  # each leaf by its name, in the graph's order
     ranges: dict[str, tuple[int | None, int | None]]  # of the symbols
     conditions: list[str]  # what the exported Python assumed, over `inputs`
-    assumptions: list[str]  # what compiling assumed beyond that, over the symbols
+
+    def allows(self, symbols: dict[str, int]) -> bool:
+        """Whether arguments of these sizes meet the conditions."""
+
+        def stand_in(expected: TensorArgument | Size | Constant) -> Any:
+            if not isinstance(expected, TensorArgument):
+                return expected.value if isinstance(expected, Constant) else evaluate(expected.code, symbols)
+            shape, strides = ([evaluate(n.code, symbols) for n in each] for each in (expected.shape, expected.strides))
+            return SimpleNamespace(size=lambda: shape, stride=lambda: strides, storage_offset=lambda: 0)
+
+        inputs = list(map(stand_in, self.arguments.values()))
+        return all(evaluate(code, {"inputs": inputs}) for code in self.conditions)
 
     def check(self, inputs: Sequence[Any]) -> Checked:
         sizes: list[tuple[str, Size, int]] = []
@@ -79,7 +91,7 @@ class Signature:
         strides = {place: tuple(evaluate(s.code, symbols) for s in each.strides) for place, each in tensors.items()}
         for place, needed in strides.items():
             _check_repeats(list(self.arguments)[place], inputs[place], needed)
-        return Checked(strides, all(evaluate(code, symbols) for code in self.assumptions))
+        return Checked(strides, symbols)
 
     def _symbols_from(self, sizes: list[tuple[str, Size, int]]) -> dict[str, int]:
         symbols: dict[str, int] = {}

@@ -24,15 +24,21 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides 
 
 
 @dataclass
-class CompiledProgram:
-    signature: Signature
-    weights: list[Layout]
+class StoredGraph:
     fold: Host | None  # from the weights that never change to the tensors that depend only on them
     folded: list[Layout]
     run: Host  # from the weights, the arguments and the folded tensors to the results
     used: frozenset[int]  # the places of the inputs that `run` needs
     written: frozenset[int]  # and of those that it changes
     sites: dict[str, Site]  # its launches of `@tt.jit` kernels
+
+
+@dataclass
+class CompiledProgram:
+    signature: Signature
+    weights: list[Layout]
+    # What each assumes of the symbols, as code, and the pickle of a StoredGraph. The first serves the example's sizes.
+    graphs: list[tuple[list[str], bytes]]
 
 
 def platform_of(devices: Iterable[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Pickles a compiled program: its host code, and whatever that code names.
+"""Pickles a compiled graph: its host code, and whatever that code names.
 
 Nothing here knows the kinds of step. A new one is stored as long as the objects that it calls can be pickled, and
 loads quickly as long as their modules keep clear of Dynamo and sympy.
@@ -24,10 +24,10 @@ from torch_tiles.runtime import JITFunction, graph_op, portable
 from torch_tiles.torch_internals import op_names
 
 
-def freeze(program: compiled.CompiledProgram, builder_for: Callable[[Schedule], TableBuilder]) -> bytes:
+def freeze(graph: compiled.StoredGraph, builder_for: Callable[[Schedule], TableBuilder]) -> bytes:
     with io.BytesIO() as file:
         try:
-            _Pickler(file, builder_for).dump(program)
+            _Pickler(file, builder_for).dump(graph)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise PackageError(f"the program calls something that a package cannot hold: {error}") from error
         return file.getvalue()

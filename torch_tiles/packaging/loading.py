@@ -10,7 +10,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +23,8 @@ from torch_tiles.fx_lowering.execution.input_guards import overlapping_pairs
 from torch_tiles.fx_lowering.execution.layout_guards import with_layout
 from torch_tiles.packaging import structure
 from torch_tiles.packaging.archive import Archive
-from torch_tiles.packaging.arguments import Checked, check_tensor, key_of
-from torch_tiles.packaging.compiled import CompiledProgram, platform_of
+from torch_tiles.packaging.arguments import Checked, check_tensor, evaluate, key_of
+from torch_tiles.packaging.compiled import CompiledProgram, StoredGraph, platform_of
 from torch_tiles.runtime import cache, graph_op
 from torch_tiles.torch_internals import hosting
 from torch_tiles.torch_internals.launching import never_traced
@@ -48,7 +48,7 @@ def load(
         here = platform_of(archive.manifest["devices"])
         tensors = _read_weights(archive, weights or {})
     compiled = archive.compiled if here == archive.manifest["compiled_for"] else _compiled_again(archive, here, rules)
-    return Package(archive.manifest, archive.program, pickle.loads(compiled), tensors, rules)
+    return Package(archive, pickle.loads(compiled), tensors, rules)
 
 
 def _compiled_again(archive: Archive, here: dict[str, str], rules: Rules | None) -> bytes:
@@ -62,7 +62,7 @@ def _compiled_again(archive: Archive, here: dict[str, str], rules: Rules | None)
     )
 
     def compile_here() -> bytes:
-        from torch_tiles.packaging.building import compile_program
+        from torch_tiles.packaging.compiling import compile_program
 
         return compile_program(archive.program, manifest, options)
 
@@ -119,56 +119,71 @@ def _for_kernels(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return tensor
 
 
+class _Graph:
+    """A stored graph with its weights."""
+
+    def __init__(self, stored: bytes, weights: list[torch.Tensor], names: list[str]) -> None:
+        graph: StoredGraph = pickle.loads(stored)
+        graph_op.sites.update(graph.sites)
+        self.run, self._names = graph.run, names
+        self._written = [place - len(weights) for place in sorted(graph.written) if place >= len(weights)]
+        self._weights = [x if place in graph.used else None for place, x in enumerate(weights)]
+        fixed = [x for place, x in enumerate(weights) if place not in graph.written]
+        with torch.no_grad(), hosting.without_autocast():
+            folded = zip(graph.fold(fixed) if graph.fold else (), graph.folded, strict=True)
+            self._folded = [with_layout(x, *layout) for x, layout in folded]
+
+    def __call__(self, given: list[Any], strides: dict[int, tuple[int, ...]]) -> Any:
+        inputs = given.copy()
+        for place, needed in strides.items():
+            inputs[place] = _for_kernels(given[place], needed)
+        for pair in overlapping_pairs(given, list(strides)) if self._written else ():
+            if any(place in self._written for place in pair):
+                first, second = (self._names[place] for place in sorted(pair))
+                raise ValueError(f"the arguments {first!r} and {second!r} overlap, and the program changes one of them")
+        results = self.run([*self._weights, *inputs, *self._folded])
+        for place in self._written:
+            if inputs[place] is not given[place]:
+                given[place].copy_(inputs[place])
+            torch.autograd.graph.increment_version(given[place])
+        return results
+
+
 class Package:
     """Takes and returns what the exported program does. It computes no gradients."""
 
-    def __init__(
-        self,
-        manifest: dict[str, Any],
-        program: bytes,
-        compiled: CompiledProgram,
-        weights: list[Any],
-        rules: Rules | None,
-    ) -> None:
-        self._manifest, self._program, self._compiled, self._rules = manifest, program, compiled, rules
-        self._positional, self._names = manifest["positional"], manifest["arguments"]
-        self._nest_results = structure.builder(manifest["results"])
-        self._checked: dict[tuple[Any, ...], Checked] = {}
-        self._written = [place - len(weights) for place in sorted(compiled.written) if place >= len(weights)]
-        graph_op.sites.update(compiled.sites)
-        with torch.no_grad(), hosting.without_autocast():
-            laid_out = {(id(x), strides): x for x, (_, strides, _) in zip(weights, compiled.weights, strict=True)}
-            laid_out = {key: _for_kernels(x, key[1]) for key, x in laid_out.items()}
-            weights = [laid_out[id(x), strides] for x, (_, strides, _) in zip(weights, compiled.weights, strict=True)]
-            fixed = [x for place, x in enumerate(weights) if place not in compiled.written]
-            folded = zip(compiled.fold(fixed) if compiled.fold else (), compiled.folded, strict=True)
-            self._folded = [with_layout(x, *layout) for x, layout in folded]
-        # A weight that only folding needed is freed, unless other sizes may have to be compiled from the program.
-        keeps_all = bool(compiled.signature.assumptions)
-        self._weights = [x if keeps_all or place in compiled.used else None for place, x in enumerate(weights)]
+    def __init__(self, archive: Archive, compiled: CompiledProgram, weights: list[Any], rules: Rules | None) -> None:
+        self._manifest, self._program, self._compiled, self._rules = archive.manifest, archive.program, compiled, rules
+        self._positional, self._names = archive.manifest["positional"], archive.manifest["arguments"]
+        self._nest_results = structure.builder(archive.manifest["results"])
+        self._calls: dict[tuple[Any, ...], Callable[[list[Any]], Any]] = {}
+        keys = [(id(x), strides) for x, (_, strides, _) in zip(weights, compiled.weights, strict=True)]
+        laid_out = {key: _for_kernels(x, key[1]) for key, x in dict(zip(keys, weights, strict=True)).items()}
+        self._weights = [laid_out[key] for key in keys]
+        assumed, stored = compiled.graphs[0]
+        self._graphs = {0: _Graph(stored, self._weights, self._names)}
+        if not assumed:  # then no other graph is ever needed, and a weight that was folded away can be freed
+            self._weights = []
 
     @never_traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._leaves(args, kwargs)
         key = tuple(map(key_of, given))
-        if (checked := self._checked.get(key)) is None:
-            if len(self._checked) >= _MOST_REMEMBERED_CALLS:
-                self._checked.clear()
-            checked = self._checked[key] = self._compiled.signature.check(given)
+        if (call := self._calls.get(key)) is None:
+            if len(self._calls) >= _MOST_REMEMBERED_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = self._call_for(self._compiled.signature.check(given))
         with torch.no_grad(), hosting.without_autocast():
-            if not checked.is_foreseen:
-                return self._nest_results(iter(self._general(*self._weights, *given)))
-            inputs = given.copy()
-            for place, strides in checked.strides.items():
-                inputs[place] = _for_kernels(given[place], strides)
-            if self._written:
-                self._refuse_overlaps(given, list(checked.strides))
-            results = self._compiled.run([*self._weights, *inputs, *self._folded])
-            for place in self._written:
-                if inputs[place] is not given[place]:
-                    given[place].copy_(inputs[place])
-                torch.autograd.graph.increment_version(given[place])
-        return self._nest_results(iter(results))
+            return self._nest_results(iter(call(given)))
+
+    def _call_for(self, checked: Checked) -> Callable[[list[Any]], Any]:
+        for number, (assumed, stored) in enumerate(self._compiled.graphs):
+            if all(evaluate(code, checked.symbols) for code in assumed):
+                if number not in self._graphs:
+                    self._graphs[number] = _Graph(stored, self._weights, self._names)
+                return partial(self._graphs[number], strides=checked.strides)
+        general, weights = self._general, self._weights
+        return lambda given: general(*weights, *given)
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if len(args) > len(self._positional):
@@ -185,16 +200,9 @@ class Package:
             raise TypeError(f"there is no argument {next(iter(leaves))!r}; the package takes {_some(self._names)}")
         return ordered
 
-    def _refuse_overlaps(self, given: list[Any], tensors: list[int]) -> None:
-        for pair in overlapping_pairs(given, tensors):
-            if any(place in self._written for place in pair):
-                first, second = (self._names[place] for place in sorted(pair))
-                raise ValueError(f"the arguments {first!r} and {second!r} overlap, and the program changes one of them")
-
     @cached_property
     def _general(self) -> Callable[..., Any]:
-        from torch_tiles.packaging.building import compile_for_any_size
+        from torch_tiles.packaging.compiling import compile_for_any_size
 
-        assumed = " and ".join(self._compiled.signature.assumptions)
-        warnings.warn(f"the package's kernels need {assumed}, so these sizes are compiled now", stacklevel=4)
+        warnings.warn("the package has no graph for these sizes, so one is compiled now", stacklevel=5)
         return compile_for_any_size(self._program, self._manifest, _options(self._manifest, self._rules))

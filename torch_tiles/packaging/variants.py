@@ -8,7 +8,7 @@ sizes between its rungs too, and those of the top rung serve all.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,51 +18,20 @@ from torch_tiles.fx_lowering.execution import pickling
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.execution.schedule import Schedule, argument_places
 from torch_tiles.fx_lowering.loops.program import Nest, Program
-from torch_tiles.fx_lowering.loops.sizes import UNKNOWN_SIZE_GUESS, Size, SizeValues
+from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans.plan import Plan, Walk
 from torch_tiles.fx_lowering.plans.planned_nest import needs_wide_indices
 from torch_tiles.packaging.arguments import evaluate
 from torch_tiles.packaging.kernel_table import StoredLaunch, Variant
+from torch_tiles.packaging.size_space import Point, SizeSpace
 from torch_tiles.packaging.watched_sizes import WatchedSizes, code_of
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.arguments import divisor_of
 from torch_tiles.torch_internals.compilation import python_code
 
-_UNBOUNDED = 1 << 31  # stands for a size with no limit; plans for it have 64-bit indices
-# A step of 4 leaves a whole row's block a quarter full at worst. Above 65,536, plans have stopped changing.
-_RUNGS = (*(4**power for power in range(1, 9)), _UNBOUNDED)
 # For hand-written kernels, whose choices change near powers of two and with whether a tile divides the size.
 _FINE_RUNGS = tuple(2**power + step for power in range(17) for step in (0, -1, 1))
-Point = dict[sympy.Symbol, int]
-
-
-class SizeSpace:
-    """The values that a program's symbols may take."""
-
-    def __init__(
-        self, hints: Mapping[sympy.Symbol, int], range_of: Callable[[Any], tuple[int | None, int | None]]
-    ) -> None:
-        self._hints, self._range_of = hints, range_of
-
-    def most(self, symbol: sympy.Symbol) -> int:
-        return self._range_of(symbol)[1] or _UNBOUNDED
-
-    def clamped(self, symbol: sympy.Symbol, value: int) -> int:
-        return min(max(value, self._range_of(symbol)[0] or 1, 1), self.most(symbol))
-
-    def example(self, symbols: list[sympy.Symbol]) -> Point:
-        return {s: self._hints[s] if s in self._hints else self.clamped(s, UNKNOWN_SIZE_GUESS) for s in symbols}
-
-    def ladder(self, symbols: list[sympy.Symbol], rungs: Iterable[int] = _RUNGS) -> Iterator[Point]:
-        """Along each symbol from the example, and along all at once."""
-        example, seen = self.example(symbols), set()
-        for moved in (*([symbol] for symbol in symbols), symbols):
-            for rung in rungs if moved else ():
-                point = example | {symbol: self.clamped(symbol, rung) for symbol in moved}
-                if (values := tuple(point.values())) not in seen:
-                    seen.add(values)
-                    yield point
 
 
 class _Kernels(NestKernels):

@@ -106,7 +106,9 @@ def without_weights(program: ExportedProgram, graph: fx.GraphModule) -> bytes:
         try:
             torch.export.save(bare, file)
         except SerializeError as error:
-            raise PackageError(f"torch.export.save cannot write the program: {str(error).splitlines()[0]}") from error
+            raise PackageError(
+                f"torch.export.save cannot write the program: {str(error).partition(' in graph')[0]}"
+            ) from error
         return file.getvalue()
 
 
@@ -133,8 +135,11 @@ def graph_in(data: bytes) -> fx.GraphModule:
     return module
 
 
-def fresh_inputs(module: fx.GraphModule) -> tuple[FakeTensorMode, list[Any]]:
-    """Fake inputs for tracing a stored graph again. Its own have symbols that tracing cannot reason about."""
+def fresh_inputs(module: fx.GraphModule, hints: list[int]) -> tuple[FakeTensorMode, list[Any]]:
+    """Fake inputs for tracing a stored graph again. Its own have symbols that tracing cannot reason about.
+
+    The new symbols have the same names each time. They stand for the example's sizes, or else for `hints`, in order.
+    """
     stored = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     shapes, symbols = ShapeEnv(duck_shape=False), dict[Any, Any]()
     numbers = [(n, True) for x in stored if isinstance(x, torch.Tensor) for n in (*x.shape, *x.stride())]
@@ -142,7 +147,8 @@ def fresh_inputs(module: fx.GraphModule) -> tuple[FakeTensorMode, list[Any]]:
         if isinstance(number, torch.SymInt) and (linear := linear_in_one_symbol(number.node.expr)):
             symbol, scale, offset = linear
             if symbol not in symbols:
-                hint, known = (number.node.hint - offset) // scale, number.node.shape_env.var_to_range.get(symbol)
+                hint = hints[len(symbols)] if hints else (number.node.hint - offset) // scale
+                known = number.node.shape_env.var_to_range.get(symbol)
                 symbols[symbol] = _new_symbol(shapes, f"size{len(symbols)}", hint, known, is_size)
 
     def fresh(value: Any) -> Any:
@@ -178,6 +184,16 @@ def _new_symbol(shapes: ShapeEnv, name: str, hint: int, known: Any, is_size: boo
     if known is not None:
         shapes.var_to_range[symbol] &= known
     return shapes.create_symintnode(symbol, hint=hint, source=source)
+
+
+def size_hints(fake_mode: Any) -> dict[Any, int]:
+    """The value that each symbol of the inputs stands for, in the order in which they were made."""
+    return {symbol: int(value) for symbol, value in fake_mode.shape_env.backed_var_to_val.items()}
+
+
+def all_symbols(fake_mode: Any) -> list[Any]:
+    """With those whose values come from data."""
+    return list(fake_mode.shape_env.var_to_range)
 
 
 def size_range(fake_mode: Any, symbol: Any) -> tuple[int | None, int | None]:

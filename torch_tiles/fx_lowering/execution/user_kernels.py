@@ -36,8 +36,7 @@ def compile_user_kernels(program: Program, other_sizes: Iterable[Mapping[sympy.S
     with outside_tracing():
         for call in user_launches(program):
             for point in points:
-                if all(value < 2**31 for value in point.values()):  # the rest stand for sizes with no limit
-                    _compile(call, SizeValues(point))
+                _compile(call, SizeValues(point))
             if other_sizes is not None:
                 _compile(call, lambda size: size if type(size) is int else _PLAIN_NUMBER)
 
