@@ -1,4 +1,7 @@
-"""Chooses between adding a bias in a matrix product and adding it in the kernel that reads the product."""
+"""Chooses between adding a bias in a library call and adding it in the kernel that reads the result."""
+
+import operator
+from typing import Any
 
 from torch import fx
 
@@ -25,3 +28,26 @@ def move_biases(graph: fx.Graph) -> None:
             edit = Editor(node)
             added = edit(aten.add.Tensor, edit(aten.mm.default, left, right), bias)
             edit.finish(edit.laid_out_like(added, fake(node)))
+
+
+def split_convolution_biases(graph: fx.Graph) -> None:
+    """On a GPU, PyTorch adds the bias and sums its gradient in kernels of their own, which could be our neighbours'."""
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        image, weight, bias, *rest = node.args
+        if bias is not None and plans_for_gpu(fake(node)):
+            edit = Editor(node)
+            for _ in range(fake(node).dim() - 2):
+                bias = edit(aten.unsqueeze.default, bias, -1)
+            added = edit(aten.add.Tensor, edit(node.target, image, weight, None, *rest), bias)
+            edit.finish(edit.laid_out_like(added, fake(node)))
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        wanted: Any = node.args[-1]
+        is_unpacked = all(user.target is operator.getitem for user in node.users)
+        if wanted[2] and is_unpacked and plans_for_gpu(fake(grad := node.args[0])):
+            for user in [user for user in node.users if user.args[1] == 2]:
+                edit = Editor(user)
+                edit.finish(edit(aten.sum.dim_IntList, grad, [0, *range(2, fake(grad).dim())]))
+            node.update_arg(len(node.args) - 1, [*wanted[:2], False])
+            node.meta["val"] = (*node.meta["val"][:2], None)
+            if not node.users:
+                graph.erase_node(node)
