@@ -14,8 +14,9 @@ from torch_tiles.fx_lowering.attention.flex import fix_block_sizes
 from torch_tiles.fx_lowering.attention.rewriting import fuse_attention
 from torch_tiles.fx_lowering.fusion.greedy import fuse_nests
 from torch_tiles.fx_lowering.graph_passes.attention import simplify_attention
-from torch_tiles.fx_lowering.graph_passes.biases import move_biases
+from torch_tiles.fx_lowering.graph_passes.biases import move_biases, split_convolution_biases
 from torch_tiles.fx_lowering.graph_passes.bounds import check_selected_indices
+from torch_tiles.fx_lowering.graph_passes.chunking.logits import chunk_logits
 from torch_tiles.fx_lowering.graph_passes.convolutions import lay_out_convolutions
 from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.graph_passes.norms import spell_out_norms
@@ -43,7 +44,15 @@ from torch_tiles.torch_internals.ops import fill_missing_values
 # On Dynamo's graph, in which attention is still one call.
 TRACED_PASSES = (simplify_attention, take_over_decoding, fix_block_sizes)
 # On an ATen graph before it is cut into forward and backward, so that the cut may keep what they make.
-INFERENCE_PASSES = (inline_regions, fuse_attention, lay_out_convolutions, pad_products, merge_subexpressions)
+INFERENCE_PASSES = (
+    inline_regions,
+    fuse_attention,
+    chunk_logits,
+    lay_out_convolutions,
+    split_convolution_biases,
+    pad_products,
+    merge_subexpressions,
+)
 TRAINING_PASSES = (inline_regions, spell_out_norms, *INFERENCE_PASSES[1:])
 # On each ATen graph that is about to be lowered.
 LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach, check_selected_indices)

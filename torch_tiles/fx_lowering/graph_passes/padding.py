@@ -24,7 +24,7 @@ def pad_products(graph: fx.Graph) -> None:
                 _pad(node, hinted)
 
 
-def _shortfall(size: Any) -> int:
+def shortfall(size: Any) -> int:
     if type(size) is not int or size % _ALIGNED == 0:
         return 0
     return -size % (_WHOLE_LINES if size > 16 * _WHOLE_LINES else _ALIGNED)
@@ -41,8 +41,8 @@ def _pad(node: fx.Node, hinted: SizeValues) -> None:
     n = as_shape(fake(right).shape)[-1]
     # Only a dimension that is contiguous in some matrix sets where rows start.
     left_by_column, right_by_column = _is_column_major(fake(left)), _is_column_major(fake(right))
-    more_m, more_n = _shortfall(m) if left_by_column else 0, _shortfall(n)
-    more_k = _shortfall(k) if right_by_column or not left_by_column else 0
+    more_m, more_n = shortfall(m) if left_by_column else 0, shortfall(n)
+    more_k = shortfall(k) if right_by_column or not left_by_column else 0
     matrices = [(m * k, more_m + more_k), (k * n, more_k + more_n), (m * n, more_m + more_n)]
     copies = [size for size, padding in matrices if padding]
     count = math.prod(map(hinted, batch))

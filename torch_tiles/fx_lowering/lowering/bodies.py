@@ -12,6 +12,7 @@ from torch_tiles.fx_lowering import control_flow
 from torch_tiles.fx_lowering.loops.program import Call, Program
 from torch_tiles.fx_lowering.lowering.calls import call_pytorch
 from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.row_chunks import over_row_chunks
 from torch_tiles.fx_lowering.lowering.values import Lazy
 from torch_tiles.torch_internals import higher_order
 from torch_tiles.torch_internals.ops import schema_of
@@ -27,12 +28,15 @@ _DRIVERS: dict[str, Callable[..., Any]] = {
 
 
 def runs_bodies(node: fx.Node) -> bool:
-    return higher_order.name_of(node) in _DRIVERS or higher_order.called_region(node) is not None
+    is_ours = node.target is over_row_chunks
+    return is_ours or higher_order.name_of(node) in _DRIVERS or higher_order.called_region(node) is not None
 
 
 def call_bodies(cx: Context, args: Any, kwargs: Any, lower: Callable[[fx.GraphModule], Program]) -> Any:
     node = cx.node
     args, kwargs = tree_map_only(fx.GraphModule, lower, (tuple(args), dict(kwargs)))
+    if node.target is over_row_chunks:
+        return call_pytorch(cx, over_row_chunks, args, {}, cx.result, None, changed=[])
     if region := higher_order.called_region(node):  # it makes sizes from data, so it was not inlined
         body = next(each for each in tree_leaves(args) if isinstance(each, Program))
         return call_pytorch(

@@ -225,6 +225,8 @@ def _sum_of_one_hot(value: Expr, axes: tuple[Axis, ...]) -> Expr | None:
         return None
     (test, amount, other), (axis,) = value.operands, axes
     counter, target = test.operands
+    if counter.op == "cast" and counter.dtype == torch.int32 and Index.of(axis).is_below(2**31):
+        (counter,) = counter.operands
     is_counter = counter.op == "index" and counter.detail == Index.of(axis)
     if not is_counter or axis in target.axes | amount.axes or other.op != "constant" or other.detail != 0:
         return None
