@@ -45,13 +45,15 @@ def for_aot_compile(x, w):
 
 
 def for_precompile(x, w):
-    return (shifted(x, 3) @ w).sigmoid().cumsum(1)
+    y = shifted(x, 3) @ w
+    return y.sigmoid().cumsum(1), y.cos()  # the second gets no gradient, which takes another backward pass
 
 
 def check(compiled, function):
     x, w = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True)
     results = [each(x, w) for each in (compiled, function)]
     torch.testing.assert_close(*results)
+    results = [result[0] if isinstance(result, tuple) else result for result in results]
     seed = torch.randn_like(results[0])
     torch.testing.assert_close(*(torch.autograd.grad(result, w, seed) for result in results))
 

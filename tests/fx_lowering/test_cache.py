@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import torch_tiles as tt
+import torch_tiles.language as tl
 from tests.conftest import GPU
 from tests.fx_lowering.harness import check, compiled
 from tests.fx_lowering.models import MODELS, on_device
@@ -126,3 +128,48 @@ def test_an_entry_that_is_damaged_anywhere_is_a_miss(share, lowerings, tmp_path)
     torch.compiler.reset()
     check(torch.sin, torch.randn(4, requires_grad=True))
     assert len(lowerings) == 4
+
+
+@tt.jit
+def add_step(x, STEP: tl.constexpr):
+    tl.store(x, tl.load(x) + STEP)
+
+
+def test_a_graph_with_a_launch_is_cached_for_that_launch_alone(lowerings):
+    def function(x, step):
+        add_step[(1,)](y := x * 2, step)
+        return y
+
+    for step, lowered in ((1, 1), (1, 1), (5, 2)):
+        torch.compiler.reset()
+        assert compiled(function)(torch.ones(1), step) == 2 + step
+        assert len(lowerings) == lowered
+
+
+def test_an_autograd_function_is_cached_with_its_backward_pass(lowerings):
+    for factor, lowered in ((3, 2), (3, 2), (4, 4)):
+
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                return x.sin()
+
+            @staticmethod
+            def backward(context, gradient, factor=factor):
+                return gradient * factor
+
+        torch.compiler.reset()
+        compiled(lambda x, apply=Scaled: apply.apply(x))(x := torch.ones(2, requires_grad=True)).sum().backward()
+        assert x.grad.tolist() == [factor] * 2
+        assert len(lowerings) == lowered
+
+
+def test_the_number_of_threads_is_in_the_key_only_if_the_cpu_computes(monkeypatch):
+    def key_with(threads, device):
+        monkeypatch.setattr(Target, "for_device", lambda _: Target("cpu", 0, threads, 0, 0))
+        graph = torch.fx.symbolic_trace(lambda x: x)
+        next(iter(graph.graph.nodes)).meta["example_value"] = torch.empty(4, device=device)
+        return backend._cache_for(graph, Settings()).key
+
+    assert key_with(2, "meta") == key_with(8, "meta")
+    assert key_with(2, "cpu") != key_with(8, "cpu")

@@ -1,6 +1,8 @@
 import errno
 import os
 import pathlib
+import runpy
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -170,3 +172,35 @@ def test_a_limit_that_is_no_number_is_refused(monkeypatch):
     monkeypatch.setenv("TORCH_TILES_CACHE_LIMIT_MB", "2G")
     with pytest.raises(ValueError, match="TORCH_TILES_CACHE_LIMIT_MB is '2G'"):
         launch_afresh()
+
+
+def test_a_copy_of_the_folder_serves_a_program_that_has_moved(compilations, monkeypatch, tmp_path):
+    for place in (tmp_path / "built", tmp_path / "served"):
+        place.mkdir()
+        source = "import torch_tiles.language as tl\ndef one(x):\n    tl.store(x, 1)\n"
+        (place / "kernel.py").write_text(source)
+        monkeypatch.setenv("TORCH_TILES_LIBDEVICE_PATH", shutil.copy(nvptx.libdevice_path(), place))
+        if place.name == "served":
+            shutil.copytree(tmp_path / "built" / "cache", place / "cache")
+        monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(place / "cache"))
+        kernel = tt.jit(runpy.run_path(str(place / "kernel.py"))["one"])
+        kernel.compile(torch.zeros(1), target="cpu")
+        assert kernel.compile(torch.zeros(1), target="sm_90").registers
+    assert len(compilations) == 2
+
+
+def test_adopted_entries_serve_even_where_the_folder_cannot_be_written(compilations, monkeypatch, tmp_path):
+    with cache.collecting() as collected:
+        launch_afresh()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path / "file"))
+    cache.adopt(collected.items())
+    launch_afresh()
+    assert len(compilations) == 1
+
+
+def test_a_tilde_in_the_folders_name_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", "~/kernels")
+    launch_afresh()
+    assert entries(tmp_path / "kernels")

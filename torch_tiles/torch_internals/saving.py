@@ -32,13 +32,26 @@ class _Artifact(BackendCacheArtifact[Any]):
         return kind.deserialize_compile_artifacts(data)
 
 
+class _Offer(BackendCacheArtifact[Any]):
+    """It becomes bytes only when Dynamo saves it, by when the function may have compiled more."""
+
+    def after_deserialization(self) -> Any:
+        return self.content
+
+    def __deepcopy__(self, memo: object) -> _Offer:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = type(self.content)
+        return _Artifact, (self.key, (kind, kind.serialize_compile_artifacts(self.content)))
+
+
 def offer_to_precompile(graph: fx.GraphModule, function: SerializableCallable | None) -> None:
     """With None, later processes compile the graph themselves."""
     name: Any = graph._backend_id
     PrecompileContext._backend_artifacts_by_key.pop(name, None)  # AOTAutograd's own, which has no kernels
     if function is not None:
-        kind = type(function)
-        PrecompileContext.record_artifact(_Artifact(name, (kind, kind.serialize_compile_artifacts(function))))
+        PrecompileContext.record_artifact(_Offer(name, function))
 
 
 def function_of(entry: bytes, load: Callable[[bytes], Any]) -> Callable[..., Any]:

@@ -72,7 +72,7 @@ class CompiledGraph:
     def _start(self, program: Program, role: autograd.Role, settings: Settings, lowered: Program | None) -> None:
         self.program, self.role, self.settings, self._lowered = program, role, settings, lowered
         self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
-        self._variants: dict[tuple[int, ...], CompiledGraph] = {}
+        self.variants: dict[tuple[int, ...], CompiledGraph] = {}  # by the gradients that are absent
         compilation.mark_boxed(self)
         if role.kind != "backward":  # which may never be called
             _ = self.run
@@ -155,9 +155,9 @@ class CompiledGraph:
             refuse_dual_tensors(inputs)
         try:
             if self._lowered and (absent := tuple(i for i in self.role.gradients if inputs[i] is None)):
-                if absent not in self._variants:
-                    self._variants[absent] = self._without_gradients(self._lowered, absent)
-                return self._variants[absent](inputs)
+                if absent not in self.variants:
+                    self.variants[absent] = self._without_gradients(self._lowered, absent)
+                return self.variants[absent](inputs)
             if self.watcher and (stand_in := self.watcher(self)) is not self:
                 return stand_in(inputs)
             run = self._run_profiled if hosting.is_profiling() else self.run

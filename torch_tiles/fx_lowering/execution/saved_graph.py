@@ -37,6 +37,7 @@ class SavedGraph(saving.SerializableCallable):
     ) -> None:
         entries: list[bytes] = []
         parts: list[CompiledGraph] = []
+        self._parts = parts
 
         def compiler(part: fx.GraphModule) -> CompiledGraph:
             parts.append(CompiledGraph(part, settings))
@@ -69,7 +70,10 @@ class SavedGraph(saving.SerializableCallable):
     def serialize_compile_artifacts(cls, fn: SavedGraph) -> bytes:
         if fn._contents is None:
             raise PackageError("AOTAutograd cannot save this graph; TORCH_LOGS=+aot says why")
-        payload = pickle.dumps(fn._contents)
+        with cache.collecting() as later:  # the backward passes that have run without some gradients
+            for variant in (variant for part in fn._parts for variant in part.variants.values()):
+                _ = CompiledGraph.loads(variant.dumps()).run
+        payload = pickle.dumps(fn._contents._replace(kernels=fn._contents.kernels | later))
         return _DIGEST + hashlib.sha256(payload).digest() + payload
 
     @classmethod
@@ -90,7 +94,7 @@ class SavedGraph(saving.SerializableCallable):
                 )
             graph_op.register_site(*registration)
         loaded = cls.__new__(cls)
-        loaded._contents = contents
+        loaded._contents, loaded._parts = contents, []
         loaded._function = _guarded(saving.function_of(contents.entry, CompiledGraph.loads), contents.guard)
         return loaded
 
