@@ -116,15 +116,14 @@ def attend(q, k, v, out, length, BLOCK: tl.constexpr):
 
 def test_one_dot_feeds_the_next_from_registers(arch):
     kernel = attend.compile(*empty(*[torch.float16] * 4), 1 << 20, 64, target=arch)
+    assert accesses(kernel) == {("st", 16): 4}
     if arch == "sm_90":
-        assert accesses(kernel) == {("st", 16): 4}
         assert (count(kernel, "wgmma.mma_async.sync.aligned.m64n64k16"), count(kernel, "ldmatrix")) == (8, 0)
         assert (count(kernel, "stmatrix.sync.aligned.m8n8.x4"), count(kernel, "st.shared")) == (4, 0)
     else:
-        assert accesses(kernel) == {("ld", 16): 4, ("st", 16): 4}
         assert count(kernel, "mma.sync.aligned.m16n8k16") == 64
         assert count(kernel, "ldmatrix.sync.aligned.m8n8.x4") == 4 + 16 + 16
-    assert count(kernel, "cp.async.cg") == 3 * 8 + 4 * (arch == "sm_90")  # keys and values of three iterations; queries
+    assert count(kernel, "cp.async.cg") == 3 * 8 + 4  # keys and values of three iterations; queries
     assert count(kernel, "ld.shared") == 4  # the result, on its way to the wide stores
     assert kernel.spills == 0
 

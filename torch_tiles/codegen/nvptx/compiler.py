@@ -16,9 +16,11 @@ from torch_tiles.codegen.nvptx.emit.kernel import emit_kernel
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
 from torch_tiles.codegen.nvptx.passes.allocate_shared import allocate_shared, plan_exchanges
 from torch_tiles.codegen.nvptx.passes.assign_layouts import assign_layouts
+from torch_tiles.codegen.nvptx.passes.buffer_lifetimes import release_buffers, wait_for_copies
 from torch_tiles.codegen.nvptx.passes.carry_offsets import carry_offsets
 from torch_tiles.codegen.nvptx.passes.check_limits import check_block_shape, check_registers
 from torch_tiles.codegen.nvptx.passes.hoist_gathers import hoist_gathers
+from torch_tiles.codegen.nvptx.passes.issue_early import issue_early, merge_conversions
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, analyze_indices
 from torch_tiles.codegen.nvptx.passes.load_ahead import load_ahead
 from torch_tiles.codegen.nvptx.passes.merge_accesses import merge_accesses
@@ -40,8 +42,12 @@ PASSES = (
     hoist_gathers,
     stage_operands,
     pipeline_loops,
+    issue_early,
+    release_buffers,
+    wait_for_copies,
     place_waits,
     assign_layouts,
+    merge_conversions,
     merge_reductions,
     load_ahead,
     check_registers,

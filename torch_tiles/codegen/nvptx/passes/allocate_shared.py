@@ -23,7 +23,6 @@ BLOCK, CLUSTER = 0, 1  # the levels of barriers
 MBARRIER_BYTES = 8
 _SLOTS_IN_LOOP = 4  # emit/cluster.py says why
 _MOST_RESERVED_BYTES = 16 * 1024  # never reused, so more would leave room for fewer blocks
-_SPARE_BYTES = 8 * 1024  # this much costs no occupancy, and a buffer of its own saves an exchange a barrier
 
 
 class Barrier(NamedTuple):
@@ -137,8 +136,11 @@ def _of_scan(cta: BlockShape, op: Op, layout: Layout) -> Iterator[Exchange]:
 
 
 def allocate_shared(kernel: KernelIR) -> None:
-    allocator, arch = _Allocator(kernel), kernel.arch
-    allocator.visit(kernel.body)
+    """Memory that was not just read saves a barrier, so the spare bytes are used, unless the gaps then cost more."""
+    arch, thrifty = kernel.arch, min(kernel.spare_bytes, KernelIR.spare_bytes)
+    allocator = _Allocator(kernel, kernel.spare_bytes)
+    if allocator.size > kernel.spare_bytes > thrifty:
+        allocator = _Allocator(kernel, thrifty)
     if (size := allocator.size) > arch.shared_bytes:
         message = f"{kernel.function.name} needs {size} bytes of shared memory, and {arch} has {arch.shared_bytes}"
         pipelined = any(buffer.slots > 1 for buffer in kernel.buffers)
@@ -148,12 +150,13 @@ def allocate_shared(kernel: KernelIR) -> None:
 
 
 class _Allocator:
-    def __init__(self, kernel: KernelIR) -> None:
-        self.kernel, self.size = kernel, 0
+    def __init__(self, kernel: KernelIR, spare: int) -> None:
+        self.kernel, self.size, self.spare = kernel, 0, spare
         self.grown_at: Location | None = None  # the op that last needed more
         self.reserved = 0  # nothing later lies below this
         self.held: dict[SharedBuffer, range] = {}
         self.recent: list[range] = []  # read since the last barrier that is sure to come: writing there takes another
+        self.visit(kernel.body)
 
     def visit(self, block: Block) -> None:
         for op in block.ops:
@@ -177,21 +180,25 @@ class _Allocator:
                 settles = op.opcode == "for" and any(inner.opcode == "allocate" for inner in region.ops)
                 self.recent = entering if settles else self.recent + entering
 
+    def _lowest(self, size: int, alignment: int, taken: list[range]) -> int:
+        starts = sorted(_round_up(max(end, self.reserved), alignment) for end in (0, *(each.stop for each in taken)))
+        return next(at for at in starts if not any(overlap(each, range(at, at + size)) for each in taken))
+
+    def _find(self, size: int, alignment: int) -> int:
+        held = list(self.held.values())
+        unread = self._lowest(size, alignment, held + self.recent)
+        return unread if unread + size <= max(self.size, self.spare) else self._lowest(size, alignment, held)
+
     def _hold(self, buffer: SharedBuffer) -> None:
-        size, taken = buffer.slots * buffer.slot_bytes, self.held.values()
-        starts = sorted(_round_up(max(end, self.reserved), ALIGNMENT) for end in (0, *(each.stop for each in taken)))
-        start = next(at for at in starts if not any(overlap(each, range(at, at + size)) for each in taken))
+        size = buffer.slots * buffer.slot_bytes
+        start = self._find(size, ALIGNMENT)
         self.held[buffer] = self.kernel.buffers[buffer] = range(start, start + size)
         self.size = max(self.size, _round_up(start + size))
 
     def _place(self, exchange: Exchange) -> None:
         *offsets, total = itertools.accumulate(map(_round_up, exchange.sizes), initial=0)
-        start = self.size
-        if start + total > _SPARE_BYTES:
-            floor = max([self.reserved, *(_round_up(each.stop) for each in self.held.values())])
-            ends = sorted(_round_up(each.stop) for each in self.recent)
-            room = [range(at, at + total) for at in (floor, *ends) if floor <= at <= max(start, _SPARE_BYTES) - total]
-            start = next((free.start for free in room if not any(overlap(free, each) for each in self.recent)), floor)
+        is_small = self.size + total <= min(self.spare, KernelIR.spare_bytes)
+        start = self.size if is_small else self._find(total, BANK_ROW_BYTES)
         exchange.offsets = [start + offset for offset in offsets]
         self.size, self.recent = max(self.size, start + total), [exchange.memory]
 

@@ -12,7 +12,7 @@ All accesses of one shape and one contiguous dimension share a layout, whatever 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch_tiles.codegen.analysis.facts import UNBOUNDED
 from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
@@ -65,8 +65,22 @@ class LayoutInference:
         """The layouts that the value's sources are in, the one dearest to leave first."""
         return self._inferred.get(value, ())
 
-    def first(self, values: Iterable[Value], shape: Shape) -> Layout:
-        return next(iter(self._merged(values)), None) or self.plain(shape)
+    def first(self, values: Sequence[Value], shape: Shape) -> Layout:
+        return next(iter(self._merged(values)), None) or self._as_staged(values) or self.plain(shape)
+
+    def _as_staged(self, values: Sequence[Value]) -> Layout | None:
+        """For tiles that come from a buffer, the layout that reads it in vectors."""
+        pending, seen = list(values), set()
+        while pending:
+            if (op := pending.pop().producer) is not None and op not in seen:
+                seen.add(op)
+                if op.opcode == "read_shared":
+                    shape, buffer, itemsize = op.result.shape, op.attributes["buffer"], op.result.dtype.itemsize
+                    return blocked_layout(
+                        self.cta, shape, buffer.fast, VECTOR_BYTES // itemsize, itemsize, self._usage[shape]
+                    )
+                pending += op.operands if OPS[op.opcode].elementwise else ()
+        return None
 
     def plain(self, shape: Shape) -> Layout:
         """The layout for a tile that nothing else decides."""
@@ -89,13 +103,18 @@ class LayoutInference:
             return op.opcode != "load" or layout not in self._fragments or op.result in self._spread
         if layout == own or own.register_count == 1:
             return True
-        if layout in self._fragments or layout.run(dim) % min(self._width(op, dim), own.run(dim)):
+        is_fragment = layout in self._fragments
+        if not is_fragment and layout.run(dim) % min(self._width(op, dim), own.run(dim)):
             return False
         stretch = layout.run(dim)
         for digit in sorted(layout.threads[:LANE_DIGITS], key=lambda digit: digit.stride):
             if digit.dim == dim and digit.stride == stretch:
                 stretch *= digit.size
         itemsize = op.operands[0].dtype.itemsize
+        if is_fragment:  # accumulators of 32 bits fill a sector in each row
+            return (
+                op.opcode == "store" and stretch * itemsize >= SECTOR_BYTES and self._width(op, dim) >= layout.run(dim)
+            )
         # Rows shorter than a sector share it with their neighbours, which only the access's own layout keeps together.
         wanted = min(2 * SECTOR_BYTES // itemsize, max(layout.shape[dim], SECTOR_BYTES // itemsize))
         return stretch >= wanted and layout.run(dim) * itemsize <= 2 * SECTOR_BYTES

@@ -31,6 +31,7 @@ class KernelIR:
     dots: dict[Op, DotPlan] = field(default_factory=dict)
     buffers: dict[SharedBuffer, range] = field(default_factory=dict)  # this and the next from allocate_shared
     shared_bytes: int = 0
+    spare_bytes: int = 8 * 1024  # a block can have this much shared memory at no cost in occupancy
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def buffer_name(self) -> str:

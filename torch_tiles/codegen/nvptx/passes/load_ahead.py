@@ -15,9 +15,9 @@ from __future__ import annotations
 
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.pipeline import Slice, mask_load
-from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_op, replace_uses
+from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_op, is_arithmetic, replace_uses
 from torch_tiles.ir import OPS, DType, Effect, Op, Value, constant_of
-from torch_tiles.ir.ops import ACCESSES, VIEWS
+from torch_tiles.ir.ops import ACCESSES
 
 _MOST_REGISTERS = 24  # a tenth of what a thread can have
 _STATE_PER_LOAD = 2  # registers carried for each one loaded; a reduction's loop has about one
@@ -48,7 +48,7 @@ def _worth_loading_ahead(kernel: KernelIR, loop: Op) -> list[Op]:
         if op.opcode in ACCESSES and OPS[op.opcode].effect & Effect.WRITE:
             written |= kernel.alias_groups[op.operands[0]]
     loads = [op for op in body.ops if op.opcode == "load" and written.isdisjoint(kernel.alias_groups[op.operands[0]])]
-    loads = [op for op in loads if all(map(_is_arithmetic, Slice.of(body, op.operands).ops))]
+    loads = [op for op in loads if all(map(is_arithmetic, Slice.of(body, op.operands).ops))]
     state = sum(
         _registers(kernel, value) for value in loop.results if value.dtype.is_floating() and not value.element.is_ptr()
     )
@@ -60,11 +60,6 @@ def _worth_loading_ahead(kernel: KernelIR, loop: Op) -> list[Op]:
         if (room := room - _registers(kernel, load.result)) >= 0:
             chosen.append(load)
     return chosen
-
-
-def _is_arithmetic(op: Op) -> bool:
-    is_pure = op.attributes.get("pure", True) and not OPS[op.opcode].effect
-    return is_pure and (OPS[op.opcode].elementwise or op.opcode in VIEWS or not op.operands)
 
 
 class _LaidOutWriter(Writer):

@@ -1,4 +1,4 @@
-"""Waits for asynchronous dots and copies as late as can be, and frees each buffer after its last use.
+"""Waits for asynchronous dots as late as can be.
 
     s = wgmma(Q, K[slot])
     d = wgmma(G, V[slot])
@@ -20,7 +20,7 @@ from torch_tiles.codegen.analysis.facts import Facts
 from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, buffers_of, replace_uses, within
-from torch_tiles.ir import Block, Effect, Op, Value, effect_of, make_op
+from torch_tiles.ir import Block, Op, Value, make_op
 from torch_tiles.ir.ops import CONTROL_FLOW
 
 # Of a thread. At 192, as in attention's backward pass, the assembler runs the dots in turn, which costs a fifth.
@@ -73,8 +73,6 @@ class _Waits:
 
     def place(self, block: Block, may_overrun: bool = False) -> list[Value]:
         """Gives the yielded values that are left running."""
-        self._release_buffers(block)
-        self._wait_for_copies(block)
         running: list[_Running] = []
         at, moves_registers = 0, _trades_accumulators(block)
         while at < len(block.ops):
@@ -148,28 +146,3 @@ class _Waits:
             barrier = make_op("barrier", [], loop.location, reason="place_waits: no warp's dot still reads the slot")
             body.ops.insert(body.ops.index(refill), barrier)
         loop.attributes["running"] = places
-
-    def _release_buffers(self, block: Block) -> None:
-        held = [op.attributes["buffer"] for op in block.ops if op.opcode == "allocate"]
-        for at in reversed(range(len(block.ops) if held else 0)):
-            touched, writer = buffers_of(block.ops[at]), Writer(self.facts, block.ops[at].location)
-            for buffer in [buffer for buffer in held if buffer in touched]:
-                held.remove(buffer)
-                writer.op("release", buffer=buffer)
-            writer.insert(block, at + 1)
-
-    def _wait_for_copies(self, block: Block) -> None:
-        """For those outside rings: before their first use, and before any write that could change their source."""
-        ops: list[Op] = []
-        copying: set[SharedBuffer] = set()
-        for op in block.ops:
-            wait = Writer(self.facts, op.location)
-            if copying and (copying & buffers_of(op) or effect_of(op) & Effect.WRITE):
-                wait.op("wait_copies", pending=0)
-                wait.op("barrier", reason="place_waits: the copies of all threads have arrived")
-                copying.clear()
-            # A pipelined loop's first wait covers all older copies, but the loop may have no iteration.
-            ops += [op, *wait.ops] if op.attributes.get("pipelined") else [*wait.ops, op]
-            if op.opcode == "copy" and op.attributes["buffer"].slots == 1:
-                copying.add(op.attributes["buffer"])
-        block.ops = ops

@@ -8,7 +8,8 @@ from typing import Any
 from torch_tiles.codegen.analysis.facts import Fact, Facts, Runs
 from torch_tiles.codegen.nvptx.layouts.shared import Factor, SharedBuffer
 from torch_tiles.errors import Location
-from torch_tiles.ir import Block, DType, Op, Value, make_op
+from torch_tiles.ir import OPS, Block, DType, Op, Value, make_op
+from torch_tiles.ir.ops import VIEWS
 
 
 def copy_op(op: Op, copies: dict[Value, Value]) -> Op:
@@ -41,6 +42,12 @@ def blocks_of(block: Block) -> Iterator[Block]:
 def replace_uses(ops: Sequence[Op], replacements: dict[Value, Value]) -> None:
     for op in Block([], list(ops)).walk():
         op.operands = [replacements.get(operand, operand) for operand in op.operands]
+
+
+def is_arithmetic(op: Op) -> bool:
+    """Whether each thread computes the op by itself, from registers, and so at any place after its operands."""
+    is_pure = op.attributes.get("pure", True) and not OPS[op.opcode].effect
+    return is_pure and (OPS[op.opcode].elementwise or op.opcode in VIEWS or not op.operands)
 
 
 def buffers_of(op: Op) -> set[SharedBuffer]:

@@ -17,7 +17,15 @@ from collections import defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
-from torch_tiles.codegen.nvptx.layouts.mma import WGMMA_ROWS, is_zero, runs_on_tensor_cores, suits_wgmma, wgmma_columns
+from torch_tiles.codegen.analysis.facts import Facts
+from torch_tiles.codegen.nvptx.layouts.mma import (
+    WGMMA_ROWS,
+    is_zero,
+    runs_on_tensor_cores,
+    suits_wgmma,
+    wgmma_columns,
+    wgmma_layout,
+)
 from torch_tiles.codegen.nvptx.layouts.registers import power_of_two_in
 from torch_tiles.codegen.nvptx.layouts.shared import Factor, SharedBuffer
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
@@ -81,6 +89,35 @@ def accumulate_in_dots(kernel: KernelIR) -> None:
                 break
 
 
+def _contiguous_dim(facts: Facts, load: Op) -> int | None:
+    fact, shape = facts[load.operands[0]], load.result.shape
+    dims = [dim for dim, size in enumerate(shape) if size > 1 and fact.contiguity(dim) > 1]
+    return dims[-1] if dims else None
+
+
+def copy_shape(facts: Facts, load: Op) -> tuple[int, int] | None:
+    """The dimension and the length of a copy's runs: 4 to 16 aligned bytes, all on or all off, filled with zeros."""
+    (pointer, *masking), value, itemsize = load.operands, load.result, load.result.dtype.itemsize
+    dim = 0 if len(value.shape) == 1 else _contiguous_dim(facts, load)  # a strided vector goes element by element
+    if dim is None or len(value.shape) > 2 or value.dtype == int1 or value.shape[dim] * itemsize % VECTOR_BYTES:
+        return None
+    if load.attributes.get("volatile") or load.attributes.get("cache_modifier") not in (None, "", ".ca", ".cg"):
+        return None
+    run = min(facts[pointer].aligned_run(dim), VECTOR_BYTES // itemsize, power_of_two_in(value.shape[dim]))
+    if masking:
+        run = min(run, facts[masking[0]].constancy(dim)) if is_zero(masking[1]) else 0
+    return (dim, run) if run * itemsize >= _NARROWEST_COPY_BYTES else None
+
+
+def replace_load(block: Block, load: Op, buffer: SharedBuffer, run: int, writer: Writer, slot: Value) -> None:
+    """By the writer's ops and a copy. The load's users, if it has any, read the buffer."""
+    writer.op("copy", slot, writer.constant(1, int1), *load.operands[:2], buffer=buffer, run=run)
+    if buffer.slots == 1:
+        writer.op("commit_copies")
+    writer.insert(block, block.ops.index(load))
+    load.opcode, load.operands, load.attributes = "read_shared", [slot], {"buffer": buffer}
+
+
 def _sources(block: Block, values: list[Value]) -> list[Op]:
     """The ops of a block whose results reach these values through arithmetic, views and reductions."""
     reached, found = set(values), []
@@ -111,6 +148,7 @@ def _follows(dots: Container[Op], block: Block, value: Value) -> bool:
 class _Stager:
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel, self.facts, self.cta, self.arch = kernel, kernel.facts, kernel.cta, kernel.arch
+        self.uses = kernel.body.use_counts()
         self.leading: set[Op] = set()  # what gives the addresses and masks of copies into rings: its loads must stay
         self.readers: dict[Value, list[_Reader]] = defaultdict(list)
         self.factors: dict[Op, dict[int, tuple[Factor, Value]]] = {}  # by operand, with the slot
@@ -122,7 +160,7 @@ class _Stager:
             for op in block.ops:
                 if op.opcode == "dot" and suits_wgmma(op, self.cta, self.arch):
                     self._note_readers(block, op)
-                elif op.opcode == "load" and (dim := self._contiguous_dim(op)) is not None:
+                elif op.opcode == "load" and (dim := _contiguous_dim(self.facts, op)) is not None:
                     self.contiguous[op.result] = dim
         for loop in [op for op in self.kernel.body.walk() if op.opcode == "for"]:
             self._copy_into_rings(loop)
@@ -138,16 +176,27 @@ class _Stager:
         self.factors[dot] = {}
         for position, span in enumerate((WGMMA_ROWS, wgmma_columns(self.cta, dot.result.shape))):
             source, k = dot.operands[position], 1 - position
-            if position == 0 and _follows(self.factors, block, source):
+            if position == 0 and (_follows(self.factors, block, source) or self._is_better_in_registers(block, dot)):
                 continue
             while (view := source.producer) is not None and view.opcode == "permute":
                 source, k = view.operands[0], view.attributes["order"][k]
             self.readers[source].append(_Reader(dot, position, k, span))
 
-    def _contiguous_dim(self, load: Op) -> int | None:
-        fact, shape = self.facts[load.operands[0]], load.result.shape
-        dims = [dim for dim, size in enumerate(shape) if size > 1 and fact.contiguity(dim) > 1]
-        return dims[-1] if dims else None
+    def _is_better_in_registers(self, block: Block, dot: Op) -> bool:
+        """A first operand that is computed for this dot alone need not go back to shared memory.
+
+        Not where warpgroups would each compute all of it, nor where the dot could run on into the next iteration.
+        """
+        source, total = dot.operands[0], dot.operands[2]
+        while source.producer is not None and source.producer.opcode == "permute" and self.uses[source] == 1:
+            source = source.producer.operands[0]
+        while total.producer is not None and total.producer.opcode == "dot":
+            total = total.producer.operands[2]
+        is_computed = (
+            source.producer in block.ops and OPS[source.producer.opcode].elementwise and self.uses[source] == 1
+        )
+        only_accumulates = total in block.arguments and self.uses[total] == 1
+        return is_computed and not only_accumulates and not wgmma_layout(self.cta, dot.result.shape).positions(1)[2:]
 
     def _buffer(self, value: Value, fast: int, slots: int = 1) -> SharedBuffer:
         spans = [reader.span for reader in self.readers[value] if reader.accepts(fast) and reader.k != fast]
@@ -161,30 +210,12 @@ class _Stager:
         self.readers[value] = [reader for reader in self.readers[value] if not reader.accepts(buffer.fast)]
 
     def _as_copy(self, load: Op, slots: int) -> _Copy | None:
-        """A copy moves 4 to 16 aligned bytes, all on or all off, and fills in only zeros."""
-        (pointer, *masking), value = load.operands, load.result
-        itemsize = value.dtype.itemsize
-        dim = 0 if len(value.shape) == 1 else self.contiguous.get(value)  # a strided vector goes element by element
-        if dim is None or len(value.shape) > 2 or value.dtype == int1 or value.shape[dim] * itemsize % VECTOR_BYTES:
-            return None
-        if load.attributes.get("volatile") or load.attributes.get("cache_modifier") not in (None, "", ".ca", ".cg"):
-            return None
-        run = min(self.facts[pointer].aligned_run(dim), VECTOR_BYTES // itemsize, power_of_two_in(value.shape[dim]))
-        if masking:
-            run = min(run, self.facts[masking[0]].constancy(dim)) if is_zero(masking[1]) else 0
-        if run * itemsize < _NARROWEST_COPY_BYTES:
-            return None
-        return _Copy(load, self._buffer(value, dim, slots), run)
+        shape = copy_shape(self.facts, load)
+        return shape and _Copy(load, self._buffer(load.result, shape[0], slots), shape[1])
 
     def _replace_load(self, block: Block, copy: _Copy, writer: Writer, slot: Value) -> None:
-        """By the writer's ops and a copy. The load's other users, if it has any, read the buffer."""
-        load, buffer, run = copy
-        writer.op("copy", slot, writer.constant(1, int1), *load.operands[:2], buffer=buffer, run=run)
-        if buffer.slots == 1:
-            writer.op("commit_copies")
-        writer.insert(block, block.ops.index(load))
-        load.opcode, load.operands, load.attributes = "read_shared", [slot], {"buffer": buffer}
-        self._serve(load.result, buffer, slot)
+        replace_load(block, *copy, writer, slot)
+        self._serve(copy.load.result, copy.buffer, slot)
 
     def _may_be_written(self, load: Op) -> bool:
         return not self.kernel.alias_groups[load.operands[0]].isdisjoint(self.kernel.written_groups)
@@ -199,22 +230,23 @@ class _Stager:
         dots = [op for op in body.walk() if op.opcode == "dot" and runs_on_tensor_cores(op, self.arch)]
         only_reads, copies = not effect_of(loop) & ~Effect.READ, []
         factors = set(_sources(body, [operand for dot in dots for operand in dot.operands[:2]]))
-        # Once a loop has rings, its vectors of scales and gates join them, for little memory.
-        vectors = {
-            op for op in body.ops if op.opcode == "load" and len(op.result.shape) == 1 and op.result.dtype.is_floating()
-        }
-        for load in [op for op in body.ops if op in factors or (op in vectors and factors)]:
-            if load.opcode == "load" and (copy := self._as_copy(load, stages)):
+        for load in [op for op in body.ops if op.opcode == "load" and (op in factors or op.result.dtype.is_floating())]:
+            if load.result.shape and (copy := self._as_copy(load, stages)):
                 leading = Slice.of(body, load.operands[:2])
                 reads = [load, *(op for op in leading.ops if op.opcode == "load")]
                 if leading.can_run_early and (only_reads or not any(map(self._may_be_written, reads))):
-                    copies.append(copy)
-                    self.leading.update(leading.ops)
-        if all(copy.load in vectors for copy in copies):
+                    copies.append((copy, leading))
+        # Other loads, such as scales and gates, join the dots' own as far as they add little memory.
+        room = sum(copy.buffer.slot_bytes for copy, _ in copies if copy.load in factors) // 2
+        for copy, _ in sorted(copies, key=lambda each: each[0].buffer.slot_bytes):
+            if copy.load not in factors and (room := room - copy.buffer.slot_bytes) < 0:
+                copies = [each for each in copies if each[0] is not copy]
+        if not any(len(copy.buffer.shape) > 1 for copy, _ in copies):
             return
+        self.leading.update(op for _, leading in copies for op in leading.ops)
         slot = (head := Writer(self.facts, loop.location)).constant(0, int32)
         head.insert(body, 0)
-        for copy in copies:
+        for copy, _ in copies:
             if copy.load not in self.leading:
                 self._replace_load(body, copy, Writer(self.facts, copy.load.location), slot)
 

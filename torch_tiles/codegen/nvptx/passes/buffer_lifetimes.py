@@ -1,0 +1,81 @@
+"""When a copied buffer may first be used, and when any buffer's memory is free again."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, buffers_of, is_arithmetic, within
+from torch_tiles.ir import OPS, Block, Effect, Op, make_op
+from torch_tiles.ir.nodes import iterations_of
+from torch_tiles.ir.ops import CONTROL_FLOW
+
+
+def release_buffers(kernel: KernelIR) -> None:
+    for block in blocks_of(kernel.body):
+        held = [op.attributes["buffer"] for op in block.ops if op.opcode == "allocate"]
+        for at in reversed(range(len(block.ops) if held else 0)):
+            touched, location = buffers_of(block.ops[at]), block.ops[at].location
+            if freed := [buffer for buffer in held if buffer in touched]:
+                held = [buffer for buffer in held if buffer not in touched]
+                end = _end_of(block, at)
+                block.ops[end:end] = [make_op("release", [], location, buffer=buffer) for buffer in freed]
+
+
+def _end_of(block: Block, at: int) -> int:
+    """A release waits for the `wgmma` that reads the buffer. So it goes where the result or the memory is needed."""
+    if block.ops[at].opcode != "wgmma":
+        return at + 1
+    running = block.ops[at].result
+    for end, op in enumerate(block.ops[at + 1 :], at + 1):
+        if op.opcode == "wgmma" and op.operands[2] is running:
+            running = op.result
+        elif running in op.operands or op.opcode in ("allocate", "yield") or op.opcode in CONTROL_FLOW:
+            return end
+    return len(block.ops)
+
+
+class _InFlight(NamedTuple):
+    copy: Op
+    group: int  # how many its block has committed before
+
+
+def wait_for_copies(kernel: KernelIR) -> None:
+    """For those outside rings: before their first use, and before any write that could change their source."""
+    for block in blocks_of(kernel.body):
+        ops, block.ops, committed = block.ops, [], 0
+        copying: list[_InFlight] = []
+        for at, op in enumerate(ops):
+            wait = Writer(kernel.facts, op.location)
+            needed = [each.group for each in copying if _needs(kernel, op, each.copy)]
+            if needed and op.attributes.get("pipelined") and iterations_of(op):
+                copying = [each for each in copying if each.group > max(needed)]  # its first wait covers older copies
+            elif needed:
+                # The reads that follow at once share this wait.
+                soon = _until_slow(ops[at + 1 :])
+                last = max(needed + [c.group for c in copying if any(_needs(kernel, each, c.copy) for each in soon)])
+                wait.op("wait_copies", pending=committed - last - 1)
+                wait.op("barrier", reason="wait_for_copies: the copies of all threads have arrived")
+                copying = [each for each in copying if each.group > last]
+            # After a pipelined loop, in case it has no iteration.
+            block.ops += [op, *wait.ops] if op.attributes.get("pipelined") else [*wait.ops, op]
+            committed += op.opcode == "commit_copies"
+            if op.opcode == "copy" and op.attributes["buffer"].slots == 1:
+                copying.append(_InFlight(op, committed))
+
+
+def _until_slow(ops: list[Op]) -> list[Op]:
+    quick = (
+        at for at, op in enumerate(ops) if not (is_arithmetic(op) or op.opcode in ("read_shared", "release", "wgmma"))
+    )
+    return ops[: next(quick, len(ops))]
+
+
+def _needs(kernel: KernelIR, op: Op, copy: Op) -> bool:
+    if copy.attributes["buffer"] in buffers_of(op):
+        return True
+    source = kernel.alias_groups[copy.operands[2]]
+    writes = (inner for inner in within(op) if OPS[inner.opcode].effect & Effect.WRITE)
+    return any(
+        each.opcode != "store" or not source.isdisjoint(kernel.alias_groups[each.operands[0]]) for each in writes
+    )
