@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.fx_lowering.harness import check, check_lowered
+from tests.fx_lowering.harness import check, check_lowered, compiled
 
 
 def test_ops_that_jump_see_16_bit_overflow_and_underflow(device):
@@ -43,3 +43,11 @@ def test_an_optimizers_update_of_one_tensor_is_one_kernel(device):
 
     tensors = [torch.rand(5, 7, device=device) for _ in range(3)]
     assert len(check_lowered(update, *tensors, 0.1).kernels) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_tanh_of_every_16_bit_number_is_within_a_rounding(dtype, device):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    limits = torch.finfo(dtype)
+    got = compiled(lambda x: x.tanh())(x).double()
+    torch.testing.assert_close(got, x.double().tanh(), rtol=0.52 * limits.eps, atol=limits.tiny, equal_nan=True)

@@ -327,6 +327,8 @@ _FORMULAS: dict[Any, Rule] = {
     aten.leaky_relu: lambda x, slope: where(x > 0, x, x * slope),
     aten.sigmoid: sigmoid,
     aten.sigmoid_backward: lambda grad, y: grad * (1 - y) * y,
+    # The fast one is 1e-5 off at most, which is a fiftieth of the rounding to fp16.
+    aten.tanh.default: lambda x, cx: call("blocks.fast_tanh" if cx.dtype.itemsize == 2 else "libdevice.tanh", x),
     aten.tanh_backward: lambda grad, y: grad * fma(-y, y, 1),
     aten.silu: lambda x: x * sigmoid(x),
     aten.silu_backward: lambda grad, x: grad * sigmoid(x) * fma(x, 1 - sigmoid(x), 1),
@@ -335,7 +337,7 @@ _FORMULAS: dict[Any, Rule] = {
 for _ops, _formula in _FORMULAS.items():
     pointwise(*(_ops if isinstance(_ops, tuple) else [_ops]))(_formula)
 
-_LIBDEVICE = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh log log2 log10 log1p exp2 expm1 erfc erfinv"
+_LIBDEVICE = "sin cos tan asin acos atan sinh cosh asinh acosh atanh log log2 log10 log1p exp2 expm1 erfc erfinv"
 for _name in (*_LIBDEVICE.split(), "lgamma", "atan2", "hypot"):
     pointwise(getattr(aten, _name).default)(partial(call, f"libdevice.{_name}"))
 pointwise(aten.copysign.Tensor, aten.copysign.Scalar)(partial(call, "libdevice.copysign"))
