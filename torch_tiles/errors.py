@@ -37,6 +37,11 @@ class CompilationError(Exception):
         super().__init__(message)
         self.message, self.location, self.hint = message, location, hint
 
+    @property
+    def error_message(self) -> str:
+        """Triton's name for the message alone."""
+        return self.message
+
     def __str__(self) -> str:
         lines = [self.message]
         if self.location:

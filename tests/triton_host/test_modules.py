@@ -149,6 +149,21 @@ def test_parameters_may_have_the_names_of_the_hosts_keywords():
     assert kernel.compile(out, 2, 3, target="sm_80").target.arch == 80
 
 
+def test_an_absent_attribute_says_what_to_use_until_it_is_set():
+    tuner = triton.autotune(CONFIGS[:1], [])(increment)
+    for owner, name in [(increment, "preload"), (tuner, "nargs"), (tuner[(1,)](torch.zeros(1), 1), "function")]:
+        with pytest.raises(AttributeError, match=f"{name} is a Triton name that torch_tiles does not have: "):
+            getattr(owner, name)
+    tuner.nargs = {}
+    assert tuner.nargs == {}
+
+
+def test_assert_close_has_tritons_defaults():
+    triton.testing.assert_close(torch.tensor([1.0, torch.nan]), [1.005, torch.nan])
+    with pytest.raises(AssertionError, match="too far"):
+        triton.testing.assert_close(torch.ones(2), 1.005, atol=lambda dtype: torch.finfo(dtype).eps, err_msg="too far")
+
+
 def test_configs_are_equal_by_value():
     assert {triton.Config({"BLOCK": 32}, ir_override=None), *CONFIGS} == set(CONFIGS)
     assert triton.Config({"BLOCK": 32}, num_warps=8) not in CONFIGS

@@ -1,5 +1,9 @@
 """Triton's names that this language lacks, each with what to write in its place."""
 
+from __future__ import annotations
+
+from typing import Any
+
 _IS_MISSING = "is a Triton name that torch_tiles does not have"
 
 MISSING_NAMES = {
@@ -28,7 +32,6 @@ _BY_MODULE = {
     },
     "torch_tiles.runtime.jit": {"MockTensor": _PLAIN_DTYPE},
     "torch_tiles.testing": {
-        "assert_close": "use torch.testing.assert_close",
         **dict.fromkeys(
             ["nvsmi", "get_dram_gbps", "get_max_tensorcore_tflops", "get_max_simd_tflops"],
             "work it out from triton.runtime.driver.active.utils.get_device_properties",
@@ -49,4 +52,17 @@ def explain_missing(module: str, name: str) -> tuple[str, str] | None:
 
 def no_attribute(module: str, name: str) -> AttributeError:
     """What a module's `__getattr__` raises."""
-    return AttributeError(": ".join(explain_missing(module, name) or [f"module {module!r} has no attribute {name!r}"]))
+    unknown = f"module {module!r} has no attribute {name!r}", "docs/triton.md and docs/language.md list the names"
+    return AttributeError(": ".join(explain_missing(module, name) or unknown))
+
+
+def absent_attribute(name: str, hint: str) -> Any:
+    """Stands in a class for an attribute that Triton's counterpart has, until an instance sets its own."""
+
+    class Absent:
+        def __get__(self, instance: object, owner: type) -> Absent:
+            if instance is None:
+                return self
+            raise AttributeError(f"{name} {_IS_MISSING}: {hint}")
+
+    return Absent()

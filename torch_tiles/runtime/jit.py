@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import Options, Parameter
 from torch_tiles.language.function import DSLFunction
+from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import workers
 from torch_tiles.runtime.arguments import (
     ALIGNED_OR_NOT,
@@ -55,6 +56,10 @@ class KernelParam(NamedTuple):
 
 class JITFunction(Launchable, DSLFunction):
     """Launch it with `kernel[grid](...)`, or call it from another kernel."""
+
+    add_pre_run_hook = absent_attribute("add_pre_run_hook", "derive a class from JITFunction, and define its run")
+    device_caches = absent_attribute("device_caches", "keep what a launch or kernel.warmup returns")
+    preload = absent_attribute("preload", "call kernel.warmup, which finds the code on disk")
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch_tiles.errors import LaunchError
+from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime.arguments import flattened, tensors_among
 from torch_tiles.runtime.grid import checked_grid
 from torch_tiles.runtime.target import GPUTarget, default_device
@@ -37,6 +38,11 @@ class _Stages(Mapping[str, Any]):
 
 class TritonKernel:
     """The base class of CompiledKernel, whose attributes it reads."""
+
+    run, function, packed_metadata, launch_metadata = (
+        absent_attribute(name, "launch it as compiled[grid](...)")
+        for name in ("run", "function", "packed_metadata", "launch_metadata")
+    )
 
     @property
     def asm(self) -> Mapping[str, Any]:

@@ -15,6 +15,7 @@ import torch
 
 from torch_tiles.errors import CompilationError, LaunchError, ResourceError
 from torch_tiles.language.context import StaticAssertionError
+from torch_tiles.language.missing import absent_attribute
 from torch_tiles.runtime import bench, workers
 from torch_tiles.runtime.arguments import Reinterpreted, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel
@@ -73,6 +74,10 @@ class Autotuner(_Decorator):
 
     Libraries derive from it, so its constructor, public attributes and keys are Triton's.
     """
+
+    configs_timings = absent_attribute("configs_timings", "read best_config; the log torch_tiles has the times")
+    nargs = absent_attribute("nargs", "read the arguments of run")
+    prune_configs = absent_attribute("prune_configs", "call early_config_prune, or read kernel.warmup's list")
 
     def __init__(
         self,
