@@ -26,6 +26,10 @@ def min_cut(fusible: Iterable[Any], recomputable: Iterable[Any], *args: Any, **k
         return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
 
 
+def is_backward(node: fx.Node) -> bool:
+    return partitioners._has_tag_is_backward(node)
+
+
 def forbid_recomputing(node: fx.Node) -> None:
     """Whatever the memory budget, the backward pass gets this node's results from the forward pass."""
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -36,7 +40,7 @@ def forbid_recomputing(node: fx.Node) -> None:
 def would_draw_again(node: fx.Node) -> bool:
     """Whether recomputing the node gives other random numbers. Checkpointing replays those of PyTorch's own ops."""
     is_replayed = partitioners.must_recompute(node) and ops.is_random(node.target) and node.target.namespace == "aten"  # type: ignore[union-attr]
-    return _draws(node) and not is_replayed and not partitioners._has_tag_is_backward(node)
+    return _draws(node) and not is_replayed and not is_backward(node)
 
 
 def _draws(node: Any) -> bool:

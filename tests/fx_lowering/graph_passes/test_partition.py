@@ -122,6 +122,19 @@ def test_a_cache_is_never_copied(step):
     assert all(torch.Size(buffer.shape).numel() <= 256 for buffer in made)
 
 
+@pytest.mark.parametrize("reads_first", [True, False])
+def test_two_calls_may_share_a_backward_pass_where_eager_allows_it(reads_first):
+    def step(self, x):
+        old = self.past * 2
+        self.past[1:3] = x[:2]
+        return ((old if reads_first else self.past * 2) * self.weight).tanh().sum()
+
+    twin, x = copy.deepcopy(model := Stateful(step)), torch.randn(4, 8)
+    for each in (model, compiled(twin)):
+        (each(x) + each(x * 2)).backward()
+    torch.testing.assert_close(twin.weight.grad, model.weight.grad)
+
+
 def dropped(x, weight):
     return F.dropout((x @ weight).sin(), 0.5) * torch.rand_like(x)
 

@@ -36,11 +36,17 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     for node in joint.graph.nodes:
         if partitioning.would_draw_again(node):
             partitioning.forbid_recomputing(node)
+    kept_by_eager = {
+        _views_down_to_memory(read)[-1].name
+        for node in joint.graph.nodes
+        if partitioning.is_backward(node)
+        for read in node.all_input_nodes
+    }
     forward, backward = partitioning.min_cut([*LOWERINGS, *VIEWS], RECOMPUTABLE, joint, *args, **kwargs)
     for part in (forward, backward):
         for stand_in in part.graph.find_nodes(op="call_function", target=_returned):
             _bypass(stand_in)
-    _copy_only_what_is_saved(forward.graph, backward.graph, returned)
+    _copy_only_what_is_saved(forward.graph, backward.graph, returned, kept_by_eager)
     return forward, backward
 
 
@@ -101,8 +107,8 @@ def _updated_input(node: Any) -> fx.Node | None:
     return node.args[0] if _OLD_VALUE in node.meta else None
 
 
-def _copy_only_what_is_saved(forward: fx.Graph, backward: fx.Graph, returned: int) -> None:
-    """Updates stay in place. Of the old values only the saved part is copied, and of the new ones nothing."""
+def _copy_only_what_is_saved(forward: fx.Graph, backward: fx.Graph, returned: int, kept_by_eager: set[str]) -> None:
+    """Only the saved part of a changed input is copied, and nothing where eager saves the updated input itself."""
     output: Any = forward.output_node()
     results = list(output.args[0])
     received = {node.name: node for node in backward.find_nodes(op="placeholder")}
@@ -115,9 +121,12 @@ def _copy_only_what_is_saved(forward: fx.Graph, backward: fx.Graph, returned: in
         is_final = final is not None and final.args[0] is changed and _OLD_VALUE not in memory.meta
         if is_final and as_shape(fake(memory).stride()) == as_shape(fake(changed).stride()):
             results[place] = _same_views_of(final, memory, views, output)
-        elif views or _OLD_VALUE in memory.meta:
-            results[place] = Editor(saved.next, like=saved)(aten.clone.default, saved)
-            _receive_as(received[saved.name], fake(results[place]))
+            if memory.name in kept_by_eager:
+                continue
+        elif not views and _OLD_VALUE not in memory.meta:
+            continue
+        results[place] = Editor(results[place].next, like=saved)(aten.clone.default, results[place])
+        _receive_as(received[saved.name], fake(results[place]))
     output.args = (tuple(results),)
     for old in [node for node in forward.nodes if _OLD_VALUE in node.meta]:
         _bypass(old)
