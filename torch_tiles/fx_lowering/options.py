@@ -16,6 +16,7 @@ class Settings:
     eager_random: bool = False  # random numbers are drawn by PyTorch, and so match eager's
     autotune: bool = False  # a few neighbouring plans are timed at a kernel's first launch
     cuda_graphs: bool = False  # a graph's launches are recorded once and then replayed
+    library_products: bool = False  # every matrix product is left to cuBLAS and its like
     rules: Rules | None = None
     eager_ops: tuple[str, ...] = ()  # ops that PyTorch runs although they could be fused, by `plain_name`
 

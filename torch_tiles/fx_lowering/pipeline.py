@@ -24,6 +24,8 @@ from torch_tiles.fx_lowering.graph_passes.padding import pad_products
 from torch_tiles.fx_lowering.graph_passes.regions import inline_regions
 from torch_tiles.fx_lowering.graph_passes.subexpressions import merge_subexpressions
 from torch_tiles.fx_lowering.graph_passes.user_rules import keeping_values, pointwise_marker
+from torch_tiles.fx_lowering.loop_passes.dependent_launch import overlap_launches
+from torch_tiles.fx_lowering.loop_passes.generate_products import generate_products
 from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
 from torch_tiles.fx_lowering.loop_passes.order_steps import order_for_memory
 from torch_tiles.fx_lowering.loop_passes.reuse_buffers import reuse_buffers
@@ -57,7 +59,16 @@ TRAINING_PASSES = (inline_regions, spell_out_norms, *INFERENCE_PASSES[1:])
 # On each ATen graph that is about to be lowered.
 LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach, check_selected_indices)
 # On the loop IR that lowering makes of it.
-LOOP_PASSES = (remove_dead_steps, split_reductions, fuse_nests, fuse_horizontally, order_for_memory, reuse_buffers)
+LOOP_PASSES = (
+    remove_dead_steps,
+    generate_products,
+    split_reductions,
+    fuse_nests,
+    fuse_horizontally,
+    overlap_launches,
+    order_for_memory,
+    reuse_buffers,
+)
 
 
 def user_passes(stage: str, settings: Settings) -> list[GraphPass]:
@@ -78,6 +89,8 @@ def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Setting
     with compilation.outside_tracing():
         program = lower_graph(module, settings)
         program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
+        for each in program.with_bodies():
+            each.keeps_library_products = settings.library_products
         for body in program.with_bodies()[1:]:
             stages.run(LOOP_PASSES, body, print_program, verify_program)
     stages.show("lower_graph", lambda: print_program(program))
@@ -86,7 +99,7 @@ def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Setting
 
 def optimized(lowered: Program, stages: Stages) -> Program:
     """Leaves `lowered` as it is, since a backward graph is optimised anew for each set of gradients that arrives."""
-    program = replace(lowered, steps=list(lowered.steps), refusals=[], reused={})
+    program = replace(lowered, steps=list(lowered.steps), refusals=[], products=[], reused={})
     with compilation.outside_tracing():
         stages.run(LOOP_PASSES, program, print_program, verify_program)
     return program

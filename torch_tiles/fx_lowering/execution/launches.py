@@ -15,12 +15,16 @@ import torch
 import torch_tiles.language as tl
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.execution.tuning import fastest_plan
+from torch_tiles.fx_lowering.loop_passes.unpack_weights import with_codes_unrolled
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
+from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.loops.user_function import USER_FUNCTIONS
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.plans import contraction
+from torch_tiles.fx_lowering.plans.contraction import ContractionPlan
 from torch_tiles.fx_lowering.plans.footprint import Footprint
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.planned_nest import (
@@ -33,6 +37,7 @@ from torch_tiles.fx_lowering.plans.planned_nest import (
 from torch_tiles.fx_lowering.plans.planner import choose_plan, neighbours
 from torch_tiles.fx_lowering.plans.rows_and_columns import blocks_for_row
 from torch_tiles.fx_lowering.plans.tiler import Tiler
+from torch_tiles.fx_lowering.source.contraction import waiting_first, write_contraction, write_shared_launch
 from torch_tiles.fx_lowering.source.horizontal import write_horizontal_kernel
 from torch_tiles.fx_lowering.source.kernel import write_kernel
 from torch_tiles.fx_lowering.source.values import KernelSource
@@ -42,7 +47,7 @@ from torch_tiles.runtime.cache import store_source
 
 PRELUDE = """import torch_tiles as tt
 import torch_tiles.language as tl
-from torch_tiles.kernels import blocks, relay, series
+from torch_tiles.kernels import blocks, products, relay, series
 from torch_tiles.language.extra import cuda, libdevice
 
 """
@@ -68,11 +73,19 @@ class Launch:
     sizes: SizeValues
     programs: int
     workspace: tuple[Buffer, ...] = ()
+    overlaps: bool = False
 
     @property
     def options(self) -> Options:
         plan = self.plan
-        return Options(plan.num_warps, plan.num_ctas, plan.num_stages, plan.maxnreg, enable_fp_fusion=False)
+        return Options(
+            plan.num_warps,
+            plan.num_ctas,
+            plan.num_stages,
+            plan.maxnreg,
+            enable_fp_fusion=False,
+            launch_pdl=self.overlaps,
+        )
 
     def compile(self, target: Target, misaligned: bool = False) -> CompiledKernel:
         function, parameters = self._described(misaligned)
@@ -105,13 +118,14 @@ def _with_launch(launch: Launch) -> str:
     arguments += [f"num_warps={options.num_warps}", *[f"num_ctas={options.num_ctas}"] * (options.num_ctas > 1)]
     arguments += [f"num_stages={options.num_stages}"] * (options.num_stages != Options().num_stages)
     arguments += [f"maxnreg={options.maxnreg}"] * (options.maxnreg is not None)
+    arguments += ["launch_pdl=True"] * launch.overlaps
     return f"# {source.name}[({launch.programs},)]({', '.join(arguments)}, enable_fp_fusion=False)\n{source.text()}"
 
 
 class NestKernels:
     def __init__(self, nest: Nest, settings: Settings) -> None:
         self.nest, self.symbols = nest, _symbols_of(nest)
-        self._prepared = cache(lambda target: with_online_softmax(with_pieces_unrolled(nest, target)))
+        self._prepared = cache(_prepared)
         # Made-up data could fail a check, or send a scatter astray.
         self._tunes = settings.autotune and not any(expr.op == "checked" for expr in nest.exprs)
         self._written: dict[tuple[Nest, Plan], tuple[PlannedNest, KernelSource]] = {}
@@ -119,26 +133,47 @@ class NestKernels:
         self._halves = cache(halves)
 
     def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        launches = self._launches(target, sizes)
+        if not (self.nest.overlaps and target.is_gpu and target.architecture.has_dependent_launch):
+            return launches
+        return [replace(launch, source=waiting_first(launch.source), overlaps=True) for launch in launches]
+
+    def _launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
         if self.nest.given is not None:
             given = self.nest.given.launches(self.nest, target, sizes)
             return [Launch(each.source, each.plan, sizes, each.programs, each.workspace) for each in given]
+        if self.nest.horizontal is not None and isinstance(self.nest.horizontal.template, Contraction):
+            return [self._shared_launch(self.nest.horizontal.members, target, sizes)]
         if self.nest.horizontal is not None:
             template, members = self.nest.horizontal.template, self.nest.horizontal.members
             total = sum(math.prod(axis.size for axis in member.axes) for member in members)
             plan = choose_plan(Footprint.of(template, SizeValues({template.axes[0].size: total})), target)
             source, programs = write_horizontal_kernel(self.nest, plan)
             return [Launch(source, plan, sizes, programs)]
-        whole = self._prepared(target)
+        whole = self._prepared(self.nest, target)
+        if isinstance(whole, Contraction):
+            return self.planned(whole, _plan_for(whole, target, sizes), target, sizes)
         nests, footprint = [whole], Footprint.of(whole, sizes)
         if len(footprint.folded) == 2 and self.symbols and blocks_for_row(Tiler(footprint, target)) is None:
             nests = self._halves(whole, footprint.column_axes)
         return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
 
+    def _shared_launch(self, members: Iterable[Nest], target: Target, sizes: SizeValues) -> Launch:
+        overlapping = (replace(each, overlaps=self.nest.overlaps) for each in members)
+        nests = [with_codes_unrolled(each) for each in overlapping if isinstance(each, Contraction)]
+        plans = [contraction.plan(each, sizes, target, nests) for each in nests]
+        planned = [(apply_plan(each, plan), plan) for each, plan in zip(nests, plans, strict=True)]
+        source, programs = write_shared_launch(self.nest, planned, sizes)
+        return Launch(source, plans[0], sizes, programs)
+
     def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:
         """The launch that follows `plan`, and any that finish its work."""
         if (nest, plan) not in self._written:
             planned = apply_plan(nest, plan)
-            self._written[nest, plan] = planned, write_kernel(planned, plan)
+            source = (
+                write_contraction(planned, plan) if isinstance(plan, ContractionPlan) else write_kernel(planned, plan)
+            )
+            self._written[nest, plan] = planned, source
         planned, source = self._written[nest, plan]
         before, after = (
             [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
@@ -156,7 +191,15 @@ class NestKernels:
         return self._tuned.get((nest, plan, target), plan)
 
 
+def _prepared(nest: Nest, target: Target) -> Nest:
+    if isinstance(nest, Contraction):
+        return with_codes_unrolled(nest)
+    return with_online_softmax(with_pieces_unrolled(nest, target))
+
+
 def _plan_for(nest: Nest, target: Target, sizes: SizeValues) -> Plan:
+    if isinstance(nest, Contraction):
+        return contraction.plan(nest, sizes, target)
     return replace(choose_plan(Footprint.of(nest, sizes), target), wide=needs_wide_indices(nest, sizes))
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.merge import Refusal, merge
 from torch_tiles.fx_lowering.fusion.prefixes import widen_prefixes
+from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.dependencies import predecessors
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
@@ -41,7 +42,7 @@ class _Node:
 
 
 def fuse_nests(program: Program) -> None:
-    _Fuser(program, set(program.steps)).run()
+    _Fuser(program, {step for step in program.steps if not isinstance(step, Contraction)}).run()
     if joinable := widen_prefixes(program):
         _Fuser(program, joinable).run()
 

@@ -36,6 +36,7 @@ class Report:
     library_calls: list[str] = field(default_factory=list)  # matrix products, convolutions and attention
     fallbacks: list[Fallback] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)  # why kernels that share data were not fused
+    products: list[str] = field(default_factory=list)  # for each matrix product, who computes it and why
     host_sources: list[str] = field(default_factory=list)  # the Python that launches each graph
     uncaptured: list[str] = field(default_factory=list)  # why mode="reduce-overhead" runs a graph without CUDA graphs
     graph_breaks: list[GraphBreak] = field(default_factory=list)
@@ -66,6 +67,7 @@ class Report:
                 self.fallbacks.append(Fallback(call.op_name, call.reason, call.origin.source_line))
             elif call.is_library:
                 self.library_calls.append(call.op_name)
+        self.products += program.products
         self.refusals += program.refusals
         self.host_sources.append(graph.source)
         if any(buffer.device.type == "cuda" for step in program.steps for buffer in step.writes()):
@@ -109,6 +111,7 @@ class Report:
         lists: dict[str, list[Any]] = {
             "Run by PyTorch": self.fallbacks,
             "Graph breaks": self.graph_breaks,
+            "Matrix products": self.products,
             "Not fused": self.refusals,
             "No CUDA graph": self.uncaptured,
         }

@@ -1,4 +1,7 @@
-"""Gives one launch to small, independent nests that do the same to different tensors, as an optimizer's do."""
+"""Gives one launch to small, independent nests that do the same to different tensors, as an optimizer's do.
+
+Products that read the same inputs, such as those for queries, keys and values, share a launch too.
+"""
 
 import math
 from collections import defaultdict
@@ -9,14 +12,16 @@ from functools import cache
 import sympy
 import torch
 
+from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.dependencies import predecessors
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, load
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, load, postorder
 from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, HorizontalFusion, Nest, Program, Store
 
 _MOST_ARGUMENTS = 256  # half of what a launch can pass
 _MOST_NEW_BYTES = 64 << 20  # results that may come to life early, or inputs that may die late
 _LARGEST_MEMBER = 1 << 23  # elements; next to more, a launch costs nothing
+_MOST_PRODUCTS = 4  # each has code of its own
 
 _ELEMENT = Axis(sympy.Symbol("elements", integer=True, positive=True))
 
@@ -56,12 +61,22 @@ def _template(nest: Nest) -> Nest | None:
     return Nest(nest.device, (_ELEMENT,), stores, nest.origins)
 
 
+def _inputs_of(nest: Contraction) -> Hashable:
+    """Equal for contractions that read the same inputs, and weights of one type."""
+    if any(type(axis.size) is not int for axis in nest.axes):
+        return None
+    inputs = postorder(term.operands[0] for term in nest.terms)
+    weights = tuple(load.dtype for load in nest.weight_loads[:1])
+    return frozenset(expr.detail.buffer for expr in inputs if expr.op == "load"), nest.dtype, weights
+
+
 def _numel(nest: Nest) -> int:
     return math.prod(axis.size for axis in nest.axes)
 
 
 def _new_bytes(nest: Nest) -> int:
-    return _numel(nest) * sum(buffer.dtype.itemsize for buffer in nest.writes() if buffer.owned)
+    owned = (store for store in nest.stores if store.buffer.owned)
+    return sum(math.prod(axis.size for axis in store.axes) * store.buffer.dtype.itemsize for store in owned)
 
 
 def fuse_horizontally(program: Program) -> None:
@@ -72,15 +87,19 @@ def fuse_horizontally(program: Program) -> None:
     for number, step in enumerate(steps):
         for earlier in before[number]:
             after[earlier].append(number)
-        if isinstance(step, Nest) and (template := _template(step)) and _numel(step) <= _LARGEST_MEMBER:
+        if isinstance(step, Contraction) and (key := _inputs_of(step)):
+            alike[key].append(number)
+            templates.setdefault(key, step)
+        elif isinstance(step, Nest) and (template := _template(step)) and _numel(step) <= _LARGEST_MEMBER:
             alike[template.stores].append(number)
             templates.setdefault(template.stores, template)
 
     places = [Fraction(number) for number in range(len(steps))]
     absorbed: set[int] = set()
-    for key, waiting in alike.items():
-        template = templates[key]
+    for kind, waiting in alike.items():
+        template = templates[kind]
         most = _MOST_ARGUMENTS // (len(template.buffers) + len(template.scalars))
+        most = _MOST_PRODUCTS if isinstance(template, Contraction) else most
         while waiting:
             # Members gather at a place after all that they need and before all that needs them.
             members: dict[int, Nest] = {}
@@ -101,5 +120,7 @@ def fuse_horizontally(program: Program) -> None:
                 absorbed.update(list(members)[1:])
                 nests = tuple(members.values())
                 stores = tuple(store for nest in nests for store in nest.stores)
-                steps[first] = Nest(template.device, (), stores, template.origins, HorizontalFusion(template, nests))
+                origins = tuple(dict.fromkeys(origin for nest in nests for origin in nest.origins))
+                origins = origins if isinstance(template, Contraction) else template.origins
+                steps[first] = Nest(template.device, (), stores, origins, HorizontalFusion(template, nests))
     program.steps = [steps[n] for n in sorted(range(len(steps)), key=places.__getitem__) if n not in absorbed]

@@ -24,7 +24,7 @@ def split_reductions(program: Program) -> None:
     hinted, steps = program.hinted(), list[Step]()
     row_lengths: dict[Buffer, Size] = {}  # of the reduction that wrote each buffer
     for step in program.steps:
-        if isinstance(step, Nest) and step.folds and all(store.value.op == "reduce" for store in step.stores):
+        if type(step) is Nest and step.folds and all(store.value.op == "reduce" for store in step.stores):
             steps += _best_steps(step, program.target(step.device), hinted, row_lengths, f"partial{len(steps)}")
             row_lengths.update(dict.fromkeys(step.writes(), product(axis.size for axis in step.folds[0].detail.axes)))
         else:

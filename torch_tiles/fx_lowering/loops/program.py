@@ -112,6 +112,7 @@ class Nest:
     origins: tuple[Origin, ...] = ()
     horizontal: HorizontalFusion | None = None  # if set, the stores are those of its members, each under its own axes
     given: GivenKernels | None = None  # if set, these do the work in place of stores, and nothing fuses with them
+    overlaps: bool = False  # its kernels may start before the one before has ended, and then wait for it
     offsets: dict[sympy.Symbol, int] = field(default_factory=dict)  # constants that its kernel takes as arguments
 
     @cached_property
@@ -165,7 +166,7 @@ class Nest:
 
 @dataclass(frozen=True)
 class HorizontalFusion:
-    """Independent nests that differ only in size, tensors and scalars, and so share a kernel."""
+    """Independent nests in one kernel: contractions, or nests that differ only in size, tensors and scalars."""
 
     template: Nest  # its buffers and scalars stand, in order, for each member's
     members: tuple[Nest, ...]
@@ -222,6 +223,8 @@ class Program:
     outputs: Any = ()
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)  # why kernels that share data stayed apart
+    products: list[str] = field(default_factory=list)  # for each matrix product, who computes it and why
+    keeps_library_products: bool = False
     handed_over: list[Buffer] = field(default_factory=list)  # inputs that nothing else keeps alive
     reused: dict[Buffer, Buffer] = field(default_factory=dict)  # for a new buffer, the one whose memory it takes
     peak_bytes: int = 0  # at most, for the sizes that were traced

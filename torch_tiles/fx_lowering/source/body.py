@@ -29,16 +29,17 @@ def infix(left: Code, symbol: str, right: Code, looseness: int) -> Code:
 class Body:
     """A line that does not vary with the open loop goes before it, and its name outlives the loop."""
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
+    def __init__(self, lines: list[str] | None = None, names: Counter[str] | None = None) -> None:
+        """Bodies that share `lines` and `names` write parts of one kernel."""
+        self.lines = [] if lines is None else lines
         self.known: dict[Hashable, Code] = {}
         self._loop_lines: list[str] | None = None
         self._loop_keys: list[Hashable] = []
-        self._names: Counter[str] = Counter()
+        self.names = Counter[str]() if names is None else names
 
     def fresh(self, stem: str) -> str:
-        self._names[stem] += 1
-        return stem if self._names[stem] == 1 else f"{stem}_{self._names[stem]}"
+        self.names[stem] += 1
+        return stem if self.names[stem] == 1 else f"{stem}_{self.names[stem]}"
 
     def add(self, line: str, varies: bool = False) -> None:
         (self._loop_lines if varies and self._loop_lines is not None else self.lines).append(line)

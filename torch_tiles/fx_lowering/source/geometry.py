@@ -1,6 +1,6 @@
 """Writes a kernel's coordinates, masks and index arithmetic."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -15,14 +15,24 @@ from torch_tiles.fx_lowering.source.body import AND, ATOM, COMPARISON, PRODUCT, 
 
 class Geometry:
     def __init__(
-        self, plan: Plan, planned: PlannedNest, program: Code, body: Body, value_of: Callable[[Expr], Code]
+        self,
+        plan: Plan,
+        planned: PlannedNest,
+        program: Code,
+        body: Body,
+        value_of: Callable[[Expr], Code],
+        sizes: dict[Size, str] | None = None,
+        places: Mapping[str, int] | None = None,
     ) -> None:
+        """`places` says by name where each dimension lies in a tile, if some that never meet share a place."""
         self.plan, self.part, self.head, self.body, self.value_of = plan, planned.part, planned.head, body, value_of
         self.looped = plan.looped
         self.iteration = Axis(1)  # marks a value that changes with each iteration but is the same in all lanes
         self.tiled = [dim for dim in plan.dims if dim.block > 1]  # the others are scalars
         self.dtype = torch.int64 if plan.wide else torch.int32
-        self.sizes: dict[Size, str] = {}  # the kernel's size parameters
+        self.places = {dim: places[dim.name] if places else place for place, dim in enumerate(self.tiled)}
+        self.rank = max(self.places.values(), default=-1) + 1
+        self.sizes = {} if sizes is None else sizes  # the kernel's size parameters
         self._blocks = self._program_blocks(program)
         self._starts: dict[Dim, Code | None] = {}
         for dim in plan.dims:
@@ -47,8 +57,8 @@ class Geometry:
         return [dim for dim in self.tiled if dim in found]
 
     def shape(self, axes: Iterable[Axis]) -> list[int]:
-        dims = self.dims(axes)
-        return [dim.block if dim in dims else 1 for dim in self.tiled] if dims else []
+        blocks = {self.places[dim]: dim.block for dim in self.dims(axes)}
+        return [blocks.get(place, 1) for place in range(self.rank)] if blocks else []
 
     def varies(self, axes: Iterable[Axis]) -> bool:
         return self.looped is not None and any(axis in self.looped.axes or axis is self.iteration for axis in axes)
@@ -128,8 +138,8 @@ class Geometry:
     def _define_coordinate(self, dim: Dim, start: Code | None) -> None:
         code = start or Code("tl.zeros([], tl.int32)")
         if dim.block > 1:
-            subscript = ", ".join(":" if other is dim else "None" for other in self.tiled)
-            lanes = Code(f"tl.arange(0, {dim.block})" + (f"[{subscript}]" if len(self.tiled) > 1 else ""))
+            subscript = ", ".join(":" if place == self.places[dim] else "None" for place in range(self.rank))
+            lanes = Code(f"tl.arange(0, {dim.block})" + (f"[{subscript}]" if self.rank > 1 else ""))
             code = infix(start, "+", lanes, SUM) if start else self._widened(lanes)
         if dim.alignment:
             if "head" not in self.body.known:
@@ -143,6 +153,9 @@ class Geometry:
         varies = dim is self.looped
         coordinate = self.body.remember(dim, self.body.assign(dim.name, code, varies), varies)
         self._starts[dim] = start if dim.block > 1 else coordinate
+
+    def start_of(self, dim: Dim) -> Code:
+        return self._starts[dim] or Code("tl.zeros([], tl.int32)")
 
     def block_of(self, dim: Dim) -> Code:
         return self._blocks[dim]

@@ -38,10 +38,10 @@ _COMBINERS = {
 
 
 def write_kernel(planned: PlannedNest, plan: Plan, program: str = "tl.program_id(0)") -> KernelSource:
-    return _Writer(planned, plan, program).write()
+    return KernelWriter(planned, plan, program).write()
 
 
-class _Writer(ValueWriter):
+class KernelWriter(ValueWriter):
     def __init__(self, planned: PlannedNest, plan: Plan, program: str) -> None:
         super().__init__(planned.nest)
         self.slots, self.looped = planned.slots, plan.looped
@@ -171,7 +171,7 @@ class _Writer(ValueWriter):
         if dim not in tiled:
             return operand
         if len(tiled) > 1 and (self.geometry.dims(kept) or dim.alignment):
-            return Code(f"{_REDUCERS[kind]}({operand}, {tiled.index(dim)}, keep_dims=True)")
+            return Code(f"{_REDUCERS[kind]}({operand}, {self.geometry.places[dim]}, keep_dims=True)")
         return Code(f"{_REDUCERS[kind]}({operand if len(tiled) == 1 else f'tl.ravel({operand})'}, 0)")
 
     def _sort(self, expr: Expr) -> Code:

@@ -24,8 +24,7 @@ def load_directly(dot: Op, plan: DotPlan, facts: Facts) -> tuple[DotPlan, dict[V
     a, b, _ = dot.operands
     if len(a.shape) != 3 or plan.instruction is None or plan.a.positions(None):
         return plan, {}
-    streams = [op for op, layout in _sources(a, plan.a) if op.opcode == "load" and _runs_along_k(op, layout, facts)]
-    widest = max((VECTOR_BYTES // op.result.dtype.itemsize for op in streams), default=1)
+    widest = max((_best_run(op, layout, facts) for op, layout in _sources(a, plan.a)), default=1)
     run = math.gcd(widest, a.shape[-1] // _LANES_ALONG_K)
     if a.shape[-1] % _LANES_ALONG_K or run < 2 * plan.run:
         return plan, {}
@@ -56,6 +55,14 @@ def _sources(root: Value, root_layout: Layout) -> Iterator[tuple[Op, Layout]]:
             pending.append((op.operands[0], layout.reshaped(op.operands[0].shape)))
         elif OPS[op.opcode].elementwise:
             pending += [(operand, layout) for operand in op.operands]
+
+
+def _best_run(op: Op, layout: Layout, facts: Facts) -> int:
+    if op.opcode == "load" and _runs_along_k(op, layout, facts):
+        return VECTOR_BYTES // op.result.dtype.itemsize
+    if op.opcode == "read_shared" and op.attributes["buffer"].fast == layout.threads[0].dim:
+        return 4 // op.result.dtype.itemsize  # one word, which `ldmatrix` reads without bank conflicts
+    return 1
 
 
 def _runs_along_k(load: Op, layout: Layout, facts: Facts) -> bool:

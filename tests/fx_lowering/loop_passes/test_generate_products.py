@@ -1,0 +1,203 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_tiles as tt
+from tests.fx_lowering.harness import compiled
+from tests.fx_lowering.spying import spied
+from torch_tiles.fx_lowering.loops.program import Call
+from torch_tiles.fx_lowering.plans import product_costs
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def whenever_possible(monkeypatch):
+    """Small products would be left to the library."""
+    monkeypatch.setattr(product_costs, "library_time", lambda *_: float("inf"))
+    monkeypatch.setattr(product_costs, "_FEWEST_WEIGHTS", 0)
+
+
+def widened(args):
+    return [x.double() if x.dtype in (BF16, torch.float16, torch.float32) else x.clone() for x in args]
+
+
+def check(function, *args, steps=1, dynamic=None):
+    """No product is left to the library, and the error is at most twice eager's. Gives the graph."""
+    exact_args, eager_args, own_args = widened(args), [x.clone() for x in args], [x.clone() for x in args]
+    fast, graphs = spied(function, dynamic)
+    results = [(function(*exact_args), *exact_args), (function(*eager_args), *eager_args), (fast(*own_args), *own_args)]
+    for exact, eager, own in zip(*map(torch.utils._pytree.tree_leaves, results), strict=True):
+        assert (own.shape, own.dtype) == (eager.shape, eager.dtype)
+        own_error, eager_error = ((x.double() - exact.double()).norm() for x in (own, eager))
+        assert own_error <= 2 * eager_error + 1e-13 * exact.double().norm()
+    (graph,) = graphs
+    assert not any(isinstance(step, Call) for step in graph.program.steps)
+    assert steps is None or len(graph.program.steps) == steps
+    return graph
+
+
+def randn(device, *shape, dtype=BF16):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def codes(device, *shape, dtype=torch.uint8):
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, device=device).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "dtype"),
+    [
+        (1, 48, 256, BF16),
+        (2, 37, 200, torch.float16),
+        (1, 5, 8200, torch.float32),
+        (3, 20, 77, torch.float64),
+        (5, 70, 328, BF16),
+        (33, 40, 1050, torch.float16),
+        (100, 128, 64, BF16),
+    ],
+)
+@pytest.mark.parametrize("by_column", [False, True])
+def test_a_product_of_any_shape_and_layout(device, rows, columns, depth, dtype, by_column):
+    x, w, bias = (randn(device, *shape, dtype=dtype) for shape in [(rows, depth), (columns, depth), (columns,)])
+    check(F.linear, x, w.T.contiguous().T if by_column else w, bias)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.mv, [(40, 128), (128,)]),
+        (lambda w, x: w @ x, [(40, 128), (128, 4)]),
+        (lambda x, w: x @ w.mT, [(3, 4, 128), (3, 24, 128)]),
+        (lambda x, w: torch.bmm(x, w.expand(3, -1, -1)), [(3, 2, 128), (128, 24)]),
+        (lambda c, x, w: torch.baddbmm(c, x, w, beta=0.5, alpha=2), [(2, 1, 1), (2, 1, 128), (2, 128, 24)]),
+        (lambda c, x, w: torch.addmm(c / 0, x, w, beta=0), [(4, 24), (4, 128), (128, 24)]),
+    ],
+)
+def test_each_op_that_multiplies_matrices(device, function, shapes):
+    check(function, *(randn(device, *shape) for shape in shapes))
+
+
+def nibbles(w, dtype):
+    return torch.stack((w & 15, w >> 4), -1).flatten(-2).to(dtype)
+
+
+def in_groups(weight, scale, zero=None):
+    grouped = weight.unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]
+    return (grouped if zero is None else grouped + zero[..., None]).flatten(-2)
+
+
+def shifted(w, bits):
+    return (w[..., None] >> torch.arange(0, 32, bits, device=w.device) & 2**bits - 1).flatten(-2)
+
+
+# name: (the weights from codes, scales and offsets; the codes' type; how many weights each holds)
+RECIPES = {
+    "int8": (lambda w, s, z: w.to(s.dtype) * s[:, :1], torch.int8, 1),
+    "uint8 with offsets": (lambda w, s, z: in_groups(w.to(s.dtype), s, z), torch.uint8, 1),
+    "fp8": (lambda w, s, z: in_groups((w & 0xB7).view(torch.float8_e4m3fn).to(s.dtype), s), torch.uint8, 1),
+    "nibbles": (lambda w, s, z: in_groups(nibbles(w, s.dtype) - 7.5, s), torch.uint8, 2),
+    "nibbles with offsets": (lambda w, s, z: in_groups(nibbles(w, s.dtype) - 8, s, z), torch.uint8, 2),
+    "halves": (lambda w, s, z: in_groups(torch.cat((w >> 4, w & 15), -1).to(s.dtype) - z[:, :1], s), torch.uint8, 2),
+    "signed nibbles": (
+        lambda w, s, z: in_groups(torch.stack((w << 4 >> 4, w >> 4), -1).flatten(1).to(s.dtype), s),
+        torch.int8,
+        2,
+    ),
+    "words": (lambda w, s, z: (shifted(w, 4) - 8).to(s.dtype) * s.repeat_interleave(128, 1), torch.int32, 8),
+    "zero points": (lambda w, s, z: in_groups((shifted(w, 4) - (w[:, :1] & 15)).to(s.dtype), s), torch.int32, 8),
+    "two bits in fp32": (lambda w, s, z: in_groups(shifted(w, 2) / 3, s.float()).to(s.dtype), torch.int32, 16),
+    "a table": (lambda w, s, z: in_groups(z.flatten()[nibbles(w, torch.long)], s), torch.uint8, 2),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (9, torch.float16)])
+def test_weights_are_computed_as_they_load(device, name, rows, dtype):
+    recipe, code_dtype, packed = RECIPES[name]
+    x, scale, zero = (randn(device, *shape, dtype=dtype) for shape in [(rows, 512), (24, 4), (24, 4)])
+    w = codes(device, 24, 512 // packed, dtype=code_dtype)
+    check(lambda x, *stored: F.linear(x, recipe(*stored)), x, w, scale, zero)
+
+
+def rotated(x, cos, sin):
+    return x * cos + torch.cat((-x[..., 32:], x[..., :32]), -1) * sin
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_decoders_projections_are_one_launch(ptx_device, rows):
+    def project(x, gain, cos, sin, position, keys, values, *weights):
+        y = F.rms_norm(x, gain.shape, gain, 1e-5)
+        q, k, v = (F.linear(y, w).unflatten(-1, (-1, 64)).transpose(1, 2) for w in weights)
+        keys.index_copy_(2, position, rotated(k, cos, sin))
+        values.index_copy_(2, position, v)
+        return rotated(q, cos, sin)
+
+    shapes = [
+        (rows, 1, 256),
+        (256,),
+        (64,),
+        (64,),
+        (rows, 1, 5, 64),
+        (rows, 1, 5, 64),
+        (128, 256),
+        (64, 256),
+        (64, 256),
+    ]
+    args = [randn(ptx_device, *shape) for shape in shapes]
+    check(project, *args[:4], torch.tensor([3], device=ptx_device), *args[4:], steps=1 if rows == 1 else 2)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 6])
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_gated_mlp_is_two_kernels_after_its_norm(ptx_device, rows, joined):
+    def mlp(x, gain, both, down):
+        y = F.layer_norm(x, gain.shape, gain, gain)
+        gate, up = F.linear(y, both).chunk(2, -1) if joined else (F.linear(y, w) for w in both.chunk(2))
+        return x + F.linear(F.silu(gate) * up, down)
+
+    args = [randn(ptx_device, *shape) for shape in [(rows, 128), (128,), (320, 128), (128, 160)]]
+    check(mlp, *args, steps=2 if rows <= 2 else 3)
+
+
+def test_a_product_does_not_move_past_a_write_to_its_operands(device):
+    def function(x, w):
+        y = F.linear(x, w)
+        x.add_(y)
+        return y * 2
+
+    check(function, randn(device, 1, 128), randn(device, 128, 128), steps=None)
+    check(lambda x, w: x.add_(F.linear(x, w)), randn(device, 1, 128), randn(device, 128, 128), steps=None)
+
+
+def test_a_product_with_several_users_is_computed_once(device):
+    def function(x, w):
+        y = F.linear(x, w)
+        return y[:, :, None] * y[:, None], y.sum()
+
+    graph = check(function, randn(device, 2, 128), randn(device, 24, 128), steps=None)
+    assert sum(graph.program.inputs[1] in step.reads() for step in graph.program.steps) == 1
+
+
+def test_one_graph_serves_every_number_of_rows(device):
+    def function(x, w):
+        return F.linear(x, w.to(x.dtype))
+
+    w, fast = codes(device, 24, 128, dtype=torch.int8), compiled(function, dynamic=True)
+    for rows in (3, 2, 150):
+        x = torch.randint(-1, 2, (rows, 128), device=device).float()
+        assert torch.equal(fast(x, w), function(x, w))
+
+
+def test_the_report_says_who_computes_each_product_and_why():
+    x, tall, w = randn("cpu", 1, 128), randn("cpu", 200, 128), randn("cpu", 256, 128)
+    with tt.emulate():
+        few, many = tt.explain(lambda: (F.linear(x, w), F.linear(tall, w))).products
+    assert "[1, 128] by [128, 256]: generated" in few
+    assert "the library, since it has more than 128 rows" in many
+
+
+def test_an_option_leaves_every_product_to_the_library(device):
+    function, graphs = spied(F.linear, library_products=True)
+    function(randn(device, 1, 128), randn(device, 256, 128))
+    assert [type(step) for step in graphs[0].program.steps] == [Call]

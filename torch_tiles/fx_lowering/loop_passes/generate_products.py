@@ -1,0 +1,226 @@
+"""Turns library products with few rows into contractions, and fuses their neighbours into them.
+
+Each product is fused on trial, with what computes its weights and with what uses its result. Then cost decides
+between that kernel and the library call. Last, a row or two of inputs are computed in place too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from torch_tiles.fx_lowering.fusion.group import Group
+from torch_tiles.fx_lowering.fusion.inlining import Dataflow, fills_its_buffers, inlined, loads_of
+from torch_tiles.fx_lowering.loop_passes.unpack_weights import with_codes_unrolled
+from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
+from torch_tiles.fx_lowering.loops.contraction import Contraction
+from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, compute_dtype, load, postorder
+from torch_tiles.fx_lowering.loops.folds import reduce
+from torch_tiles.fx_lowering.loops.index import Axis, Index, strided
+from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Store, View
+from torch_tiles.fx_lowering.plans import product_costs
+from torch_tiles.runtime import Target
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.mv.default)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MOST_EXPRESSIONS = 400  # in a kernel; each is repeated for every element that a thread holds
+_LEAST_WEIGHT_SHARE = 16  # a buffer with under this fraction of the weights' elements, such as scales, stays stored
+_MOST_INPUT_LOADS = 4  # for each element, since every program repeats them: the row, a residual, a gain and a bias
+
+Changes = dict[int, Nest | None]  # the new step for some places
+
+
+def generate_products(program: Program) -> None:
+    calls = [(n, step) for n, step in enumerate(program.steps) if isinstance(step, Call) and step.target in _PRODUCTS]
+    if not calls or program.keeps_library_products:
+        return
+    flow = Dataflow(program)
+    for place, call in calls:
+        if (nest := _as_contraction(call, flow)) is not None:
+            program.products.append(_choose(flow, place, call, nest, program.target(nest.device)))
+    for place, step in enumerate(flow.steps):
+        if isinstance(step, Contraction):
+            flow.steps[place] = _with_inputs_computed(flow, place, step, program.target(step.device))
+    program.steps = [step for step in flow.steps if step is not None]
+    remove_dead_steps(program)
+
+
+def _as_contraction(call: Call, flow: Dataflow) -> Contraction | None:
+    *bias, left, right = call.args
+    result: Buffer = call.result
+    buffers, sizes = [result, *call.reads()], (*left.shape, *right.shape)
+    if any(not each.plain or (each.dtype, each.device) != (result.dtype, result.device) for each in buffers):
+        return None
+    if result.dtype not in _DTYPES or any(type(n) not in (int, float) for n in call.kwargs.values()) or 0 in sizes:
+        return None
+    *batch, m, k = map(Axis, left.shape)
+    n = [Axis(size) for size in right.shape[1:][-1:]]  # none for a vector
+    kept, wide = [*batch, m, *n], compute_dtype(result.dtype)
+
+    def address(view: View, axes: list[Axis]) -> Index:
+        pairs = zip(axes[len(axes) - len(view.shape) :], view.shape, strict=True)
+        return strided([Index() if size == 1 else Index.of(axis) for axis, size in pairs], view.strides, view.offset)
+
+    def element(view: View, axes: list[Axis]) -> Expr:
+        return load(view.buffer, address(view, axes)).to(wide)
+
+    operands = sorted(
+        [element(left, [*batch, m, k]), element(right, [*batch, k, *n])], key=lambda x: flow.points(x.axes)
+    )
+    value = reduce("sum", (Expr("mul", wide, tuple(operands)),), (k,))[0] * call.kwargs.get("alpha", 1)
+    if bias and (beta := call.kwargs.get("beta", 1)) != 0:  # a bias times zero passes on no NaN
+        value += element(bias[0], kept) * beta
+    axes = tuple(axis for axis in kept if axis.size != 1)
+    store = Store(result, address(View.of(result), kept), value.to(result.dtype), axes)
+    nest = Contraction(result.device, (*axes, k), (store,), (call.origin,), dtype=result.dtype)
+    return nest if nest.is_regular and nest.roles.columns else None
+
+
+def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: Target) -> str:
+    """Puts the faster of the two in the product's place, and says which and why."""
+    name = f"{call.op_name} of {' by '.join(str(list(view.shape)) for view in call.args[-2:])}"
+    if reason := product_costs.why_not_generated(plain, flow.hinted, target):
+        return f"{name}: the library, since {reason}"
+    nest, spared = _with_weights_computed(flow, place, plain)
+    if not spared and any(type(axis.size) is not int for axis in plain.roles.rows):
+        return f"{name}: the library, since another call may have many rows"
+    changes = _in_its_readers(flow, place, nest, target) or {place: nest}
+    ours = product_costs.generated_time(with_codes_unrolled(nest), flow.hinted, target)
+    library = product_costs.library_time(plain, spared, len(changes) - 1, flow.hinted, target)
+    estimates = f"about {ours:.1f} us, against {library:.1f} for the library and the kernels that it needs"
+    if library <= ours:
+        return f"{name}: the library, since a generated kernel would take {estimates}"
+    call.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
+    for other, step in changes.items():
+        flow.put(other, step)
+    return f"{name}: generated, since that takes {estimates}"
+
+
+def _with_weights_computed(flow: Dataflow, place: int, nest: Contraction) -> tuple[Contraction, list[Nest]]:
+    """Also gives the nests that are then not needed, if the weights' other users fuse them too."""
+    least = flow.points(nest.terms[0].operands[1].axes) / _LEAST_WEIGHT_SHARE
+    spared: list[Nest] = []
+    fused, pending = {place}, [each.detail.buffer for each in nest.weight_loads]
+    while pending:
+        buffer = pending.pop()
+        if (found := flow.definition(buffer)) is None or found[0] in fused:
+            continue
+        start, writer = found
+        others = (flow.steps[reader] for reader in flow.readers[buffer] - fused)
+        if writer.folds or flow.points(writer.axes) < least or not flow.may_wait(writer, start, place):
+            continue
+        # The library's other calls need the stored weights anyway, unless they have as few rows.
+        if not all(isinstance(other, Call) and _is_alike(other, flow.steps[place]) for other in others):
+            continue
+        if isinstance(trial := inlined(nest, writer), Contraction) and _is_sound(trial):
+            nest = trial
+            spared.append(writer)
+            fused.add(start)
+            pending += writer.reads()
+    return nest, spared
+
+
+def _is_alike(call: Call, other: object) -> bool:
+    return isinstance(other, Call) and call.target is other.target and call.result.shape == other.result.shape
+
+
+def _is_sound(nest: Contraction) -> bool:
+    return len(nest.exprs) <= _MOST_EXPRESSIONS and nest.is_regular
+
+
+def _in_its_readers(flow: Dataflow, place: int, nest: Contraction, target: Target) -> Changes | None:
+    """Computes a product where it is used, as often as that repeats none of its work."""
+    (buffer,) = nest.writes()
+    if buffer in flow.outputs or not flow.writers[buffer] <= {place} or not fills_its_buffers(nest):
+        return None
+    changes: Changes = {place: None}
+    room = flow.points(nest.stores[0].axes)
+    for start in sorted(flow.readers[buffer]):
+        if not isinstance(reader := flow.steps[start], Nest) or start in changes:
+            return None
+        places, reader = _with_its_users(flow, start, reader)
+        if not isinstance(reader, Contraction):
+            if reader.folds or not reader.stores:
+                return None
+            reader = with_pieces_unrolled(Group.of(0, reader).as_nest(reader.writes()), target)
+        loads = loads_of(reader, buffer)
+        room -= len(loads) * flow.points(reader.stores[0].axes)
+        is_whole = all(each.operands[0] is TRUE and each.axes == set(reader.stores[0].axes) for each in loads)
+        is_free = changes.keys().isdisjoint(places) and flow.may_wait(nest, place, places[-1])
+        if room < 0 or not is_whole or not is_free or (fused := _fused(flow, nest, reader)) is None:
+            return None
+        changes |= {**dict.fromkeys(places), places[-1]: fused}
+    return changes if len(changes) > 1 else None
+
+
+def _with_its_users(flow: Dataflow, place: int, nest: Nest) -> tuple[list[int], Nest]:
+    """A pointwise nest inlined into the chain of those that alone use it, and all their places."""
+    places = [place]
+    while not nest.folds and len(nest.stores) == 1 and flow.definition(buffer := nest.writes()[0]):
+        if len(flow.readers[buffer]) != 1 or not isinstance(user := flow.steps[end := min(flow.readers[buffer])], Nest):
+            break
+        axes = user.stores[0].axes if user.stores else ()
+        is_epilogue = all(each.axes == set(axes) for each in loads_of(user, buffer))
+        if (user.folds and not isinstance(user, Contraction)) or not is_epilogue:
+            break
+        if flow.points(axes) > flow.points(nest.axes) or not flow.may_wait(nest, places[-1], end):
+            break
+        places, nest = [*places, end], inlined(user, nest)
+    return places, nest
+
+
+def _fused(flow: Dataflow, product: Contraction, reader: Nest) -> Contraction | None:
+    (k,) = product.roles.depth
+    (depth,) = reader.roles.depth if isinstance(reader, Contraction) else (Axis(k.size),)
+    if depth.size != k.size or (isinstance(reader, Contraction) and reader.dtype != product.dtype):
+        return None
+    nest = inlined(reader, product, {k: Index.of(depth)})
+    fused = replace(product, axes=tuple(dict.fromkeys([*nest.axes, depth])), stores=nest.stores, origins=nest.origins)
+    if not _is_sound(fused):
+        return None
+    keeps_rows = all(flow.points(a) == flow.points(b) for a, b in zip(fused.roles[:2], product.roles[:2], strict=True))
+    return fused if keeps_rows else None
+
+
+def _with_inputs_computed(flow: Dataflow, place: int, nest: Contraction, target: Target) -> Contraction:
+    """Each program computes the inputs anew, a norm's statistics included, which spares a launch and its wait."""
+    inputs = {term.operands[0] for term in nest.terms}
+    if len(inputs) > 1 or not product_costs.may_compute_inputs(nest, flow.hinted, target):
+        return nest
+    (k,), inner, trial, fused = nest.roles.depth, Axis(nest.roles.depth[0].size), nest, set[int]()
+    pending = [expr.detail.buffer for expr in postorder(inputs) if expr.op == "load"]
+    while pending:
+        buffer = pending.pop()
+        if (found := flow.definition(buffer)) is None or not loads_of(trial, buffer):
+            continue
+        start, writer = found
+        others = (flow.steps[reader] for written in writer.writes() for reader in flow.readers[written] - fused)
+        folded = {fold.detail.axes for fold in writer.folds}
+        is_row_fold = all(len(axes) == 1 and axes[0].size == k.size for axes in folded) and len(folded) <= 1
+        if isinstance(writer, Contraction) or not is_row_fold or any(fold.op != "reduce" for fold in writer.folds):
+            continue
+        if not all(isinstance(other, Contraction) for other in others) or not flow.may_wait(writer, start, place):
+            continue
+        # A reduction inside another would reuse its axis.
+        if folded and any(each.axes & {k, inner} for each in loads_of(trial, buffer)):
+            continue
+        wider = replace(trial, axes=tuple(dict.fromkeys([*trial.axes, inner]))) if folded else trial
+        result = inlined(wider, writer, {axes[0]: Index.of(inner) for axes in folded})
+        assert isinstance(result, Contraction)
+        if _is_sound(result) and _has_cheap_inputs(result):
+            trial = result
+            fused.add(start)
+            pending += writer.reads()
+    return trial
+
+
+def _has_cheap_inputs(nest: Contraction) -> bool:
+    each_element = [expr for expr in postorder([nest.terms[0].operands[0]]) if nest.roles.depth[0] in expr.axes]
+    is_simple = all(
+        expr.op not in ("call", "div", "divide", "checked") or expr.detail == "tl.fma" for expr in each_element
+    )
+    return is_simple and sum(expr.op == "load" for expr in each_element) <= _MOST_INPUT_LOADS

@@ -1,0 +1,96 @@
+"""Estimates how long a matrix product takes as a generated kernel, and as a library call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_tiles.fx_lowering.loops.contraction import Contraction
+from torch_tiles.fx_lowering.loops.expr import Access
+from torch_tiles.fx_lowering.loops.program import Nest
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.plans import contraction
+from torch_tiles.fx_lowering.plans.contraction import Extents
+from torch_tiles.fx_lowering.plans.footprint import bytes_moved
+from torch_tiles.runtime import Target
+
+MOST_ROWS = 128  # past this, arithmetic and not memory sets the time
+_FEWEST_WEIGHTS = 1 << 16  # a smaller product would not repay the time to compile its kernel
+_SHORTEST_DEPTH = 64  # with less, a program spends longer on its sums' ends than on their terms
+_LONGEST_HELD_ROW = 8192  # of the inputs: 64 registers for each thread of four warps
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What a core does in a microsecond, measured on an H200 or on one AVX-512 core. Only their ratios decide."""
+
+    cores: int
+    memory_bytes: float
+    cache_bytes: float  # from L2, where each program finds the inputs
+    unpacked_weights: float
+    lane_products: float  # multiply-adds of a generated kernel
+    tensor_products: float
+    library_wide_products: float  # in fp32 or fp64
+    library_narrow_products: float
+    launch: float  # microseconds from one generated kernel's last load to the next one's first
+    library_launch: float  # longer, since nothing overlaps it and it often has a second kernel
+
+
+def _rates(target: Target) -> Rates:
+    if target.is_gpu:
+        return Rates(target.multiprocessors, 32e3, 58e3, 35e3, 120e3, 1.2e6, 200e3, 2.6e6, 2.5, 4.5)
+    return Rates(8, 10e3, 40e3, 3e3, 8e3, 0, 30e3, 30e3, 3, 5)  # 8 whatever the threads, so that bits do not change
+
+
+def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:
+    extents = Extents(nest, hinted, target)
+    if extents.rows > MOST_ROWS:
+        return f"it has more than {MOST_ROWS} rows"
+    if extents.depth < _SHORTEST_DEPTH or extents.columns * extents.depth < _FEWEST_WEIGHTS:
+        return "it is small"
+    return None
+
+
+def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) -> bool:
+    """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
+    extents = Extents(nest, hinted, target)
+    is_static = all(type(axis.size) is int for axis in nest.axes)
+    fits = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth <= _LONGEST_HELD_ROW
+    return target.is_gpu and is_static and fits
+
+
+def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> float:
+    """In microseconds, for a contraction whose codes are unrolled."""
+    extents, plan, rates = Extents(nest, hinted, target), contraction.plan(nest, hinted, target), _rates(target)
+    blocks = {dim.name: dim.block for dim in plan.dims}
+    row_blocks, column_blocks = (
+        math.ceil(extents.rows / blocks.get("row", 1)),
+        math.ceil(extents.columns / blocks["column"]),
+    )
+    depth = extents.depth * len(nest.terms)
+    weights = extents.batch * extents.columns * depth * row_blocks
+    cached = (
+        extents.weight_bytes * row_blocks + extents.batch * column_blocks * extents.rows * depth * nest.dtype.itemsize
+    )
+    on_each_core = max(
+        cached / rates.cache_bytes,
+        weights * blocks.get("row", 1) / (rates.tensor_products if plan.slices else rates.lane_products),
+        weights / rates.unpacked_weights if extents.is_packed else 0,
+    )
+    busy = min(rates.cores, plan.programs(hinted))
+    launches = 2 if plan.looped and plan.looped.parts > 1 else 1
+    # Half of the cores can still take all that memory gives.
+    from_memory = extents.weight_bytes / rates.memory_bytes / min(rates.cores, 2 * busy)
+    return launches * rates.launch + max(from_memory, on_each_core / busy)
+
+
+def library_time(nest: Contraction, before: Sequence[Nest], after: int, hinted: SizeValues, target: Target) -> float:
+    """With the nests `before` it that store its weights, and a number of small kernels `after` it."""
+    extents, rates = Extents(nest, hinted, target), _rates(target)
+    products = extents.batch * extents.rows * extents.columns * extents.depth
+    rate = rates.library_narrow_products if nest.dtype.itemsize == 2 else rates.library_wide_products
+    accesses = [a for each in before for a in (*each.loads, *(Access(s.buffer, s.index) for s in each.stores))]
+    stored = sum(bytes_moved(access, hinted) for access in accesses) / rates.memory_bytes
+    work = max(extents.weight_bytes / rates.memory_bytes, products / rate) + stored
+    return rates.library_launch + (len(before) + after) * rates.launch + work / rates.cores

@@ -1,0 +1,185 @@
+"""Writes contractions as a kernel: one, or several that each take a range of its programs.
+
+prefetch the weights into L2, then wait for the kernel before
+reduce what the inputs need, such as a norm's statistics
+for each block of the depth: add its terms, on the tensor cores or lane by lane
+sum the slices or the lanes, then the epilogue
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, Variable, postorder
+from torch_tiles.fx_lowering.loops.index import Gathered, Index, unflattened
+from torch_tiles.fx_lowering.loops.program import Nest
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, product
+from torch_tiles.fx_lowering.plans.contraction import ContractionPlan
+from torch_tiles.fx_lowering.plans.plan import Dim, Plan
+from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
+from torch_tiles.fx_lowering.source.body import Body, Code
+from torch_tiles.fx_lowering.source.dequantize import narrowed, with_fast_conversions
+from torch_tiles.fx_lowering.source.geometry import Geometry
+from torch_tiles.fx_lowering.source.kernel import KernelWriter
+from torch_tiles.fx_lowering.source.spelling import dtype_name
+from torch_tiles.fx_lowering.source.values import KernelSource
+
+# The next kernel may start at once, since it too waits before it touches memory.
+WAIT = ("cuda.gdc_launch_dependents()", "cuda.gdc_wait()")
+
+Member = tuple[PlannedNest, ContractionPlan]
+
+
+def waiting_first(source: KernelSource) -> KernelSource:
+    """For a dependent launch. A contraction has placed its own wait, after its prefetch."""
+    is_placed = any(line.strip() in WAIT for line in source.lines)
+    return source if is_placed else replace(source, lines=(*WAIT, *source.lines))
+
+
+def write_contraction(planned: PlannedNest, plan: ContractionPlan) -> KernelSource:
+    kernel = KernelWriter(planned, Plan(()), "")
+    kernel.body.lines += _lines(kernel, planned, plan, "tl.program_id(0)")
+    return kernel.source()
+
+
+def write_shared_launch(whole: Nest, members: Sequence[Member], sizes: SizeValues) -> tuple[KernelSource, int]:
+    """The source, and the number of programs. All the members' sizes are static."""
+    kernel, end = KernelWriter(PlannedNest(whole), Plan(()), ""), 0
+    program = kernel.body.assign("program", "tl.program_id(0)")
+    for number, (planned, plan) in enumerate(members):
+        start, end = end, end + plan.programs(sizes)
+        test = f"{'elif' if number else 'if'} {program} < {end}:" if number < len(members) - 1 else "else:"
+        lines = _lines(kernel, planned, plan, f"({program} - {start})" if start else program.text)
+        kernel.body.lines += [test, *(f"    {line}" for line in lines)]
+    return kernel.source(), end
+
+
+def _lines(kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, program: str) -> list[str]:
+    """The operands and the epilogue have tiles of different dimensions, so each has a writer."""
+    nest, lines = planned.nest, list[str]()
+    assert isinstance(nest, Contraction)
+    operands = _OperandWriter(kernel, planned, plan, program, lines)
+    operands.prefetch_weights()
+    lines += WAIT if plan.waits else ()
+    outer = [replace(dim, block=1) if dim is plan.looped else dim for dim in plan.dims if dim.name != "element"]
+    epilogue = _Part(kernel, planned, replace(plan, dims=tuple(outer)), program, lines)
+    late = set(nest.products)
+    for expr in postorder((root for store in nest.stores for root in store.roots()), set(late)):
+        if not late.isdisjoint(expr.children):
+            late.add(expr)
+        elif expr.op == "load":
+            epilogue.value(expr)  # nothing would hide its latency after the loop
+    for fold, summed in operands.sums().items():
+        shaped = f"tl.reshape({summed}, {epilogue.geometry.shape(fold.axes)})"
+        epilogue.body.remember(fold, epilogue.body.assign("summed", shaped))
+    epilogue.stores(list(nest.stores))
+    return lines
+
+
+class _Part(KernelWriter):
+    """Adds to the lines of a kernel, whose parameters and names it shares."""
+
+    places: dict[str, int] | None = None
+
+    def __init__(self, kernel: KernelWriter, planned: PlannedNest, plan: Plan, program: str, lines: list[str]) -> None:
+        super().__init__(planned, Plan(()), "")
+        self.pointers, self.scalars, self.body = kernel.pointers, kernel.scalars, Body(lines, kernel.body.names)
+        self.geometry = Geometry(
+            plan, planned, Code(program), self.body, self.typed, kernel.geometry.sizes, self.places
+        )
+        self.looped = plan.looped
+
+
+class _OperandWriter(_Part):
+    def __init__(
+        self, kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, program: str, lines: list[str]
+    ) -> None:
+        if plan.slices:  # both operands are matrices with the depth last
+            self.places = {"column": 0, "row": 0, "element": 1, "depth": 1}
+        super().__init__(kernel, planned, plan, program, lines)
+        assert isinstance(planned.nest, Contraction) and plan.looped is not None
+        self.contraction, self.plan, self.depth = planned.nest, plan, plan.looped
+        self.columns = self.geometry.dim_of(planned.nest.roles.columns[0])
+
+    def sums(self) -> dict[Expr, str]:
+        """Writes the loop, and gives the code of each product's result."""
+        nest, body, plan = self.contraction, self.body, self.plan
+        operands = {term: self._operands(term) for term in nest.terms}
+        exprs = list(postorder(operand for pair in operands.values() for operand in pair))
+        self.uses.update(child for expr in set(exprs).difference(nest.exprs) for child in expr.children)
+        zeros = f"tl.zeros({self._total_shape()}, {dtype_name(nest.products[0].dtype)})"
+        totals = {fold: body.assign("total", zeros) for fold in nest.products}
+        with self.geometry.loop():
+            for load in [*nest.weight_loads, *(expr for expr in exprs if expr.op == "load")]:
+                self.value(load)  # all are on their way before arithmetic waits for one
+            for fold, total in totals.items():
+                for term in terms_of(fold):
+                    inputs, weights = map(self._zero_past_the_end, operands[term])
+                    step = "products.on_tensor_cores" if plan.slices else "products.in_lanes"
+                    body.add(f"{total} = {step}({inputs}, {weights}, {total})", varies=True)
+        if plan.slices == 1:
+            return {fold: total.text for fold, total in totals.items()}
+        axis = 0 if plan.slices else self.geometry.places[self.depth]
+        return {fold: f"tl.sum({total}, {axis})" for fold, total in totals.items()}
+
+    def _total_shape(self) -> list[int]:
+        plan, geometry = self.plan, self.geometry
+        if plan.slices:
+            rows = math.prod(geometry.shape(self.contraction.roles.rows))
+            return [plan.slices, self.columns.block, rows] if plan.slices > 1 else [self.columns.block, rows]
+        shape = geometry.shape(self.contraction.terms[0].axes)
+        shape[geometry.places[self.depth]] //= plan.run
+        return shape
+
+    def _operands(self, term: Expr) -> tuple[Expr, Expr]:
+        inputs, weights = term.operands
+        if self.plan.slices:
+            return inputs.to(self.contraction.dtype), narrowed(weights.to(self.contraction.dtype))
+        return inputs, with_fast_conversions(weights) if self.plan.masks_codes else weights
+
+    def _zero_past_the_end(self, operand: Expr) -> Code:
+        inside, source = self.geometry.own_mask(self.depth), operand.operands[0] if operand.op == "cast" else operand
+        return (
+            Code(f"tl.where({inside}, {self.typed(operand)}, 0)")
+            if inside and source.op != "load"
+            else self.typed(operand)
+        )
+
+    def _code(self, expr: Expr) -> tuple[Code, str | None]:
+        if expr.op == "with_bits":
+            shift, mask, pattern = expr.detail
+            arguments = f"{self.typed(expr.operands[0])}, {shift}, {mask:#x}, {pattern:#x}, {dtype_name(expr.dtype)}"
+            return Code(f"products.with_bits({arguments})"), "code"
+        code, stem = super()._code(expr)
+        if expr.op == "load" and self._mask(expr.axes, *expr.operands):
+            code = Code(f"{code.text.removesuffix(')')}, other=0)")
+        return code, stem
+
+    def prefetch_weights(self) -> None:
+        """The first of this program's rows of each buffer, where they lie end to end."""
+        columns, share = self.columns, self.plan.prefetched_columns
+        inner = columns.axes[-1]
+        is_one_stretch = len(columns.axes) == 1 or (type(inner.size) is int and inner.size % columns.block == 0)
+        if not share or not is_one_stretch:
+            return
+        first = Variable(self.body.assign("first_column", self.geometry.start_of(columns)).text, frozenset())
+        at = Index.of(Gathered(Expr("variable", self.geometry.dtype, (), first), columns.size))
+        mapping = dict(zip(columns.axes, unflattened(at, [axis.size for axis in columns.axes]), strict=True))
+        rewrite = Rewriter(mapping | dict.fromkeys(self.depth.axes, Index()))
+        for load in self.contraction.weight_loads:
+            buffer, index = load.detail.buffer, load.detail.index
+            if load.operands[0] is TRUE and (pitch := _row_pitch(index, columns, self.depth)):
+                start = self.body.assign("stretch", self.geometry.index(rewrite.index(index)))
+                count = f"tl.minimum({share * pitch}, {self.geometry.size(product(buffer.shape))} - {start})"
+                self.body.add(f"cuda.prefetch({self.pointers[buffer]} + {start}, {count})")
+
+
+def _row_pitch(index: Index, columns: Dim, depth: Dim) -> int | None:
+    """How far apart the weights of neighbouring columns lie, if each has the whole stretch up to the next."""
+    pitch = index.terms.get(columns.axes[-1])
+    along = Index([(atom, step) for atom, step in index.terms.items() if Index.of(atom).axes <= set(depth.axes)])
+    is_direct = not any(isinstance(atom, Gathered) for atom in index.atoms())
+    return pitch if type(pitch) is int and is_direct and along.highest() == pitch - 1 else None

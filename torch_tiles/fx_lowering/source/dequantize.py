@@ -1,0 +1,193 @@
+"""Rewrites what computes a product's weights, so that a GPU spends one or two instructions on each.
+
+A GPU converts an integer to a float at an eighth of the rate at which it multiplies. But 128 + n in bf16 is
+0x4300 | n, so a code's bits can be masked into a float. And 16-bit arithmetic takes two elements at a time:
+
+    bf16((float(w >> 4) - 8) * float(scale))    ->    (with_bits(w, shift 4, mask 15, 0x4300) - 136) * scale
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, binary, constant, fma
+
+# For each float, the power of two at which its last place counts ones: its exponent, and its bits.
+_ONES = {torch.bfloat16: (7, 0x4300), torch.float16: (10, 0x6400), torch.float32: (23, 0x4B000000)}
+_ON_CONSTANTS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "shl": operator.lshift,
+}
+
+
+class Field(NamedTuple):
+    """An integer that is some bits of another, plus a constant."""
+
+    word: Expr
+    shift: int
+    bits: int
+    signed: bool
+    offset: int = 0
+
+    def fits(self, dtype: torch.dtype) -> bool:
+        low = self.offset - (self.signed << self.bits - 1)
+        return torch.iinfo(dtype).min <= low and low + (1 << self.bits) - 1 <= torch.iinfo(dtype).max
+
+
+def _is_integer(expr: Expr) -> bool:
+    return not expr.dtype.is_floating_point and expr.dtype != torch.bool
+
+
+def _number(expr: Expr) -> int | None:
+    """The value of a small integer that is made of constants, such as the shift `4 * k` once k is unrolled."""
+    if expr.op == "constant":
+        return expr.detail if _is_integer(expr) else None
+    numbers = [_number(operand) for operand in expr.operands] if not expr.axes else []
+    known = [number for number in numbers if number is not None and 0 <= number < 128]
+    if len(known) != len(numbers) or not known or not _is_integer(expr):
+        return None
+    if expr.op in _ON_CONSTANTS:
+        return constant(_ON_CONSTANTS[expr.op](*known), expr.dtype).detail
+    return known[0] if expr.op == "cast" else None
+
+
+def field_of(expr: Expr) -> Field:
+    width = 8 * expr.dtype.itemsize
+    whole = Field(expr, 0, width, expr.dtype.is_signed)
+    if expr.op not in ("cast", "and", "shr", "add", "sub") or not _is_integer(source := expr.operands[0]):
+        return whole
+    inner, number = field_of(source), _number(expr.operands[-1])
+    if expr.op == "cast":
+        if inner.fits(expr.dtype):
+            return inner
+        return inner._replace(bits=width, signed=whole.signed) if inner.bits >= width and not inner.offset else whole
+    if number is None:
+        return whole
+    if expr.op in ("add", "sub"):
+        moved = inner._replace(offset=inner.offset + (number if expr.op == "add" else -number))
+        return moved if moved.fits(expr.dtype) else whole
+    if expr.op == "and":
+        if number <= 0 or number & (number + 1):
+            return whole
+        bits = number.bit_length()
+        if inner.offset or (inner.signed and inner.bits < bits):
+            return Field(source, 0, bits, False)
+        return inner._replace(bits=min(bits, inner.bits), signed=False)
+    if source.op == "shl" and (up := _number(source.operands[1])) is not None and 0 <= up <= number < width:
+        return Field(source.operands[0], number - up, width - number, whole.signed)  # how a sign is extended
+    if inner.offset or not 0 <= number < inner.bits:
+        return whole
+    return inner._replace(shift=inner.shift + number, bits=inner.bits - number)
+
+
+def _holds(dtype: torch.dtype, number: float) -> bool:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item() == number
+
+
+def _minus(value: Expr, number: float) -> Expr:
+    """`value` is exact, so two subtractions may be one."""
+    if (
+        value.op == "sub"
+        and (first := value.operands[1]).op == "constant"
+        and _holds(value.dtype, first.detail + number)
+    ):
+        value, number = value.operands[0], first.detail + number
+    return value - number if number else value
+
+
+def _as_float(code: Expr, dtype: torch.dtype) -> Expr | None:
+    """An integer of few bits as a float, exactly."""
+    if code.op == "sub" and code.dtype.is_signed and _number(code.operands[1]) is None:  # a code less its zero point
+        fields = [field_of(operand) for operand in code.operands]
+        if all(
+            field.bits < min(8 * code.dtype.itemsize, _ONES[dtype][0] + 1) and field[3:] == (False, 0)
+            for field in fields
+        ):
+            first, second = (_as_float(operand, dtype) for operand in code.operands)
+            return first - second if first is not None and second is not None else None
+    (word, shift, bits, signed, offset), (places, pattern) = field_of(code), _ONES[dtype]
+    half = 1 << bits - 1
+
+    def with_bits(mask: int, pattern: int) -> Expr:
+        return Expr("with_bits", dtype, (word,), (shift, mask, pattern))
+
+    if bits <= places and abs(offset) <= half:  # flipping the sign bit adds half the range
+        return _minus(with_bits(2 * half - 1, pattern | half * signed), (1 << places) + half * signed - offset)
+    if bits == places + 1 and abs(offset + (0 if signed else half)) <= half:
+        # The top bit lands in the exponent, where it turns 128 into 256.
+        centred = with_bits(half - 1, pattern) - with_bits(half, pattern | half * (not signed))
+        return _minus(centred, -offset - (0 if signed else half))
+    return None
+
+
+def _exact(value: Expr, dtype: torch.dtype) -> Expr | None:
+    """An fp32 value in a 16-bit type, if that is known to hold it."""
+    if value.op == "constant":
+        return constant(value.detail, dtype) if _holds(dtype, value.detail) else None
+    if value.op != "cast":
+        return None
+    (source,) = value.operands
+    if source.dtype == dtype:
+        return narrowed(source)
+    if source.dtype.is_floating_point:
+        return source.to(dtype) if source.dtype.itemsize == 1 else None
+    return _as_float(source, dtype) if _is_integer(source) else None
+
+
+def _rounded_once(value: Expr, dtype: torch.dtype) -> Expr | None:
+    """The same as rounding the fp32 result."""
+    if value.op not in ("add", "sub", "mul"):
+        return _exact(value, dtype)
+    a, b = (_exact(operand, dtype) for operand in value.operands)
+    if a is None or b is None:
+        return None
+    if value.op != "mul" and b.op == "constant" and any(part.op == "with_bits" for part in a.operands[:1]):
+        return _minus(a, b.detail if value.op == "sub" else -b.detail)
+    return binary(value.op, a, b)
+
+
+def narrowed(weight: Expr) -> Expr:
+    """A 16-bit weight, computed in its own type as eager does, where no rounding comes before a subtraction."""
+    if weight.op != "cast" or weight.operands[0].dtype != torch.float32:
+        return with_fast_conversions(weight)
+    (value,), dtype = weight.operands, weight.dtype
+    if (result := _rounded_once(value, dtype)) is not None:
+        return result
+    if value.op == "mul":
+        a, b = (_rounded_once(operand, dtype) for operand in value.operands)
+        if a is not None and b is not None:
+            return a * b
+    if value.op in ("add", "sub") and (scaled := value.operands[0]).op == "mul":
+        a, b = (_small_integer(operand, dtype) for operand in scaled.operands)
+        if a is not None and b is not None and (c := _exact(value.operands[1], dtype)) is not None:
+            return fma(a, b, c if value.op == "add" else -c)
+    return with_fast_conversions(weight)
+
+
+def _small_integer(value: Expr, dtype: torch.dtype) -> Expr | None:
+    """As `_exact`, and also a code less a constant that was merged into its conversion."""
+    result = _rounded_once(value, dtype)
+    is_code = result is not None and result.op == "sub" and result.operands[0].op == "with_bits"
+    return result if is_code and result is not None and result.operands[1].op == "constant" else _exact(value, dtype)
+
+
+def with_fast_conversions(weight: Expr) -> Expr:
+    """The same value, still computed in fp32."""
+
+    def visit(expr: Expr) -> Expr:
+        if expr.op != "cast" or expr.dtype != torch.float32:
+            return expr
+        (source,) = expr.operands
+        if _is_integer(source):
+            return expr if (fast := _as_float(source, torch.float32)) is None else fast
+        inner = source.operands[0] if source.op == "cast" else source
+        is_code = inner.op == "sub" and inner.operands[0].op == "with_bits" and inner.operands[0].detail[1] < 256
+        return inner if is_code and source.dtype.itemsize == 2 else expr  # 16 bits hold it, so it needs no rounding
+
+    return Rewriter(visit=visit)(weight)
