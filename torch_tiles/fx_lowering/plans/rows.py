@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from torch_tiles.devices import MULTIPROCESSOR_REGISTERS, WARP_SIZE
 from torch_tiles.fx_lowering.plans import columns
 from torch_tiles.fx_lowering.plans.plan import Dim, Plan
 from torch_tiles.fx_lowering.plans.thresholds import LOOP_WARPS
@@ -34,7 +35,9 @@ def plan(tiler: Tiler) -> Plan:
     if limits.cluster > 1 and footprint.revisits and not footprint.scans and footprint.is_one_stretch(inner):
         for scale in (2,) if weighted else (1, 2):  # half of each multiprocessor, or else all of it
             if (blocks := next_power_of_2(cdiv(held, limits.cluster_share * scale))) <= limits.cluster:
-                return Plan.of(one, row, warps=LOOP_WARPS * scale, num_ctas=blocks)
+                # Left alone, the assembler may take a few registers more, and with them the other half.
+                registers = MULTIPROCESSOR_REGISTERS // (2 * LOOP_WARPS * WARP_SIZE) if scale == 1 else None
+                return replace(Plan.of(one, row, warps=LOOP_WARPS * scale, num_ctas=blocks), maxnreg=registers)
     if not tiler.is_gpu:
         block = 2 * tile  # several pages, since the hardware prefetcher starts over at each jump
     elif tiler.count(outer) >= _WAVES * limits.programs:
