@@ -140,6 +140,20 @@ def test_a_constant_attention_mask_is_dropped_as_in_a_compiled_model(load):
     torch.testing.assert_close(package(x), attend(x))
 
 
+def test_attention_against_a_cache_of_any_length_has_our_kernels(load, ptx_device):
+    def attend(q, cache):
+        return F.scaled_dot_product_attention(q, cache, cache)
+
+    def arguments(length):
+        return [torch.randn(1, 2, n, 16, device=ptx_device) for n in (1, length)]
+
+    with programs_of() as programs:
+        package = load(attend, *arguments(20), shapes=(None, {2: Dim("length", max=40)}))
+    assert all(step.given for step in programs[0].steps)
+    for length in (20, 1, 7, 32, 40):
+        torch.testing.assert_close(package(*(given := arguments(length))), attend(*given), rtol=1e-3, atol=1e-3)
+
+
 def test_random_numbers_are_not_folded(load):
     package = load(Function(lambda x, w: x + F.dropout(w), w=torch.ones(64)), x := torch.zeros(64))
     assert not torch.equal(package(x), package(x))

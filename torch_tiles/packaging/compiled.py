@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import importlib
 import marshal
 import platform
 import warnings
@@ -18,6 +19,7 @@ from torch_tiles.packaging.arguments import Signature
 from torch_tiles.runtime import JITFunction, Options, Target, cache, portable
 from torch_tiles.runtime.graph_op import Site
 from torch_tiles.runtime.trace import Trace
+from torch_tiles.torch_internals import op_names
 
 Host = Callable[[list[Any]], Any]
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
@@ -71,6 +73,12 @@ def new_function(code: bytes) -> FunctionType:
 
 def set_globals(function: FunctionType, names: dict[str, Any]) -> None:
     function.__globals__.update(names)
+
+
+def backend_op(name: str, overload: str) -> Any:
+    """One of the backend's own ops that was left to PyTorch, as for tensors that kernels cannot read. This is slow."""
+    importlib.import_module("torch_tiles.fx_lowering.pipeline")
+    return op_names.overload("torch_tiles", name, overload)
 
 
 class PackagedKernel(JITFunction):

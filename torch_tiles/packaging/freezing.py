@@ -22,6 +22,7 @@ from torch_tiles.packaging.kernel_table import KernelTable
 from torch_tiles.packaging.variants import TableBuilder
 from torch_tiles.runtime import JITFunction, graph_op, portable
 from torch_tiles.torch_internals import op_names
+from torch_tiles.torch_internals.ops import OpOverload
 
 
 def freeze(graph: compiled.StoredGraph, builder_for: Callable[[Schedule], TableBuilder]) -> bytes:
@@ -42,14 +43,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Schedule):
             return KernelTable, self._builder_for(value).table_arguments()
         if isinstance(value, JITFunction):
-            return (
-                compiled.new_kernel,
-                (portable.encode(value),),
-                value.compiled_traces(),
-                None,
-                None,
-                compiled.set_traces,
-            )
+            source, traces = portable.encode(value), value.compiled_traces()
+            return compiled.new_kernel, (source,), traces, None, None, compiled.set_traces
         if isinstance(value, FunctionType) and _is_generated(value):
             names = {name: each for name, each in value.__globals__.items() if name != "__builtins__"}
             return compiled.new_function, (marshal.dumps(value.__code__),), names, None, None, compiled.set_globals
@@ -57,6 +52,8 @@ class _Pickler(pickle.Pickler):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, tuple) and type(value).__module__ == graph_op.__name__:
             return graph_op.named_tuple, (value._fields, tuple(value))  # type: ignore[attr-defined]
+        if isinstance(value, OpOverload) and value.namespace == "torch_tiles" and value.name() != "torch_tiles::launch":
+            return compiled.backend_op, tuple(value.__name__.split("."))
         return op_names.reduction(value) or NotImplemented
 
 

@@ -101,9 +101,9 @@ class TableBuilder:
         if any(evaluate(_condition(each), values) for each in self._planned[1:]):
             return
         watched = WatchedSizes(point)
-        grids = [code_of(launch.programs) for launch in self._schedule.launches(self._target, watched)]
-        launches = self._schedule.launches(self._target, SizeValues(point))
-        self._add(_Planned(point, launches, grids, watched.conditions))
+        followed, launches = (self._schedule.launches(self._target, sizes) for sizes in (watched, SizeValues(point)))
+        if _printed(followed) == _printed(launches):  # which also fixes any size that reached more than the grid
+            self._add(_Planned(point, launches, [code_of(each.programs) for each in followed], watched.conditions))
 
     def _add(self, planned: _Planned) -> None:
         self._planned.append(planned)
@@ -123,6 +123,10 @@ class TableBuilder:
         ]
         workspaces = [(f"({_listed(each.shape)})", each.dtype) for launch in launches for each in launch.workspace]
         return Variant(_condition(planned), tuple(planned.point.values()), stored, workspaces)
+
+
+def _printed(launches: list[Launch]) -> str:
+    return repr([(x.source.text(), x.source.sizes, x.options, [b.shape for b in x.workspace]) for x in launches])
 
 
 def _condition(planned: _Planned) -> str:

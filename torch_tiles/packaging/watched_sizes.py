@@ -90,6 +90,12 @@ class _Watched:
 
     __index__ = _fixed
 
+    def __int__(self) -> int:
+        return int(self._fixed())
+
+    def __float__(self) -> float:
+        return float(self._fixed())
+
     def __hash__(self) -> int:
         return hash(self._fixed())
 

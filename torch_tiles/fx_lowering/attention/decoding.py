@@ -15,6 +15,7 @@ from torch_tiles.fx_lowering.attention.hooks import Axes, make_hooks
 from torch_tiles.fx_lowering.attention.problem import Heads, Statistics
 from torch_tiles.fx_lowering.attention.steps import add_forward, heads_of, make_problem
 from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES, MAX_HEAD_SIZE
+from torch_tiles.fx_lowering.graph_passes.attention import attention_calls
 from torch_tiles.fx_lowering.graph_passes.constants import example
 from torch_tiles.fx_lowering.graph_passes.editing import HALF_TYPES, plans_for_gpu
 from torch_tiles.fx_lowering.loops.expr import TRUE, nonnegative
@@ -52,7 +53,7 @@ _OP = torch.ops.torch_tiles.attend_to_cache.default
 
 def take_over_decoding(graph: fx.Graph) -> None:
     """On Dynamo's graph. Later, PyTorch has chosen among its kernels, and may have spelt the call out in fp32."""
-    for call in graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
+    for call in attention_calls(graph):
         given: dict[str, Any] = {**dict(zip(_ARGUMENTS, call.args, strict=False)), **call.kwargs}
         if _suits_us(call, given) and not any("sdpa_kernel" in node.name for node in graph.nodes):
             q, strides = example(given["query"]), list(map(SizeValues({}), as_shape(example(call).stride())))

@@ -21,8 +21,13 @@ _WIDEST_FLASH_HEAD = 256
 Pattern = Literal["full", "causal"] | None
 
 
+def attention_calls(graph: fx.Graph) -> list[fx.Node]:
+    """Those of Dynamo's graph, or of an exported one."""
+    return [node for node in graph.nodes if node.target in _ATTENTION]
+
+
 def simplify_attention(graph: fx.Graph) -> None:
-    if not (calls := [node for node in graph.nodes if node.target in _ATTENTION]):
+    if not (calls := attention_calls(graph)):
         return
     constants, rows_of = Constants(graph), cache(_with_contiguous_rows)
     # Only the flash and cuDNN kernels share keys between heads.
