@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+
+from torch_tiles.fx_lowering.execution.sequence import evaluate
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -40,10 +41,6 @@ class Constant:
 class Checked(NamedTuple):
     strides: dict[int, tuple[int, ...]]  # those that the kernels need, for each tensor by its place
     symbols: dict[str, int]
-
-
-def evaluate(code: str, names: dict[str, Any]) -> Any:
-    return eval(code, {"math": math, "torch": torch, "inf": math.inf, **names})
 
 
 def key_of(value: Any) -> Any:

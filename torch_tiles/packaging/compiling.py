@@ -16,11 +16,12 @@ from torch_tiles.errors import PackageError
 from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.backend import compile_graph, through_autograd
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
+from torch_tiles.fx_lowering.execution.sequence import evaluate
 from torch_tiles.fx_lowering.execution.user_kernels import compile_user_kernels
 from torch_tiles.fx_lowering.loops.sizes import as_size
 from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.packaging import sites
-from torch_tiles.packaging.arguments import Constant, Signature, Size, TensorArgument, evaluate
+from torch_tiles.packaging.arguments import Constant, Signature, Size, TensorArgument
 from torch_tiles.packaging.compiled import CompiledProgram, Layout, StoredGraph
 from torch_tiles.packaging.folding import fold_weights
 from torch_tiles.packaging.freezing import freeze

@@ -6,13 +6,12 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, in_sequence
-from torch_tiles.packaging.arguments import evaluate
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, Bound, evaluate
 from torch_tiles.runtime import CompiledKernel
 
 
@@ -46,29 +45,22 @@ class KernelTable(dict[tuple[Any, ...], Callable[..., None]]):
         self.name, self.device, self.symbols, self.variants, self._nest = name, device, symbols, variants, nest
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., None]:
+        if len(self) >= MOST_REMEMBERED_SIZES:
+            self.clear()
+        run = self[key] = self.bound(key).on(self.device)
+        return run
+
+    def bound(self, key: tuple[Any, ...]) -> Bound:
         _, misaligned, *sizes = key
         symbols = dict(zip(self.symbols, sizes, strict=True))
         fitting = [variant for variant in self.variants if not misaligned and evaluate(variant.condition, symbols)]
-        if len(self) >= MOST_REMEMBERED_SIZES:
-            self.clear()
-        if fitting:
-            self[key] = self._bound(min(fitting, key=lambda variant: variant.distance(sizes)), symbols)
-        else:
+        if not fitting:
             cause = "tensors that do not start on 16 bytes" if misaligned else f"the sizes {sizes}"
             warnings.warn(f"the package has no kernel {self.name} for {cause}, so one is compiled now", stacklevel=1)
-            self[key] = self._schedule[key]
-        return self[key]
-
-    def _bound(self, variant: Variant, symbols: dict[str, int]) -> Callable[..., None]:
-        launches = [
-            (partial(each.kernel.launcher(self.device), *evaluate(each.numbers, symbols)), each.places)
-            for each in variant.launches
-        ]
-        allocators = [
-            partial(torch.empty, evaluate(shape, symbols), dtype=dtype, device=self.device)
-            for shape, dtype in variant.workspaces
-        ]
-        return in_sequence(launches, allocators)
+            return self._schedule.bound(key)
+        nearest = min(fitting, key=lambda variant: variant.distance(sizes))
+        launches = [(each.kernel, evaluate(each.numbers, symbols), each.places) for each in nearest.launches]
+        return Bound(launches, [(evaluate(shape, symbols), dtype) for shape, dtype in nearest.workspaces])
 
     @cached_property
     def _schedule(self) -> Any:

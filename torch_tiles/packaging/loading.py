@@ -21,9 +21,10 @@ from torch_tiles.errors import PackageError
 from torch_tiles.fx_lowering.execution.cuda_graphs.boundary import extent
 from torch_tiles.fx_lowering.execution.input_guards import overlapping_pairs
 from torch_tiles.fx_lowering.execution.layout_guards import with_layout
+from torch_tiles.fx_lowering.execution.sequence import evaluate
 from torch_tiles.packaging import structure
 from torch_tiles.packaging.archive import Archive
-from torch_tiles.packaging.arguments import Checked, check_tensor, evaluate, key_of
+from torch_tiles.packaging.arguments import Checked, check_tensor, key_of
 from torch_tiles.packaging.compiled import CompiledProgram, StoredGraph, platform_of
 from torch_tiles.runtime import cache, graph_op
 from torch_tiles.torch_internals import hosting

@@ -17,12 +17,12 @@ import sympy
 from torch_tiles.fx_lowering.execution import pickling
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.execution.schedule import Schedule, argument_places
+from torch_tiles.fx_lowering.execution.sequence import evaluate
 from torch_tiles.fx_lowering.loops.program import Nest, Program
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans.plan import Plan, Walk
 from torch_tiles.fx_lowering.plans.planned_nest import needs_wide_indices
-from torch_tiles.packaging.arguments import evaluate
 from torch_tiles.packaging.kernel_table import StoredLaunch, Variant
 from torch_tiles.packaging.size_space import Point, SizeSpace
 from torch_tiles.packaging.watched_sizes import WatchedSizes, code_of

@@ -1,220 +1,66 @@
-"""The default mode's host: the same program, in which each run of launches and products is one native call.
+"""Chooses at each call between a program's host in Python and the one in which runs of steps are native calls.
 
-In Python a launch costs twice what the driver takes, and a product three times, so a small batch would leave the GPU
-idle. Other calls stay in Python, between the runs.
+In Python a launch costs twice what the driver takes, so a small batch would leave the GPU idle. But a native run is
+made for exact sizes, which is repaid only if they come again. Packages share this file, so it needs no compiler.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cache
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import sympy
-import torch
+from torch_tiles.fx_lowering.execution.native_run import Size
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, evaluate
+from torch_tiles.torch_internals.launching import CublasSettings, cublas_settings
 
-from torch_tiles.fx_lowering.execution import native_run
-from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import extent
-from torch_tiles.fx_lowering.execution.host import write_host
-from torch_tiles.fx_lowering.execution.native_run import Kernels, NativeRun, Operand, Product, Temporary
-from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES
-from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Origin, Program, Step, View, buffers_in
-from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, contiguous_strides, known_nonnegative
-from torch_tiles.runtime.launch import cublas
-from torch_tiles.torch_internals import compilation, launching
-
-aten = torch.ops.aten
-DEVICE_TYPE = "cuda"
 # A run holds its memory from start to end. Steps that need more than this keep the GPU busy without our help.
-_MOST_BYTES = 32 << 20
-_MOST_BYTES_OVER_PEAK = 2 << 20  # the allocator's own step for small tensors
+MOST_RUN_BYTES = 32 << 20
+_MOST_VALUES = 32  # a size with more, such as the length of a growing cache, has its steps left in Python
 Host = Callable[[list[Any]], Any]
+Sources = dict[str, tuple[int, int | None]]  # for each symbol, an input: an integer, or a tensor and its dimension
+
+
+class Grouped(NamedTuple):
+    host: Host
+    largest: list[Size]  # the bytes of each run's largest buffer
+
+
+Writer = Callable[[CublasSettings, tuple[str, ...]], Grouped | None]  # given the symbols that runs may depend on
 
 
 class NativeHost:
-    """The first call with given sizes runs in Python: it loads the kernels, and those sizes may never come again."""
+    """The first call with given sizes runs in Python, which also compiles, tunes and loads the kernels."""
 
-    def __init__(self, program: Program, schedules: Mapping[Nest, Any], in_python: Host) -> None:
-        self._program, self._schedules, self.in_python = program, schedules, in_python
-        self._sizes = {size: place for place, size in enumerate(program.inputs) if isinstance(size, sympy.Symbol)}
-        self._places = [place for size, place in self._sizes.items() if size.is_integer]
-        self._hosts: dict[Any, Host | None] = {}
-        self._native = cache(self._write)
+    def __init__(self, in_python: Host, sources: Sources, write: Writer | None, written: dict[Any, Any]) -> None:
+        self._in_python, self._sources, self._write, self._written = in_python, sources, write, written
+        self._hosts: dict[tuple[Any, ...], Host | None] = {}
+        self._values: dict[str, set[int]] = defaultdict(set)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        key = launching.cublas_settings(), *[inputs[place] for place in self._places]
-        return (self._hosts.get(key) or self._choose(key, inputs))(inputs)
+        sources = self._sources
+        sizes = [inputs[place] if dim is None else inputs[place].size(dim) for place, dim in sources.values()]
+        key = cublas_settings(), *sizes
+        return (self._hosts.get(key) or self._choose(key, dict(zip(sources, sizes, strict=True))))(inputs)
 
-    def _choose(self, key: tuple[Any, ...], inputs: list[Any]) -> Host:
-        if key not in self._hosts:
-            if len(self._hosts) >= MOST_REMEMBERED_SIZES:
-                self._hosts.clear()
-            self._hosts[key] = None
-            return self.in_python
-        host, held = self._native(key[0])
-        sizes = SizeValues({size: inputs[place] for size, place in self._sizes.items() if size.is_integer})
-        fits = all(sizes(nbytes) <= _MOST_BYTES for nbytes in held)
-        host = self._hosts[key] = host if fits else self.in_python
-        return host
+    def __reduce__(self) -> Any:
+        """A copy keeps the host for today's settings, and cannot write others."""
+        self._grouped(cublas_settings(), tuple(self._sources))
+        return NativeHost, (self._in_python, self._sources, None, self._written)
 
-    def _write(self, settings: launching.CublasSettings) -> tuple[Host, list[Size]]:
-        grouping = _Grouping(self._program, self._schedules, settings)
-        program, held = grouping.program_with_runs()
-        return write_host(program, self._schedules).run if held else self.in_python, held
+    def _choose(self, key: tuple[Any, ...], values: dict[str, int]) -> Host:
+        if key in self._hosts:
+            grouped = self._grouped(key[0], tuple(values))
+            fits = grouped and all(evaluate(nbytes, values) <= MOST_RUN_BYTES for nbytes in grouped.largest)
+            host = self._hosts[key] = grouped.host if grouped and fits else self._in_python
+            return host
+        if len(self._hosts) >= MOST_REMEMBERED_SIZES:
+            self._hosts.clear()
+        self._hosts[key] = None
+        for symbol, value in values.items():
+            self._values[symbol].add(value)
+        self._sources = {name: each for name, each in self._sources.items() if len(self._values[name]) <= _MOST_VALUES}
+        return self._in_python
 
-
-def with_native_runs(program: Program, schedules: Mapping[Nest, Any], in_python: Host) -> Host:
-    on_gpu = sum(buffer.device.type == DEVICE_TYPE for step in program.steps for buffer in step.writes()[:1])
-    return NativeHost(program, schedules, in_python) if on_gpu > 1 and launching.tensor_library() else in_python
-
-
-def _bytes(buffer: Buffer) -> Size:
-    return extent(buffer.shape, buffer.strides) * buffer.dtype.itemsize
-
-
-def _code(size: Size) -> native_run.Size:
-    return size if type(size) is int else compilation.python_code(size)
-
-
-def _needs_no_copy(view: View) -> bool:
-    """Whether a matrix's rows or its columns are contiguous, and do not overlap."""
-    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
-    by_rows = across == 1 and (rows == 1 or known_nonnegative(down - columns))
-    return by_rows or (down == 1 and (columns == 1 or known_nonnegative(across - rows)))
-
-
-def _operands_of_product(call: Call) -> list[View] | None:
-    """The result, both matrices and any bias, if PyTorch would hand just these to cuBLAS."""
-    if call.target not in (aten.mm.default, aten.addmm.default, aten.bmm.default) or call.kwargs:
-        return None
-    *bias, left, right = call.args
-    result = View.of(call.result)
-    if call.result.dtype not in cublas.DTYPES or 0 in (*left.shape, *right.shape):
-        return None
-    if result.strides != contiguous_strides(result.shape) or not (_needs_no_copy(left) and _needs_no_copy(right)):
-        return None
-    if bias and ((bias[0].shape, bias[0].strides) != (right.shape[1:], (1,)) or 1 in right.shape):
-        return None
-    return [result, left, right, *bias]
-
-
-class _Grouping:
-    """A buffer that a kernel overwrites in place, and the one that it becomes, are one memory, named by the first."""
-
-    def __init__(self, program: Program, schedules: Mapping[Nest, Any], settings: launching.CublasSettings) -> None:
-        self.program, self.schedules, self.settings = program, schedules, settings
-        self.symbols = [size for size in program.inputs if isinstance(size, sympy.Symbol) and size.is_integer]
-        first_uses = {b: place for place, step in [*enumerate(program.steps)][::-1] for b in step.writes()}
-        # Other reuse only saves allocations, which an arena does better.
-        self.renamed_at = {
-            b: first_uses[b] for b in program.reused if b in first_uses and b in program.steps[first_uses[b]].reads()
-        }
-        self.in_place = {buffer: program.reused[buffer] for buffer in self.renamed_at}
-        self.given = {*buffers_in(program.inputs), *program.constants}
-        self.first: dict[Buffer, int] = {}
-        self.last: dict[Buffer, int] = {}
-        for place, step in enumerate(program.steps):
-            for buffer in (*step.reads(), *step.writes()):
-                self.first.setdefault(self.memory(buffer), -1 if self.memory(buffer) in self.given else place)
-                self.last[self.memory(buffer)] = place
-        self.last.update(dict.fromkeys(map(self.memory, buffers_in(program.outputs)), len(program.steps)))
-        handed_over = set(program.handed_over)
-        hinted, changes = program.hinted(), [0] * (len(program.steps) + 2)
-        self.born: dict[int, int] = defaultdict(int)  # bytes, at each step
-        self.dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # with the step that made each
-        for memory, first in self.first.items():
-            if not memory.aliases and (first >= 0 or memory in handed_over):
-                nbytes = hinted(_bytes(memory))
-                self.born[first] += nbytes
-                self.dying[self.last[memory]].append((first, nbytes))
-                changes[max(first, 0)] += nbytes
-                changes[self.last[memory] + 1] -= nbytes
-        self.in_use = list(accumulate(changes))
-        self.peak = max(self.in_use)
-
-    def memory(self, buffer: Buffer) -> Buffer:
-        while buffer in self.in_place:
-            buffer = self.in_place[buffer]
-        return buffer
-
-    def program_with_runs(self) -> tuple[Program, list[Size]]:
-        """And the bytes of each run's largest buffer."""
-        steps: list[Step] = []
-        reused, held, start = dict(self.in_place), [], 0
-        devices = list(map(self._device_if_native, self.program.steps))
-        while start < len(devices):
-            members = self.program.steps[start : (stop := self._end_of_run(start, devices))]
-            if len(members) > 1 or (devices[start] and isinstance(members[0], Call)):
-                call, nbytes = self._run(members, start, reused)
-                members = [call]
-                held.append(nbytes)
-            steps += members
-            start = stop
-        return replace(self.program, steps=steps, reused=reused), held
-
-    def _device_if_native(self, step: Step) -> torch.device | None:
-        buffers = [*step.reads(), *step.writes()]
-        sizes: list[Any] = [size for buffer in buffers for size in (*buffer.shape, *buffer.strides)]
-        if isinstance(step, Nest) and not step.scalars:
-            sizes += self.schedules[step].symbols
-        elif isinstance(step, Call) and self.settings.is_usual and (operands := _operands_of_product(step)):
-            sizes += [size for view in operands for size in (*view.shape, *view.strides, view.offset)]
-        else:
-            return None
-        is_known = all(size.free_symbols.issubset(self.symbols) for size in sizes if type(size) is not int)
-        is_plain = all(buffer.plain and buffer.device == buffers[0].device for buffer in buffers)
-        return buffers[0].device if is_known and is_plain and buffers[0].device.type == DEVICE_TYPE else None
-
-    def _end_of_run(self, start: int, devices: list[torch.device | None]) -> int:
-        """As far as it can go without raising the program's peak of memory. What it returns is allocated first."""
-        before = self.in_use[start] - self.born[start]
-        room = min(_MOST_BYTES, self.peak + _MOST_BYTES_OVER_PEAK - before)
-        stop, live, most = start + 1, 0, 0
-        for place in range(start, len(devices)):
-            live += self.born[place]
-            if devices[place] is None or devices[place] != devices[start] or (most := max(most, live)) > room:
-                break
-            live -= sum(nbytes for first, nbytes in self.dying[place] if first >= start)
-            if most + live <= room:
-                stop = place + 1
-        return stop
-
-    def _run(self, members: list[Step], start: int, reused: dict[Buffer, Buffer]) -> tuple[Call, Size]:
-        """A memory is passed under the last name that the run gives it, so `reused` loses the names between."""
-        names: dict[Buffer, Buffer] = {}
-        for buffer in (buffer for step in members for buffer in (*step.reads(), *step.writes())):
-            names[self.memory(buffer)] = buffer
-        for buffer in dict.fromkeys(
-            b for step in members for b in step.writes() if self.renamed_at.get(b, -1) >= start
-        ):
-            giver = reused.pop(buffer)
-            if self.first[self.memory(buffer)] < start:
-                reused[buffer] = reused.pop(giver) if self.renamed_at.get(giver, -1) >= start else giver
-        made = [memory for memory in names if self.first[memory] >= start]
-        inside = dict.fromkeys(memory for memory in made if self.last[memory] < start + len(members))
-        passed = [memory for memory in names if memory not in inside]
-        numbers = {memory: number for number, memory in enumerate([*passed, *inside])}
-        run = NativeRun(
-            next(iter(names)).device,
-            list(map(str, self.symbols)),
-            [self._step(step, lambda buffer: numbers[self.memory(buffer)]) for step in members],
-            [Temporary(_code(_bytes(each)), self.first[each] - start, self.last[each] - start) for each in inside],
-        )
-        call = Call(
-            run, (tuple(self.symbols), *(names[each] for each in passed)), {}, None, Origin("", "native_run", "")
-        )
-        return call, max([0, *map(_bytes, made)], key=self.program.hinted())
-
-    def _step(self, step: Step, number: Callable[[Buffer], int]) -> Kernels | Product:
-        if isinstance(step, Nest):
-            schedule = self.schedules[step]
-            return Kernels(schedule, list(map(str, schedule.symbols)), list(map(number, step.buffers)))
-        operands = []
-        for view in _operands_of_product(step) or ():
-            missing = 3 - len(view.shape)
-            shape, strides = (1,) * missing + view.shape, (0,) * missing + view.strides
-            operands.append(
-                Operand(number(view.buffer), (*map(_code, shape),), (*map(_code, strides),), _code(view.offset))
-            )
-        return Product(step.result.dtype, operands)
+    def _grouped(self, *key: Any) -> Grouped | None:
+        if key not in self._written and self._write:
+            self._written[key] = self._write(*key)
+        return self._written.get(key)

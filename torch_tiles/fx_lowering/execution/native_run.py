@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tiles.devices import VECTOR_BYTES
-from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, evaluate
 from torch_tiles.runtime.launch import cublas
 from torch_tiles.runtime.launch.call_list import MISALIGNED, Address, CallList, in_tensor
 from torch_tiles.torch_internals import hosting, launching
 
 Size = int | str
-_ALIGNMENT = 256  # the most that cuBLAS asks about. PyTorch's allocator gives twice that
+_ALIGNMENT = 256  # of each temporary, as cuBLAS wants for a workspace
 
 
 class Kernels(NamedTuple):
@@ -77,11 +77,11 @@ class NativeRun:
 
     def _prepare(self, sizes: tuple[int, ...], tensors: Sequence[torch.Tensor]) -> Callable[..., None]:
         """Nothing guards where an input starts, so each way of aligning the tensors has a list of its own."""
-        alignments = tuple(math.gcd(tensor.data_ptr(), _ALIGNMENT) for tensor in tensors)
+        alignments = tuple(math.gcd(tensor.data_ptr(), VECTOR_BYTES) for tensor in tensors)
         if len(self._ready) >= MOST_REMEMBERED_SIZES:
             self._ready.clear()
         if (key := (sizes, alignments)) not in self._ready:
-            self._ready[key] = self._function(sizes, [*alignments, *[_ALIGNMENT] * len(self.temporaries)])
+            self._ready[key] = self._function(sizes, [*alignments, *[VECTOR_BYTES] * len(self.temporaries)])
         run = self._ready[sizes] = self._ready[key]
         return run
 
@@ -111,10 +111,6 @@ class NativeRun:
                 raise calls.error(outcome)
 
         return run
-
-
-def evaluate(size: Size, values: dict[str, int]) -> int:
-    return size if isinstance(size, int) else eval(size, {"math": math, "torch": torch}, values)
 
 
 def _bound_kernels(step: Kernels, values: dict[str, int], alignments: list[int], device: torch.device) -> _Bound:

@@ -1,6 +1,7 @@
 """Runs a nest's launches in turn. Packages share this with `Schedule`, so it needs nothing of the compiler."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,24 +16,25 @@ Run = Callable[..., None]
 class Bound(NamedTuple):
     """A nest's launches for given sizes."""
 
-    launches: list[tuple[CompiledKernel, tuple[int, ...], list[int] | None]]  # with its grid and sizes, and its places
+    # Each with its grid and sizes, and the places of its other arguments among the nest's and then the workspaces.
+    launches: list[tuple[CompiledKernel, tuple[int, ...], list[int] | None]]
     workspaces: list[tuple[tuple[int, ...], torch.dtype]]
 
     def on(self, device: torch.device) -> Run:
         """A function of the nest's tensors and scalars."""
         launches = [(partial(kernel.launcher(device), *numbers), places) for kernel, numbers, places in self.launches]
         allocators = [partial(torch.empty, shape, dtype=dtype, device=device) for shape, dtype in self.workspaces]
-        return in_sequence(launches, allocators)
+        if len(launches) == 1 and launches[0][1] is None and not allocators:
+            return launches[0][0]
+
+        def run(*arguments: Any) -> None:
+            values = [*arguments, *(allocate() for allocate in allocators)]
+            for launch, places in launches:
+                launch(*(values if places is None else [values[place] for place in places]))
+
+        return run
 
 
-def in_sequence(launches: Sequence[tuple[Run, list[int] | None]], allocators: Sequence[Callable[[], Any]]) -> Run:
-    """Each launch has the places of its arguments, among those of the result and then what the allocators make."""
-    if len(launches) == 1 and launches[0][1] is None and not allocators:
-        return launches[0][0]
-
-    def run(*arguments: Any) -> None:
-        values = [*arguments, *(allocate() for allocate in allocators)]
-        for launch, places in launches:
-            launch(*(values if places is None else [values[place] for place in places]))
-
-    return run
+def evaluate(code: int | str, names: dict[str, Any]) -> Any:
+    """A size, or sizes, written as Python over the names of symbols."""
+    return code if isinstance(code, int) else eval(code, {"math": math, "torch": torch, "inf": math.inf, **names})
