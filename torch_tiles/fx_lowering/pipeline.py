@@ -29,6 +29,7 @@ from torch_tiles.fx_lowering.loop_passes.generate_products import generate_produ
 from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
 from torch_tiles.fx_lowering.loop_passes.order_steps import order_for_memory
 from torch_tiles.fx_lowering.loop_passes.reuse_buffers import reuse_buffers
+from torch_tiles.fx_lowering.loop_passes.share_offsets import share_offsets
 from torch_tiles.fx_lowering.loop_passes.split_reductions import split_reductions
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
 from torch_tiles.fx_lowering.loops.printer import print_program
@@ -68,6 +69,7 @@ LOOP_PASSES = (
     overlap_launches,
     order_for_memory,
     reuse_buffers,
+    share_offsets,
 )
 
 

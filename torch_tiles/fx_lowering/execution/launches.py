@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import linecache
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -20,11 +20,12 @@ from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unroll
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
-from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues
 from torch_tiles.fx_lowering.loops.user_function import USER_FUNCTIONS
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans import contraction
 from torch_tiles.fx_lowering.plans.contraction import ContractionPlan
+from torch_tiles.fx_lowering.plans.divisors import useful_divisors
 from torch_tiles.fx_lowering.plans.footprint import Footprint
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.planned_nest import (
@@ -73,6 +74,7 @@ class Launch:
     sizes: SizeValues
     programs: int
     workspace: tuple[Buffer, ...] = ()
+    divisors: Mapping[Size, int] = field(default_factory=dict)  # of its sizes, where it is told less than the truth
     overlaps: bool = False
 
     @property
@@ -97,7 +99,8 @@ class Launch:
 
     def _described(self, misaligned: bool) -> tuple[JITFunction, dict[str, Parameter]]:
         source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
-        parameters = [Parameter(name, integer, divisor_of(self.sizes(size))) for name, size in source.sizes.items()]
+        divisors = {size: divisor_of(self.sizes(size)) for size in source.sizes.values()} | dict(self.divisors)
+        parameters = [Parameter(name, integer, divisors[size]) for name, size in source.sizes.items()]
         for name, buffer in source.buffers.items():
             divisor = buffer.dtype.itemsize if misaligned and not buffer.aligned else VECTOR_BYTES
             alone = not any(other.aliases for other in source.buffers.values())
@@ -179,7 +182,9 @@ class NestKernels:
             [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
             for nests in (planned.prepare, [planned.finish] if planned.finish else [])
         )
-        return [*before, Launch(source, plan, sizes, plan.programs(sizes), planned.workspace), *after]
+        tiler = Tiler(Footprint.of(nest, sizes), target)
+        divisors = useful_divisors(source.sizes.values(), planned.nest, plan, tiler) if source.sizes else {}
+        return [*before, Launch(source, plan, sizes, plan.programs(sizes), planned.workspace, divisors), *after]
 
     def _best(self, nest: Nest, target: Target, sizes: SizeValues) -> Plan:
         plan = _plan_for(nest, target, sizes)
