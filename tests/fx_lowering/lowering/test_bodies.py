@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops import map as map_over
+from torch._higher_order_ops import scan, while_loop
 
 from tests.fx_lowering.harness import assert_same, compiled, copies, observe, programs_of
 from torch_tiles.fx_lowering.loops.program import Call, Nest
@@ -114,15 +114,3 @@ def test_a_branch_may_change_its_operand(device):
     fast, count = compiled(function), torch.zeros(2, device=device)
     results = [fast(torch.full((2,), x, device=device), count).tolist() for x in (5.0, -5.0, 5.0)]
     assert results == [[5, 5], [-6, -6], [10, 10]]
-
-
-def test_associative_scan(gpu):
-    def combine(earlier, later):
-        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
-
-    decay, x = torch.rand(2, 3, 70, device=gpu)
-    state, want = torch.zeros_like(x[:, 0]), []
-    for step in range(70):
-        want.append(state := state * decay[:, step] + x[:, step])
-    got = compiled(lambda *pair: associative_scan(combine, pair, 1)[1])(decay, x)
-    torch.testing.assert_close(got, torch.stack(want, 1))

@@ -19,7 +19,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -37,11 +37,26 @@ class Access:
     index: Index
 
 
+class Combiner(NamedTuple):
+    """An associative function of two tuples, as an expression for each component of the result."""
+
+    results: tuple[Expr, ...]
+
+    @staticmethod
+    def earlier(place: int, dtype: torch.dtype) -> Expr:
+        return Expr("variable", dtype, (), Variable(f"earlier{place}", frozenset()))
+
+    @staticmethod
+    def later(place: int, dtype: torch.dtype) -> Expr:
+        return Expr("variable", dtype, (), Variable(f"later{place}", frozenset()))
+
+
 @dataclass(frozen=True, slots=True)
 class Folding:
-    kind: str  # a key of folds.FOLDS
+    kind: str  # a key of folds.FOLDS, or for a scan also "log_sum", "sort" or "custom"
     axes: tuple[Axis, ...]  # outermost first
     component: int = 0  # of the fold's state
+    combiner: Combiner | None = None  # of a "custom" scan
 
 
 @dataclass(frozen=True, slots=True)

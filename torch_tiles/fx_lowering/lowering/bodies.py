@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiles.fx_lowering import control_flow
 from torch_tiles.fx_lowering.loops.program import Call, Program
+from torch_tiles.fx_lowering.lowering.associative_scans import scan_in_kernel
 from torch_tiles.fx_lowering.lowering.calls import call_pytorch
 from torch_tiles.fx_lowering.lowering.context import Context
+from torch_tiles.fx_lowering.lowering.registry import Unsupported
 from torch_tiles.fx_lowering.lowering.row_chunks import over_row_chunks
 from torch_tiles.fx_lowering.lowering.values import Lazy
 from torch_tiles.torch_internals import higher_order
@@ -45,6 +48,11 @@ def call_bodies(cx: Context, args: Any, kwargs: Any, lower: Callable[[fx.GraphMo
     if higher_order.changes_its_operands(node):  # PyTorch makes the copies that keep it a function
         assert callable(node.target)
         return call_pytorch(cx, node.target, args, kwargs, cx.result, "it changes its operands")
+    if higher_order.name_of(node) == "associative_scan":
+        try:
+            return scan_in_kernel(cx, *args)
+        except Unsupported as reason:
+            warnings.warn(f"torch_tiles runs an associative_scan one step at a time: {reason}", stacklevel=1)
     return call_pytorch(cx, _DRIVERS[higher_order.name_of(node)], args, {}, cx.result, None, changed=[])
 
 

@@ -12,7 +12,7 @@ _MOST_SLOTS_READ = 1024  # by one block, which holds them in registers
 def plan(tiler: Tiler, streamed: Plan) -> Plan | None:
     """A plan that is faster than `streamed`, in which each program loops over its whole row."""
     footprint, limits, loop = tiler.footprint, tiler.limits, streamed.looped
-    if not tiler.is_gpu or footprint.reduces or loop is None:
+    if not tiler.is_gpu or footprint.reduces or loop is None or not footprint.has_identities:
         return None
     others, tile = footprint.others(loop.axes), 2 * limits.tile // tiler.words
     if tiler.words == 1 and any(store.buffer.dtype.itemsize == 8 for store in footprint.stores):

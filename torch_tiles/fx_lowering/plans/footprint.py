@@ -51,6 +51,7 @@ class Footprint:
     guarded: frozenset[Access] = frozenset()
     is_plain: bool = False  # every fold is a reduction whose state is its result
     sorts: bool = False
+    has_identities: bool = True  # which lanes before a row's start hold, and a chained scan starts from
 
     @staticmethod
     def of(nest: Nest, sizes: SizeValues) -> Footprint:
@@ -67,7 +68,8 @@ class Footprint:
         fixed_order = ordered[0] if ordered else ()
         is_plain = not scans and all(fold.detail.kind in PLAIN_OPS for fold in nest.folds)
         facts = (revisits, scans, reduces, sizes, fixed_order, _is_light(nest), nest.guarded, is_plain)
-        return Footprint(nest.axes, nest.loads, stores, folded, *facts, sorts=nest.sorts)
+        has_identities = not any(fold.detail.combiner for fold in nest.folds)
+        return Footprint(nest.axes, nest.loads, stores, folded, *facts, has_identities=has_identities, sorts=nest.sorts)
 
     def count(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.sizes(axis.size) for axis in axes)

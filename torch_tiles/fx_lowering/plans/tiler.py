@@ -103,7 +103,7 @@ class Tiler:
         """How to start rows on vector boundaries, if they do not already and most accesses would gain."""
         footprint = self.footprint
         is_short = self.is_coarse or self.count(inner) < self.limits.shortest_aligned_row
-        if not self.is_gpu or not footprint.major or is_short:
+        if not self.is_gpu or not footprint.major or is_short or not footprint.has_identities:
             return None
         start = footprint.major[0].index - flattened(inner)
         if not start.is_affine() or not start.axes.isdisjoint(inner):

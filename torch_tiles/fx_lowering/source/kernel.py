@@ -17,6 +17,7 @@ from torch_tiles.fx_lowering.loops.program import Store
 from torch_tiles.fx_lowering.plans.plan import Dim, Plan
 from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
 from torch_tiles.fx_lowering.source.body import Code
+from torch_tiles.fx_lowering.source.combiners import write_custom_scan
 from torch_tiles.fx_lowering.source.geometry import Geometry
 from torch_tiles.fx_lowering.source.spelling import filled, literal
 from torch_tiles.fx_lowering.source.values import KernelSource, ValueWriter
@@ -143,6 +144,8 @@ class KernelWriter(ValueWriter):
                     self.body.add(f"cuda.prefetch({self.pointers[access.buffer]} + {start}, {count})", varies=True)
 
     def fold(self, expr: Expr) -> tuple[Code, str]:
+        if expr.detail.combiner:
+            return write_custom_scan(self, expr), "running"
         if expr.detail.kind == "sort":
             return self._sort(expr), "ordered"
         if expr.op == "scan":

@@ -54,6 +54,7 @@ class ValueWriter(ABC):
     def __init__(self, nest: Nest) -> None:
         self.nest, self.body, self.pointers = nest, Body(), _pointer_names(nest)
         self.scalars = {expr: f"scalar{number}" for number, expr in enumerate(nest.scalars)}
+        self.helpers = ""
         self.uses = Counter(child for expr in nest.exprs for child in expr.children)
         self.uses.update(root for store in nest.stores for root in (store.value, store.mask))
 
@@ -72,6 +73,7 @@ class ValueWriter(ABC):
             {name: size for size, name in self.geometry.sizes.items()},
             {name: buffer for buffer, name in self.pointers.items()},
             {name: expr for expr, name in self.scalars.items()},
+            self.helpers,
         )
 
     def stores(self, stores: list[Store]) -> None:
