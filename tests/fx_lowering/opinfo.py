@@ -69,7 +69,10 @@ class Sample:
         if widened:  # the types that the op is asked for, as well as its inputs
             leaves = [torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x for x in leaves]
         first, args, kwargs = tree_unflatten(leaves, self.spec)
-        return tree_leaves(self.op(first, *args, **kwargs))
+        results = tree_leaves(self.op(first, *args, **kwargs))
+        if self.op.name == "topk":  # which of several equal elements it names is left open
+            results[1] = first.gather(args[1] if len(args) > 1 else -1, results[1])
+        return results
 
     def inputs(self, widened=False):
         def fresh(tensor):

@@ -18,6 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_tiles as tt
+from tests.fx_lowering.bodies import branch, each, region, running, twice
 from tests.fx_lowering.harness import assert_same, compiled, observe
 from tests.fx_lowering.test_in_place import add_one
 from torch_tiles.fx_lowering.plans import tiler
@@ -70,8 +71,19 @@ _MUTATIONS = """
     {x}.masked_fill_({y} > 0, 1) ; {x}.tril_() ; {x}.cumsum_({d})
     add_one({x}[1:]) ; add_one({x}.select({d}, 1))
 """
-_KINDS = {_VIEWS: 4, _EXACT: 6, _REDUCTIONS: 3, _SMOOTH: 4, _JUMPING: 3, _MUTATIONS: 2}
-_GLOBALS = {"torch": torch, "F": F, "add_one": add_one}
+_BODIES = """
+    region({x}, -{y}) ; region(region({x}, {x} + 1), -{y})
+    branch(ids[0] > 50, lambda t: t.cumsum({d}), torch.neg, {x})
+    branch(ids[1] > 50, lambda t: t - t.sum({d}, keepdim=True), lambda t: t.flip({d}) * 2, {x})
+    twice(lambda t: t.roll(1, {d}) - t, {x}) ; each(lambda t: t * 2 + t.sum(), {x})
+    running(lambda state, t: t - state.flip(-1), {x})
+"""
+_KINDS = {_VIEWS: 4, _EXACT: 6, _REDUCTIONS: 3, _SMOOTH: 4, _JUMPING: 3, _MUTATIONS: 2, _BODIES: 1}
+_GLOBALS = (
+    {"torch": torch, "F": F, "add_one": add_one}
+    | {f.__name__: f for f in (branch, each, running, twice)}
+    | {"region": region}
+)
 
 
 def _templates(kind):
@@ -153,6 +165,8 @@ class Program:
         narrow = any(values[name].dtype in (torch.float16, torch.bfloat16) for name in operands.values())
         jumps = kind is _JUMPING or ("z" in inexact and "bool" in code) or (kind is _MUTATIONS and "y" in inexact)
         if (inexact and (jumps or narrow)) or (narrow and kind is _SMOOTH):
+            return
+        if kind is _BODIES and (values[x].dtype != torch.float32 or len(values[x].shape) < 2 or len(values[x]) > 40):
             return
         if kind is _MUTATIONS and (self._overlaps_itself(values[x]) or self._was_unfolded(values[x])):
             return

@@ -13,7 +13,10 @@ count_holders: Callable[[int], int] = torch._C._storage_Use_Count
 copy_all = torch._foreach_copy_
 _WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
 # These have no such tag.
-_WAITING_NAMES = ("linalg", "cholesky", "ctc_loss", "histc", "fused_moving_avg", "index_put", "isin")
+_WAITING_NAMES = (
+    *("linalg", "cholesky", "ctc_loss", "histc", "fused_moving_avg", "index_put", "isin", "sparse_mask"),
+    *("space.Tensor", "space.Scalar_Tensor", "masked_fill.Tensor", "masked_scatter", "segment_reduce", "normal.Tensor"),
+)
 
 
 def waits_for_gpu(op: Any) -> bool:

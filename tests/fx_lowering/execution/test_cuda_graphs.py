@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._higher_order_ops import scan
+from torch.distributed import _functional_collectives as collectives
 
 import torch_tiles as tt
 from tests.conftest import GPU
@@ -325,3 +327,20 @@ def test_a_replay_notices_a_write_to_an_input_that_it_saved_a_view_of(where, rep
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert len(replays) == 1
+
+
+def test_the_rest_is_captured_around_collectives(where, replays):
+    def function(x):
+        total = collectives.all_reduce(chain(x), "sum", dist.group.WORLD)
+        return chain(collectives.all_gather_tensor(chain(chain(x) + total), 0, dist.group.WORLD))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            patch.setenv(variable, "lo")
+        dist.init_process_group("nccl" if where == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            fast, inputs = reduced(function), torch.randn(CALLS, 8, 8, device=where) / 4
+            close([fast(x.clone()) for x in inputs], [chain(chain(2 * chain(x))) for x in inputs])
+        finally:
+            dist.destroy_process_group()
+    assert replays
