@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import torch
-from torch._dynamo.precompile_context import PrecompileContext
 
 side, folder, device = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
 if side == "load":  # as a user of the backend's entry point does, before anything has imported the package
@@ -86,5 +85,5 @@ with torch._dynamo.config.patch(caching_precompile=True):
     function = torch.compile(for_precompile, backend=compile_graph)
     with torch.compiler.set_stance("fail_on_recompile" if side == "load" else "default"):
         check(function, for_precompile)
-    PrecompileContext.save_to_dynamo_cache()
+    torch.compiler.save_cache_artifacts()
 print("precompile")

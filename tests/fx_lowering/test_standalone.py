@@ -91,6 +91,13 @@ def test_the_pieces_of_a_graph_with_dynamic_sizes_inside_another_backend():
     assert len(programs) == len(pieces) == 2
 
 
+def test_it_serves_as_a_backend_even_with_a_symbolic_float():
+    norm = nn.LayerNorm(4)  # whose eps is one under dynamic=True
+    compiled = torch.compile(lambda x: norm(x) * 2, backend=tt.compile_fx, dynamic=True, fullgraph=True)
+    for rows in (3, 9):
+        torch.testing.assert_close(compiled(x := torch.randn(rows, 4)), norm(x) * 2)
+
+
 def test_bad_arguments_are_named():
     module = fx.symbolic_trace(lambda x: x + 1)
     with pytest.raises(TypeError, match=r"takes a torch\.fx\.GraphModule, not Block"):

@@ -44,6 +44,8 @@ def made_real(value: Any) -> Any:
 
 def _like(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
     made = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    if isinstance(made, FakeTensor):  # Dynamo passes a symbolic float as a tensor that remembers it
+        made.item_memo = getattr(tensor, "item_memo", None)
     return made.requires_grad_(tensor.requires_grad)
 
 
