@@ -97,6 +97,17 @@ def random_short(seed: Any, counter: Any) -> Any:
 
 
 @jit
+def hashed_word(seed: Any, counter: Any) -> Any:
+    """32 random bits for a thread that holds too few neighbours to share Philox. This is SplitMix in 32 bits."""
+    bits = counter.to(tl.uint32) * 0x9E3779B9 + seed.to(tl.uint32)
+    key = (seed >> 32).to(tl.uint32)
+    if counter.dtype.primitive_bitwidth > 32:
+        key += (counter >> 32).to(tl.uint32) * 0x9E3779B9
+    bits = (bits ^ bits >> 16) * 0x21F0AAAD
+    return ((bits ^ bits >> 15 ^ key) * 0x735A2D97).to(tl.int32)
+
+
+@jit
 def _random_pair(seed: Any, pair: Any) -> Any:
     first, second, third, fourth = tl.randint4x(seed, pair >> 1)
     even = (pair & 1) == 0

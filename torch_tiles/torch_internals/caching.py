@@ -103,6 +103,7 @@ def _tracing_state() -> tuple[Any, ...]:
         (torch.is_deterministic_algorithms_warn_only_enabled(), torch.get_default_device()),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
         (cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
+        cuda.matmul.fp32_precision,
         (cudnn.enabled, cudnn.deterministic, torch._C._get_mkldnn_enabled()),
         config.save_config(),
     )

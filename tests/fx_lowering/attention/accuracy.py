@@ -39,11 +39,13 @@ def fused(programs):
 
 
 def check(function, *tensors, reference=None, fuses=True, **keywords):
-    """Returns the programs. If it `fuses`, PyTorch must be left no product and no attention."""
+    """Returns the programs. If it `fuses`, PyTorch must be left no product and no attention.
+
+    The unfused computation is `function` in eager. `reference` computes the same in float64, if that cannot.
+    """
     with programs_of() as programs:
         got = results(compiled(function, **keywords), tensors)
-    reference = reference or function
-    assert_accurate(got, results(reference, tensors), results(reference, tensors, torch.float64))
+    assert_accurate(got, results(function, tensors), results(reference or function, tensors, torch.float64))
     assert bool(fused(programs)) == fuses
     if fuses:
         calls = [step.op_name for step in steps_of(programs) if isinstance(step, Call)]

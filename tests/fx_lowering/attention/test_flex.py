@@ -39,6 +39,18 @@ def test_statistics_and_their_gradient(backend):
     check(function, *tensors(device), reference=lambda *inputs: unfused(*inputs)[: 2 + wants_peak])
 
 
+def test_gradients_of_a_scalar_and_of_a_table_that_is_indexed_twice():
+    """Eager has no gradient for either."""
+
+    def score_mod(gain, table):
+        return lambda s, b, h, i, j: s * gain.exp() + table[i][j] - table[j, i] / 2
+
+    inputs = [*tensors("cpu", dtype=torch.float32), *(torch.randn(s, requires_grad=True) for s in ((), (70, 70)))]
+    got = results(compiled(lambda q, k, v, *learned: flex_attention(q, k, v, score_mod(*learned))), inputs)
+    want = results(lambda q, k, v, g, t: unfused(q, k, v, lambda s, *at: s * g.exp() + t - t.T / 2)[0], inputs)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
 def test_keys_that_a_batch_shares():
     mask = create_block_mask(causal, 3, None, 70, 70, device="cpu")
     inputs = [randn(3, 2, 70, 16, device="cpu"), *tensors("cpu")[1:]]

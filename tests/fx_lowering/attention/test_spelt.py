@@ -48,7 +48,7 @@ def shared_heads(q, k, v):
 
 
 def learned_temperature(q, k, v):
-    return (q @ k.mT * v[0, :, :1, :1].sigmoid()).softmax(-1) @ v
+    return (q @ k.mT * v[0, :, :1, :1].sigmoid() * v[1, 0, 0, 0].cos()).softmax(-1) @ v
 
 
 def full_bias(q, k, v):
@@ -104,6 +104,15 @@ def test_blocks_that_a_mask_hides_are_skipped(additive):
     assert all(x.isfinite().all() for x in results(compiled(function), [q, k, poisoned, keep]))
 
 
+def test_a_mask_that_only_the_forward_pass_sees_through():
+    """The backward pass reads it from memory, since that is less to keep than what it is made from."""
+
+    def function(q, k, v, first, second):
+        return (q @ k.mT / 4 + torch.where(first < second, 0, -math.inf).to(q.dtype)).softmax(-1) @ v
+
+    check(function, *tensors("cpu"), torch.randn(KEYS).double(), torch.randn(KEYS).double())
+
+
 def test_dropout_is_the_same_in_both_passes_and_never_stored(device):
     def function(q, k, v):
         return F.dropout((q @ k.mT / 4).softmax(-1), 0.25) @ v
@@ -114,6 +123,8 @@ def test_dropout_is_the_same_in_both_passes_and_never_stored(device):
         got = results(compiled(function), [q, k, v])
     kept = got[0] != 0  # the result is the weights
     assert len(fused(programs)) == 2 and 0.72 < kept.float().mean() < 0.78
+    for neighbours in (kept.roll(1, dim) for dim in (1, 2, 3)):
+        assert 0.53 < (kept & neighbours).float().mean() < 0.595
     assert not [b for step in steps_of(programs) for b in step.writes() if b.dtype == torch.bool]
     want = results(lambda q, k, v: ((q @ k.mT / 4).softmax(-1) * kept / 0.75) @ v, [q, k, v], torch.float64)
     for ours, truth in zip(got, want, strict=True):

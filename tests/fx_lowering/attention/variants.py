@@ -45,8 +45,8 @@ def variant(seed, device, longest=200):
         "cap": ((), lambda p: lambda s, b, h, i, j: 5 * torch.tanh(s / 5)),
         "alibi": ((heads,), lambda p: lambda s, b, h, i, j: s - p[h].abs() * ((i - j).abs() / 64)),
         "relative": ((queries + keys, heads), lambda p: lambda s, b, h, i, j: s + p[i - j + keys, h]),
-        "dense": ((queries, keys), lambda p: lambda s, b, h, i, j: s + p[i][j]),
-        "temperature": ((), lambda p: lambda s, b, h, i, j: s * p.sigmoid()),
+        "dense": ((queries, keys), lambda p: lambda s, b, h, i, j: s + p[i, j]),
+        "temperature": ((queries,), lambda p: lambda s, b, h, i, j: s * p[i].sigmoid()),
         "hiding": ((), lambda p: lambda s, b, h, i, j: torch.where((i + j) % 3 > 0, s, -torch.inf)),
     }
     mask, score, block = pick.choice(list(masks)), pick.choice(list(scores)), pick.choice([128, 128, 64, (32, 64)])

@@ -9,7 +9,7 @@ from functools import reduce
 
 import torch
 
-from torch_tiles.fx_lowering.attention.hooks import LOG2_E, Axes, depends_on_scores
+from torch_tiles.fx_lowering.attention.hooks import Axes, depends_on_scores
 from torch_tiles.fx_lowering.attention.problem import Blocks, Problem
 from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Folding, guarded, nonnegative, postorder, where
@@ -62,7 +62,7 @@ class BlockLister:
         bias = _bias_in(hooks.score) if hooks.score is not None else None
         # One that differs from head to head is a real bias, and drowns nothing.
         if bias is not None and axes.key in bias.axes and axes.head not in bias.axes and is_cheap(bias):
-            mask &= _stands_out(cx, axes, where(mask, bias * (hooks.gain / LOG2_E), -math.inf), problem.dtype)
+            mask &= _stands_out(cx, axes, where(mask, bias, -math.inf), problem.dtype)
         return None if mask is TRUE else BlockLister(cx, axes, mask)
 
     def blocks(self, owns_keys: bool) -> Blocks:

@@ -106,7 +106,10 @@ def make_hooks(
     for condition, when_visible in conditions.items():
         mask &= condition if when_visible is TRUE else ~condition
     rest, gain = _split_factor(score)
-    if not 0 < gain < math.inf:
+    bounded = (
+        dtype.itemsize == 2 and 0 < gain < math.inf and (rest.op == "variable" or rest.detail == "blocks.fast_tanh")
+    )
+    if not bounded:
         rest, gain = score, 1.0
 
     def where_visible(expr: Expr) -> Expr:
@@ -118,7 +121,7 @@ def make_hooks(
     gradient, gradient_gain = (None, 1.0) if gradient is None else _split_factor(where_visible(gradient))
     return Hooks(
         gain * LOG2_E,
-        rest.op == "variable" or (rest.op == "call" and rest.detail in ("libdevice.tanh", "blocks.fast_tanh")),
+        bounded,
         None if rest is axes.variable("product") else rest,
         None if mask is TRUE else mask,
         None if weight is None or weight is constant(1, torch.float32) else weight,
@@ -194,6 +197,9 @@ def _simplified(expr: Expr, dtype: torch.dtype) -> Expr:
         case "add", (left, right) if "mul" in (left.op, right.op):
             term, addend = (left, right) if left.op == "mul" else (right, left)
             return fma(term.operands[0], term.operands[1], addend)
+        case "sub", (left, right) if "mul" in (left.op, right.op):
+            negated = Expr("mul", right.dtype, (-right.operands[0], right.operands[1])) if right.op == "mul" else -right
+            return _simplified(left + negated, dtype)
         case "call", (value,) if expr.detail == "libdevice.tanh" and dtype.itemsize == 2:
             return call("blocks.fast_tanh", value)
     return expr

@@ -27,6 +27,7 @@ from torch_tiles.torch_internals import compilation
 
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 PRODUCTS = (aten.bmm.default, aten.mm.default)
+SUMS = (aten.sum.dim_IntList, aten.sum.default)
 _COPIES = (aten._to_copy.default, aten.clone.default, torch.ops.prims.convert_element_type.default)
 _UNTAGGED_POINTWISE = (*_COPIES, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.native_dropout_backward.default)
 # Ops that multiply an operand by something, with the places where that operand may stand.
@@ -267,7 +268,7 @@ class _Matcher:
         """Keeps the nodes that the results need, and sees that only gradients of biases lead elsewhere."""
         match, dscores = self.match, self.match.nodes.get("dscores")
         gradients = self._after(dscores) if dscores else []
-        sums = [user for node in gradients for user in node.users if user.target is aten.sum.dim_IntList]
+        sums = [user for node in gradients for user in node.users if user.target in SUMS]
         ends = [matrix.node for matrix in match.results.values()] + sums
         kept = self._before(ends)
         leaving = [

@@ -1,6 +1,8 @@
 """Attention's forward and backward pass as steps of a program, and the launches that each becomes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +10,12 @@ import torch
 from torch_tiles.fx_lowering.attention.hooks import Hooks
 from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
 from torch_tiles.fx_lowering.attention.source import KernelWriter, Tiling
-from torch_tiles.fx_lowering.attention.tiling import Kernel, Tiles, choose_tiles, tile_width
+from torch_tiles.fx_lowering.attention.tiling import Tiles, choose_tiles, tile_width
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.program import Buffer, GivenKernels, Nest, View
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 from torch_tiles.fx_lowering.plans.plan import Plan
+from torch_tiles.fx_lowering.source.contraction import WAIT
 from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.kernels.flex.forward import STATE_PADDING
 from torch_tiles.runtime import Target, cdiv
@@ -45,23 +48,30 @@ class Forward(GivenKernels):
 
     def launches(self, nest: Nest, target: Target, sizes: SizeValues) -> list[Launch]:
         problem, hooks = self.problem, self.problem.hooks
-        kernel = _Kernel(nest, problem, "forward", self.blocks, target, sizes)
-        tiles, (batch, heads, queries, keys) = kernel.tiles, map(sizes, problem.axes.shape)
+        tiles = choose_tiles("forward", problem, self.blocks, target, sizes)
+        tiling, launch = _tiling(problem, tiles, self.blocks, sizes), partial(_launch, nest, problem, sizes, tiles)
+        batch, heads, queries, keys = map(sizes, problem.axes.shape)
         results = {"out": self.out, "statistics": self.statistics}
-        tensors = {"q": problem.q, "k": problem.k, "v": problem.v, **results, "blocks": self.blocks}
+        arguments = {**problem.operands, **results, "block_mask": self.blocks, "hooks": hooks, "tiling": tiling}
         if not tiles.parts:
-            return [kernel.launch("forward", batch * heads * cdiv(queries, tiles.own), hooks, tensors)]
+            return [launch("forward", batch * heads * cdiv(queries, tiles.own), arguments)]
+
         state = (*problem.axes.shape[:3], tiles.parts, tile_width(self.out.size) + STATE_PADDING)
         states = _workspace("states", nest, product(state)) if tiles.parts > 1 else None
-        split = {"states": states, "PARTS": tiles.parts}
+        split = {"states": states, "parts": tiles.parts}
         # With one tile for each program, looking at the mask first would only delay its loads.
         skips = hooks.mask is not None and self.blocks is None and keys > tiles.parts * tiles.walked
+        has_gaps = any(x.view.strides[2:] != (x.size, 1) for x in (problem.k, problem.v))
+        prefetches = nest.overlaps and target.architecture.has_dependent_launch and not has_gaps and not self.blocks
+        early = (f"flex.prefetch_split(k, v, tiling, {tiles.parts})", *WAIT) if prefetches else ()
         programs = batch * heads // tiles.packed * tiles.parts
-        first = kernel.launch("forward_split", programs, hooks, {**tensors, **split, "SKIPS": skips})
+        first = launch("forward_split", programs, {**arguments, **split, "skips": skips}, early)
         if states is None:
             return [first]
-        scaling = Hooks(hooks.gain, hidden_row=hooks.hidden_row, bounded=hooks.bounded)
-        merge = kernel.launch("merge_splits", batch * heads * queries, scaling, results | split)
+        scaling = Hooks(hooks.gain, hooks.bounded, hidden_row=hooks.hidden_row)
+        merge = launch(
+            "merge_splits", batch * heads * queries, {**results, "hooks": scaling, "tiling": tiling, **split}
+        )
         return [replace(first, workspace=(states.buffer,)), merge]
 
 
@@ -96,25 +106,24 @@ class Backward(GivenKernels):
         problem, hooks = self.problem, self.problem.hooks
         batch, heads, queries, keys = map(sizes, problem.axes.shape)
         rows = {name: _workspace(name, nest, product(problem.axes.shape[:3])) for name in ("logs", "offsets")}
-        both = {
-            "q": problem.q,
-            "k": problem.k,
-            "v": problem.v,
-            "dout": self.dout,
-            "statistics": self.statistics,
-            **rows,
-        }
 
-        kernel = _Kernel(nest, problem, "backward_queries", self.key_blocks, target, sizes)
-        tensors = both | {"out": self.out, "dlog": self.dlog, "dq": self.dq, "blocks": self.key_blocks}
-        first = kernel.launch("backward_queries", batch * heads * cdiv(queries, kernel.tiles.own), hooks, tensors)
+        blocks = self.key_blocks
+        tiles = choose_tiles("backward_queries", problem, blocks, target, sizes)
+        arguments: dict[str, Any] = {**problem.operands, "out": self.out, "dout": self.dout, "dq": self.dq}
+        arguments |= {"statistics": self.statistics, "dlog": self.dlog, **rows, "block_mask": blocks, "hooks": hooks}
+        arguments["tiling"] = _tiling(problem, tiles, blocks, sizes)
+        programs = batch * heads * cdiv(queries, tiles.own)
+        first = _launch(nest, problem, sizes, tiles, "backward_queries", programs, arguments)
 
-        kernel = _Kernel(nest, problem, "backward_keys", self.query_blocks, target, sizes)
-        if not (self.query_blocks and self.query_blocks.differs_by_head):
-            kernel.tiles = replace(kernel.tiles, packed=self.dk.shared)
-        programs = batch * heads // self.dk.shared * cdiv(keys, kernel.tiles.own)
-        tensors = both | {"dk": self.dk, "dv": self.dv, "blocks": self.query_blocks}
-        second = kernel.launch("backward_keys", programs, replace(hooks, accumulate=()), tensors)
+        blocks = self.query_blocks
+        tiles = choose_tiles("backward_keys", problem, blocks, target, sizes)
+        tiles = replace(tiles, packed=1 if blocks and blocks.differs_by_head else self.dk.shared)
+        arguments = {**problem.operands, "dout": self.dout, "dk": self.dk, "dv": self.dv}
+        arguments |= {"statistics": self.statistics, **rows, "block_mask": blocks}
+        arguments["hooks"] = replace(hooks, accumulate=())
+        arguments["tiling"] = _tiling(problem, tiles, blocks, sizes, owns_keys=True)
+        programs = batch * heads // self.dk.shared * cdiv(keys, tiles.own)
+        second = _launch(nest, problem, sizes, tiles, "backward_keys", programs, arguments)
         return [replace(first, workspace=tuple(view.buffer for view in rows.values())), second]
 
 
@@ -122,32 +131,28 @@ def _workspace(name: str, nest: Nest, count: Size) -> View:
     return View.of(Buffer(name, torch.float32, nest.device, (count,), (1,)))
 
 
-class _Kernel:
-    def __init__(
-        self, nest: Nest, problem: Problem, kind: Kernel, blocks: Blocks | None, target: Target, sizes: SizeValues
-    ) -> None:
-        self.nest, self.problem, self.blocks, self.sizes, self.owns_keys = (
-            nest,
-            problem,
-            blocks,
-            sizes,
-            kind == "backward_keys",
-        )
-        self.tiles: Tiles = choose_tiles(kind, problem, blocks, target, sizes)
+def _tiling(
+    problem: Problem, tiles: Tiles, blocks: Blocks | None, sizes: SizeValues, owns_keys: bool = False
+) -> Tiling:
+    # A program walks whole blocks, but it is launched only for a tile that holds something.
+    sides = [(tiles.own, tiles.own), (tiles.walked, blocks.size if blocks else tiles.walked)]
+    (query_tile, query_unit), (key_tile, key_unit) = reversed(sides) if owns_keys else sides
+    queries, keys = map(sizes, problem.axes.shape[2:])
+    ragged_queries = bool(tiles.parts or queries % query_unit)
+    return Tiling(query_tile, key_tile, ragged_queries, bool(keys % key_unit), tiles.section, tiles.packed)
 
-    def launch(self, function: str, programs: int, hooks: Hooks, arguments: dict[str, Any]) -> Launch:
-        tiles, (queries, keys) = self.tiles, map(self.sizes, self.problem.axes.shape[2:])
-        # A program walks whole blocks, but it is launched only for a tile that holds something.
-        sides = [(tiles.own, tiles.own), (tiles.walked, self.blocks.size if self.blocks else tiles.walked)]
-        (query_tile, query_unit), (key_tile, key_unit) = reversed(sides) if self.owns_keys else sides
-        ragged_queries = bool(tiles.parts or queries % query_unit)
-        ragged_keys = bool(keys % key_unit)
-        tiling = Tiling(query_tile, key_tile, ragged_queries, ragged_keys, tiles.section, tiles.packed)
-        writer = KernelWriter(self.nest, self.problem, tiling, self.sizes)
-        source = writer.kernel(function, {"hooks": hooks, **arguments, "tiling": tiling})
-        wide = any(abs(self.sizes(size)) >= 2**31 for size in source.sizes.values())
-        return Launch(
-            source,
-            Plan((), tiles.num_warps, wide=wide, num_stages=tiles.num_stages, maxnreg=tiles.maxnreg),
-            programs,
-        )
+
+def _launch(
+    nest: Nest,
+    problem: Problem,
+    sizes: SizeValues,
+    tiles: Tiles,
+    function: str,
+    programs: int,
+    arguments: Mapping[str, Any],
+    early: Sequence[str] = (),
+) -> Launch:
+    source = KernelWriter(nest, problem, arguments["tiling"], sizes).kernel(function, arguments, early)
+    wide = any(abs(sizes(size)) >= 2**31 for size in source.sizes.values())
+    plan = Plan((), tiles.num_warps, wide=wide, num_stages=tiles.num_stages, maxnreg=tiles.maxnreg)
+    return Launch(source, plan, programs)

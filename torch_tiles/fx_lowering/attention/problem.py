@@ -64,5 +64,9 @@ class Problem:
         return self.q.view.buffer.dtype
 
     @property
+    def operands(self) -> dict[str, Heads]:
+        return {"q": self.q, "k": self.k, "v": self.v}
+
+    @property
     def views(self) -> list[View]:
-        return [self.q.view, self.k.view, self.v.view]
+        return [heads.view for heads in self.operands.values()]

@@ -31,6 +31,7 @@ from torch_tiles.fx_lowering.graph_passes.editing import (
 )
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_shape, product
 from torch_tiles.fx_lowering.lowering.registry import VIEWS, aten
+from torch_tiles.fx_lowering.ops.randomness import HASHED
 from torch_tiles.kernels.common import dot_precision
 from torch_tiles.torch_internals import compilation
 
@@ -81,17 +82,14 @@ def _take_out_bias(softmax: fx.Node) -> None:
 
 def _is_worthwhile(match: Match, hinted: SizeValues) -> bool:
     q, k, v = (match.operands[name] for name in "qkv")
-    tensors = [fake(each.node) for each in (q, k, v)]
-    if (
-        any(x.dtype != tensors[0].dtype or 0 in as_shape(x.shape) for x in tensors)
-        or hinted(k.shape[-2]) < _FEWEST_KEYS
-    ):
+    dtype = fake(q.node).dtype
+    if dtype not in (*HALF_TYPES, torch.float32) or fake(v.node).dtype != dtype:
         return False
-    if tensors[0].dtype not in (*HALF_TYPES, torch.float32) or any(
-        fake(node).dtype == torch.float64 for node in match.layouts
-    ):
+    if any(fake(node).dtype == torch.float64 for node in match.layouts):
         return False
-    if dot_precision(tensors[0].dtype) == "ieee" and not _suits_exact_dots(match, hinted):
+    if 0 in (*q.shape, *v.shape) or hinted(k.shape[-2]) < _FEWEST_KEYS:
+        return False
+    if dot_precision(dtype) == "ieee" and not _suits_exact_dots(match, hinted):
         return False
     if match.bias_gradients and torch.are_deterministic_algorithms_enabled():
         return False  # the kernels would add them up in no fixed order
@@ -114,6 +112,9 @@ def _replace(match: Match, order: dict[fx.Node, int], hinted: SizeValues) -> Non
     forward, backward = (_Body(match, ends, order, hinted) for ends in ([out], gradients))
     if forward.is_circular or backward.is_circular:
         return
+    for node in forward.nodes:
+        if node.target is torch.ops.torch_tiles.philox.default and fake(node).dtype in (torch.int32, torch.float32):
+            node.update_arg(1, HASHED.get(node.args[1], node.args[1]))  # type: ignore[arg-type]
     roles = forward.roles(["out"])
     with compilation.computing_fakes(compilation.fake_mode_of(fake(out))):
         values = [fake(out), _statistics(fake(out), roles)]
@@ -178,20 +179,16 @@ class _Body:
                 else:
                     inputs.add(source)
         self.nodes, self.inputs = (sorted(each, key=order.__getitem__) for each in (nodes, inputs))
-        self.followers = sorted(
-            _followers(ends, self.own, order, max(map(order.__getitem__, nodes | inputs), default=0)),
-            key=order.__getitem__,
-        )
+        last = max(map(order.__getitem__, nodes | inputs), default=0)
+        self.followers = sorted(_followers(ends, self.own, order, last), key=order.__getitem__)
         self.is_circular = not (nodes | inputs).isdisjoint(self.followers)
 
     def _is_recomputed(self, node: fx.Node, area: int) -> bool:
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
         if not is_plain(node) or not (is_pointwise(node) or node.target in VIEWS or name in _RECOMPUTED):
             return False
-        return (
-            self.hinted(product(as_shape(fake(node).shape))) >= area
-            and fake(node).device == fake(self.match.product).device
-        )
+        is_large = self.hinted(product(as_shape(fake(node).shape))) >= area
+        return is_large and fake(node).device == fake(self.match.product).device
 
     def module(self) -> fx.GraphModule:
         graph, copies = fx.Graph(), {}

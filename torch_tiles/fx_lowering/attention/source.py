@@ -1,9 +1,7 @@
 """Writes an attention kernel: its hooks as `@tt.jit` helpers, and an entry that passes them to `kernels.flex`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 from torch_tiles.fx_lowering.attention.hooks import Hooks
 from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
@@ -19,6 +17,7 @@ from torch_tiles.fx_lowering.source.geometry import Geometry
 from torch_tiles.fx_lowering.source.spelling import literal
 from torch_tiles.fx_lowering.source.values import KernelSource, ValueWriter
 
+_LONGEST_LINE = 90
 _TILES_PASSED = {
     "score": ["product"],
     "mask": [],
@@ -37,6 +36,9 @@ class Tiling(NamedTuple):
     ragged_keys: bool
     section: int
     packed: int
+
+
+_RECORDS = (Heads, Hooks, Statistics, Blocks, Tiling)
 
 
 class _HookGeometry(Geometry):
@@ -69,6 +71,8 @@ class KernelWriter(ValueWriter):
 
     def _start_function(self) -> None:
         self.body = Body()
+        for parameter in _TILES_PASSED["accumulate"]:
+            self.body.fresh(parameter)
         geometry = _HookGeometry(self.plan, PlannedNest(self.nest), Code("0"), self.body, self.typed)
         geometry.ragged = {"query": self.tiling.ragged_queries, "key": self.tiling.ragged_keys}
         geometry.sizes, self.geometry = self.sizes, geometry
@@ -76,14 +80,18 @@ class KernelWriter(ValueWriter):
     def fold(self, expr: Expr) -> tuple[Code, str]:
         raise AssertionError("a hook works on one score at a time")
 
-    def kernel(self, function: str, arguments: Mapping[str, Any]) -> KernelSource:
-        """The kernel that calls `kernels.flex.<function>`. Hooks must be the first argument."""
-        passed = [f"    {name}={self._argument(name, value)}," for name, value in arguments.items()]
+    def kernel(self, function: str, arguments: Mapping[str, Any], early: Sequence[str] = ()) -> KernelSource:
+        """The kernel that calls `kernels.flex.<function>`, after the `early` lines. Each record gets a name."""
+        records = {name: value for name, value in arguments.items() if isinstance(value, _RECORDS)}
+        # The hooks go first, so that they capture nothing but their own tensors.
+        names = sorted(records, key=lambda name: not isinstance(records[name], Hooks))
+        lines = [f"{name} = {self._argument(name, records[name])}" for name in names]
+        passed = [name if name in records else self._argument(name, value) for name, value in arguments.items()]
         source = self.source()
         return KernelSource(
             f"fused_attention_{function}",
             source.comments,
-            (f"flex.{function}(", *passed, ")"),
+            (*lines, *early, f"flex.{function}({', '.join(passed)})"),
             {name: size for size, name in self.sizes.items()},
             {name: buffer for buffer, name in self.used.items()},
             source.scalars,
@@ -95,26 +103,23 @@ class KernelWriter(ValueWriter):
             case Hooks():
                 return self._hooks(value)
             case Heads(view, shared):
-                layout = f"{self._strides(view)}, {value.size}, {tile_width(value.size)}"
-                return f"flex.Heads({self._argument(name, view)}, {layout}{f', shared={shared}' * (shared > 1)})"
+                fields = [*self._strided(name, view), f"size={value.size}", f"width={tile_width(value.size)}"]
+                return _record("Heads", [*fields, f"shared={shared}"] if shared > 1 else fields)
             case View(buffer, _, _, offset):
-                pointer = self.used.setdefault(buffer, name)
+                pointer = self.used.setdefault(buffer, f"{name}_ptr")
                 return pointer if offset == 0 else f"{pointer} + {self.geometry.size(offset)}"
             case Statistics():
                 kept = {field: view for field, view in vars(value).items() if view}
-                return f"flex.Statistics({', '.join(f'{k}={self._argument(k, view)}' for k, view in kept.items())})"
+                return _record("Statistics", [f"{field}={self._argument(field, view)}" for field, view in kept.items()])
             case Blocks(own_size, size, lists):
-                named = zip(("partial", "full"), lists, strict=False)
-                written = "".join(f"\n            {self._block_list(kind, *pair)}," for kind, pair in named)
-                return f"flex.Blocks(\n            {own_size}, {size},{written}\n        )"
+                written = [
+                    self._block_list(kind, *pair) for kind, pair in zip(("partial", "full"), lists, strict=False)
+                ]
+                return _record("Blocks", [str(own_size), str(size), *written])
             case Tiling():
-                shape = ", ".join(
-                    f"{name}={self._length(axis)}"
-                    for name, axis in zip(("batch", "heads", "queries", "keys"), self.problem.axes, strict=True)
-                )
-                chosen = ", ".join(f"{field}={each}" for field, each in value._asdict().items())
-                shape += f', precision="{self.problem.precision}"'
-                return f"flex.Tiling(\n            {shape},\n            {chosen},\n        )"
+                lengths = zip(("batch", "heads", "queries", "keys"), map(self._length, self.problem.axes), strict=True)
+                chosen = {**dict(lengths), **value._asdict(), "precision": f'"{self.problem.precision}"'}
+                return _record("Tiling", [f"{field}={each}" for field, each in chosen.items()])
         return repr(value)
 
     def _length(self, axis: Axis) -> str:
@@ -122,15 +127,12 @@ class KernelWriter(ValueWriter):
         code = self.geometry.size(axis.size)
         return code.text if type(axis.size) is int else f"{code}.to(tl.int32)"
 
-    def _strides(self, view: View) -> str:
-        return f"({', '.join(self.geometry.size(stride).text for stride in view.strides)})"
+    def _strided(self, name: str, view: View) -> list[str]:
+        return [self._argument(name, view), f"({', '.join(self.geometry.size(step).text for step in view.strides)})"]
 
     def _block_list(self, kind: str, counts: View, indices: View) -> str:
-        parts = (
-            f"{self._argument(f'{kind}_{name}', view)}, {self._strides(view)}"
-            for name, view in (("counts", counts), ("indices", indices))
-        )
-        return f"flex.BlockList({', '.join(parts)})"
+        fields = [*self._strided(f"{kind}_counts", counts), *self._strided(f"{kind}_indices", indices)]
+        return f"flex.BlockList({', '.join(fields)})"
 
     def _hooks(self, hooks: Hooks) -> str:
         bodies = {name: self._function(expr) for name, expr in hooks.functions().items()}
@@ -141,16 +143,12 @@ class KernelWriter(ValueWriter):
         names = [*self.sizes.values(), *self.used.values(), *self.scalars.values()]
         captured = f"({', '.join(names)}{',' * (len(names) == 1)})"
         for name, lines in bodies.items():
-            header = f"def {name}({', '.join([*_TILES_PASSED[name], *self.problem.axes._fields, 'captured'])}):"
-            self.helpers += (
-                "\n    ".join([f"@tt.jit\n{header}", *[f"{captured} = captured"] * bool(names), *lines]) + "\n\n\n"
-            )
-        fields = [captured, f"gain={hooks.gain!r}", *(f"{name}={name}" for name in bodies)]
-        fields += ["bounded=False"] * (not hooks.bounded) + [f"gradient_gain={literal(hooks.gradient_gain)}"] * (
-            hooks.gradient_gain != 1
-        )
-        fields += [f"hidden_row={literal(hooks.hidden_row)}"] * (hooks.hidden_row != 0)
-        return f"flex.Hooks({', '.join(fields)})"
+            parameters = ", ".join([*_TILES_PASSED[name], *self.problem.axes._fields, "captured"])
+            body = "\n    ".join([f"{captured} = captured", *lines] if names else lines)
+            self.helpers += f"@tt.jit\ndef {name}({parameters}):\n    {body}\n\n\n"
+        numbers = {name: getattr(hooks, name) for name in ("gain", "bounded", "gradient_gain", "hidden_row")}
+        unusual = [f"{name}={literal(n)}" for name, n in numbers.items() if n != getattr(Hooks, name, None)]
+        return _record("Hooks", [captured, *unusual, *(f"{name}={name}" for name in bodies)])
 
     def _function(self, expr: Expr) -> list[str]:
         self._start_function()
@@ -165,10 +163,8 @@ class KernelWriter(ValueWriter):
         inside = self.geometry.mask([query, key])
         for store in stores:
             shown = f"visible & {inside}" if inside else "visible"
-            value = self.body.assign(
-                "addend",
-                f"tl.where({shown}, tl.broadcast_to({self.typed(store.value.to(torch.float32))}, grad.shape), 0.0)",
-            )
+            whole = f"tl.broadcast_to({self.typed(store.value)}, grad.shape)"
+            value = self.body.assign("addend", f"tl.where({shown}, {whole}, 0.0)")
             for dim, axis in enumerate((query, key)):
                 if axis not in store.index.axes:
                     self.body.add(f"{value} = tl.sum({value}, {dim}, keep_dims=True)")
@@ -176,3 +172,14 @@ class KernelWriter(ValueWriter):
             pointers = f"tl.broadcast_to({address}, {value}.shape)"
             self.body.add(f'tl.atomic_add({pointers}, {value}, mask={value} != 0, sem="relaxed")')
         return self.body.lines
+
+
+def _record(kind: str, fields: Iterable[str]) -> str:
+    lines = [""]
+    for field in fields:
+        if lines[-1] and len(lines[-1]) + len(field) > _LONGEST_LINE:
+            lines.append("")
+        lines[-1] += f"{field}, "
+    if len(lines) == 1:
+        return f"flex.{kind}({lines[0].removesuffix(', ')})"
+    return f"flex.{kind}(" + "".join(f"\n        {line.rstrip()}" for line in lines) + "\n    )"

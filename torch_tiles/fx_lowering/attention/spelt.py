@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from torch_tiles.fx_lowering.attention.block_lists import BlockLister
 from torch_tiles.fx_lowering.attention.hooks import Axes, make_hooks
-from torch_tiles.fx_lowering.attention.matching import PRODUCTS
+from torch_tiles.fx_lowering.attention.matching import PRODUCTS, SUMS
 from torch_tiles.fx_lowering.attention.passes import Backward
 from torch_tiles.fx_lowering.attention.problem import Heads, Problem, Statistics
 from torch_tiles.fx_lowering.attention.rewriting import attention, attention_backward
@@ -76,11 +76,11 @@ class _Body:
         )
         return make_problem(self.axes, (q, k, v), hooks)
 
-    def statistics(self, both: View, problem: Problem) -> Statistics:
+    def statistics(self, both: View) -> Statistics:
         """A mask such as `finfo.min` may be a row's peak, and then has to be kept apart from the logarithm."""
         log = View(both.buffer, self.axes.shape[:3], contiguous_strides(self.axes.shape[:3]), both.offset)
         shift = replace(log, offset=as_size(both.offset + product(log.shape)))
-        return Statistics(log, shift=None if problem.hooks.bounded else shift)
+        return Statistics(log, shift=shift)
 
     def result(self, meta: Tensor | None, transposed: bool, length: Size, size: int) -> tuple[Heads, Lazy | None]:
         """Memory that suits the kernels, and the same as the graph's tensor."""
@@ -98,9 +98,9 @@ class _Body:
         )
 
     def bias_gradient(self, node: fx.Node, meta: Tensor) -> tuple[Store, Lazy]:
-        is_sum = node.target is aten.sum.dim_IntList
+        is_sum = node.target in SUMS
         value = self.subgraph.value(node.all_input_nodes[0] if is_sum else node)
-        summed = value.dims(node.args[1]) if is_sum else []
+        summed = value.dims(node.args[1] if node.args[1:] else None) if is_sum else []
         total = zeroed(self.cx, as_shape(meta.shape))
         index = unflattened(self.flat, value.shape)
         kept = [1 if dim in summed else size for dim, size in enumerate(value.shape)]
@@ -123,7 +123,7 @@ def _forward(cx: Context, module: fx.GraphModule, roles: Mapping[str, Any], *inp
         BlockLister.if_worthwhile(cx, problem),
         any(user.args[1] == 1 and user.users for user in cx.node.users),
     )
-    kept = body.statistics(cx.stored(statistics), problem) if is_wanted else Statistics()
+    kept = body.statistics(cx.stored(statistics)) if is_wanted else Statistics()
     add_forward(cx, problem, lister.blocks(owns_keys=False) if lister else None, heads, kept)
     return [out, statistics]
 
@@ -147,7 +147,7 @@ def _backward(
         lister.blocks(owns_keys=True) if lister else None,
         heads_of(cx, out, body.axes, roles["out"]),
         body.operands["dout"],
-        body.statistics(cx.stored(statistics), problem),
+        body.statistics(cx.stored(statistics)),
         None,
         *(heads for heads, _ in results.values()),
     )

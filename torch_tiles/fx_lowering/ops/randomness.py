@@ -21,6 +21,8 @@ from torch_tiles.fx_lowering.lowering.values import Lazy, place
 from torch_tiles.fx_lowering.ops.checks import as_probabilities, require
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Cheaper kinds of 16 bits and of uniform fp32, for dropout inside attention, where Philox would take most of the time.
+HASHED = {"short": "hashed_short", "uniform": "hashed_uniform"}
 
 
 def _laid_out(seed: Tensor, kind: str, size: Sequence[int], order: list[int], dtype: torch.dtype) -> Tensor:
@@ -49,6 +51,10 @@ def _philox(cx: Context, seed: Lazy, kind: str, *_: Any) -> Expr:
     counter = place(strided(coordinates(cx.shape), as_shape(cx.result.stride())))
     if kind == "bits":
         return call("blocks.random_long", seed.expr, counter) & 2**63 - 1
+    if kind in HASHED.values():  # whose high bits are the better mixed
+        word = call("blocks.hashed_word", seed.expr, counter, dtype=torch.int32)
+        high = binary("shr", word, 32 - (digits := 16 if kind == HASHED["short"] else 24)) & 2**digits - 1
+        return high if kind == HASHED["short"] else high.to(torch.float32) * 2.0**-digits
     if kind == "short":
         return call("blocks.random_short", seed.expr, counter, dtype=torch.int32)
     if kind == "normal" and cx.dtype != torch.float64:

@@ -5,7 +5,7 @@ A generated kernel describes its tensors with the records of `parts`, and passes
 """
 
 from torch_tiles.kernels.flex.backward import backward_keys, backward_queries
-from torch_tiles.kernels.flex.forward import forward, forward_split, merge_splits
+from torch_tiles.kernels.flex.forward import forward, forward_split, merge_splits, prefetch_split
 from torch_tiles.kernels.flex.parts import BlockList, Blocks, Heads, Hooks, Statistics, Tiling
 
 __all__ = [
@@ -20,4 +20,5 @@ __all__ = [
     "forward",
     "forward_split",
     "merge_splits",
+    "prefetch_split",
 ]

@@ -5,6 +5,7 @@ Neither kernel then adds to what another program writes, so the gradients have t
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch_tiles.language as tl
@@ -22,13 +23,15 @@ from torch_tiles.kernels.flex.parts import (
 )
 from torch_tiles.runtime import jit
 
+_LOG2_E = math.log2(math.e)
+
 
 @jit
 def _weights(products: Any, log: Any, shift: Any, at: Any, hooks: Any) -> Any:
     scores = products if hooks.score is None else tl.broadcast_to(hooks.score(products, *at), products.shape)
-    if shift is not None:
-        return tl.exp2(tl.fma(scores - shift, hooks.gain, -log))
-    return tl.exp2(tl.fma(scores, hooks.gain, -log) if hooks.bounded else scores * hooks.gain - log)
+    if hooks.bounded:
+        return tl.exp2(tl.fma(scores, hooks.gain, -log))
+    return tl.exp2(scores * hooks.gain - log if shift is None else tl.fma(scores - shift, hooks.gain, -log))
 
 
 @jit
@@ -58,6 +61,8 @@ def backward_queries(
     log = tl.load(statistics.log + numbers, inside)
     log = tl.where(log == float("-inf"), float("inf"), log)  # a query that sees no key gives each a weight of zero
     shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, inside)
+    if shift is not None and hooks.bounded:  # the forward pass may not have known that
+        log += shift * _LOG2_E
     tl.store(logs + numbers, log, inside)
     tl.store(offsets + numbers, offset, inside)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch_tiles.language as tl
 from torch_tiles.kernels.flex.parts import (
     Run,
+    head_start,
     hide,
     load_rows,
     own_tile,
@@ -18,6 +19,7 @@ from torch_tiles.kernels.flex.parts import (
     visible_in,
     within,
 )
+from torch_tiles.language.extra import cuda
 from torch_tiles.runtime import jit
 
 _SCANNED_KEYS = 512  # at a time, in the search for visible ones: a few for each thread
@@ -80,11 +82,11 @@ def _attend(
 def _finish(state: Any, out: Any, statistics: Any, rows: Any, present: Any, hooks: Any, tiling: Any) -> None:
     peak, mass, total = state
     numbers = row_numbers(tiling, *rows)
+    APART: tl.constexpr = statistics.shift is not None and not hooks.bounded
     if statistics.shift is not None:
-        tl.store(statistics.shift + numbers, _finite(peak), present)
-        tl.store(statistics.log + numbers, tl.log2(mass), present)
-    elif statistics.log is not None:
-        tl.store(statistics.log + numbers, peak * hooks.gain + tl.log2(mass), present)
+        tl.store(statistics.shift + numbers, _finite(peak) if APART else 0.0, present)
+    if statistics.log is not None:
+        tl.store(statistics.log + numbers, tl.log2(mass) if APART else peak * hooks.gain + tl.log2(mass), present)
     if statistics.peak is not None:
         tl.store(statistics.peak + numbers, peak * hooks.gain, present)
     store_rows(out, pointers(out, *rows), total * tl.where(mass == 0, hooks.hidden_row, 1.0 / mass), present)
@@ -119,6 +121,26 @@ def _visible_run(rows: Any, hooks: Any, tiling: Any, part: Any, PARTS: tl.conste
 
 
 @jit
+def _own_part(heads: Any, PACKED: tl.constexpr, PARTS: tl.constexpr) -> Any:
+    """A split kernel's batch, first head and part."""
+    group = tl.program_id(0) // PARTS
+    return group // (heads // PACKED), group % (heads // PACKED) * PACKED, tl.program_id(0) % PARTS
+
+
+@jit
+def prefetch_split(k: Any, v: Any, tiling: Any, PARTS: tl.constexpr) -> None:
+    """Starts bringing `forward_split`'s first tiles into L2, which is safe while another kernel still writes to them.
+
+    The rows of a head must have no gaps between them.
+    """
+    batch, head, part = _own_part(tiling.heads, tiling.packed, PARTS)
+    first = part * tiling.key_tile
+    for x in (k, v):
+        start = head_start(x, batch, head) + first.to(tl.int64) * x.size
+        cuda.prefetch(start, tl.minimum(tiling.key_tile, tiling.keys - first) * x.size)
+
+
+@jit
 def forward_split(
     q: Any, k: Any, v: Any, out: Any, statistics: Any, blocks: Any, hooks: Any, tiling: Any,
     states: Any, PARTS: tl.constexpr, SKIPS: tl.constexpr,
@@ -127,8 +149,7 @@ def forward_split(
 
     With more than one part, each leaves its total, peak and mass in `states` for `merge_splits`.
     """
-    part, group = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
-    batch, head = group // (tiling.heads // tiling.packed), group % (tiling.heads // tiling.packed) * tiling.packed
+    batch, head, part = _own_part(tiling.heads, tiling.packed, PARTS)
     lanes = tl.arange(0, tiling.query_tile)[:, None]
     rows = (batch, head + lanes % tiling.packed, lanes // tiling.packed)
     present = lanes < tiling.queries * tiling.packed

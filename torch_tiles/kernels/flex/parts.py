@@ -31,14 +31,14 @@ class Statistics(NamedTuple):
 
     log: Any = None  # of the sum of the exponentials
     peak: Any = None  # the highest exponent
-    shift: Any = None  # the highest score. If it is kept, `log` leaves it out, since a huge one would swallow the rest
+    shift: Any = None  # a score, not an exponent, that `log` leaves out, since a huge one would swallow the rest
 
 
 class Hooks(NamedTuple):
     """Each function ends with the arguments (batch, head, query, key, captured), and leaves padding lanes unread."""
 
     captured: Any  # the tensors and numbers that the functions use
-    gain: float  # positive; turns what `score` gives into an exponent
+    gain: float  # turns what `score` gives into an exponent; log2(e) unless they are bounded
     bounded: bool = True  # no score stands in for a mask, so an FMA may apply the gain and subtract the peak at once
     score: Any = None  # (product, ...)
     mask: Any = None  # (...): whether the query sees the key
@@ -104,9 +104,14 @@ def own_tile(batch: Any, heads: Any, tiles: Any, SECTION: tl.constexpr) -> Any:
 
 
 @jit
+def head_start(x: Any, batch: Any, head: Any) -> Any:
+    return x.ptr + batch.to(tl.int64) * x.strides[0] + (head // x.shared).to(tl.int64) * x.strides[1]
+
+
+@jit
 def pointers(x: Any, batch: Any, head: Any, positions: Any) -> Any:
     """`positions` is a column, and `head` is one too or a scalar."""
-    start = x.ptr + batch.to(tl.int64) * x.strides[0] + (head // x.shared).to(tl.int64) * x.strides[1]
+    start = head_start(x, batch, head)
     return start + positions.to(tl.int64) * x.strides[2] + tl.arange(0, x.width).to(tl.int64)[None, :] * x.strides[3]
 
 
