@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.hints_wrap import hints_wrapper
 from torch.compiler import nested_compile_region
 from torch.utils.checkpoint import checkpoint
 
@@ -65,3 +66,10 @@ def test_a_region_with_a_size_from_data(device):
     positive = nested_compile_region(lambda x: (x[x > 0] * 2).sum())
     x = torch.randn(20, device=device)
     torch.testing.assert_close(compiled(lambda x: positive(x) + positive(-x))(x), 2 * x.abs().sum())
+
+
+def test_a_body_with_hints_is_inlined_too(device):
+    def function(x):
+        return hints_wrapper(lambda x, y: x.sin() * y, (x, x + 1), {}, hints={"stage": 1}).sum(0)
+
+    assert len(check_lowered(function, torch.randn(20, 5, device=device)).kernels) == 1

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.graph_passes.editing import INHERITED, aten
 from torch_tiles.fx_lowering.loops.sizes import as_shape
@@ -39,7 +40,7 @@ def _fake(node: fx.Node) -> Any:
 class _Inliner:
     def __init__(self, call: fx.Node, region: higher_order.Region) -> None:
         self.call, self.graph, self.body = call, call.graph, region.body
-        self.operands = call.args[region.first_operand :]
+        self.operands = tree_leaves(call.args[region.first_operand :])
         self.mode = compilation.fake_mode_of([node.meta.get("val") for node in self.graph.nodes])
         self.added: list[fx.Node] = []
 

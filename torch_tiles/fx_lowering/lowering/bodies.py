@@ -43,7 +43,7 @@ def call_bodies(cx: Context, args: Any, kwargs: Any, lower: Callable[[fx.GraphMo
     if region := higher_order.called_region(node):  # it makes sizes from data, so it was not inlined
         body = next(each for each in tree_leaves(args) if isinstance(each, Program))
         return call_pytorch(
-            cx, control_flow.call, (body, args[region.first_operand :]), {}, cx.result, None, changed=[]
+            cx, control_flow.call, (body, tree_leaves(args[region.first_operand :])), {}, cx.result, None, changed=[]
         )
     if higher_order.changes_its_operands(node):  # PyTorch makes the copies that keep it a function
         assert callable(node.target)
