@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torch_tiles import language, testing
+from torch_tiles import language, testing, tools
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError, PackageError
 from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.function import constexpr_function
@@ -19,6 +19,7 @@ from torch_tiles.runtime import (
     next_power_of_2,
     reinterpret,
 )
+from torch_tiles.runtime.descriptors import set_allocator
 from torch_tiles.triton_host import modules as _triton_modules
 from torch_tiles.triton_host.replace import replace_triton
 
@@ -56,7 +57,9 @@ __all__ = [
     "profile",
     "reinterpret",
     "replace_triton",
+    "set_allocator",
     "testing",
+    "tools",
 ]
 # Most of their modules import Dynamo and sympy, which a user of kernels or of a package need not wait for.
 _IMPORTED_ON_USE = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch_tiles.errors import CompilationError
 
 WARP_SIZE = 32
+WARPGROUP_SIZE = 4 * WARP_SIZE
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment that is worth knowing
 SECTOR_BYTES = 32  # the least that a GPU's caches move
 MAX_THREADS = 1024  # in a block

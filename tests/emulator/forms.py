@@ -259,6 +259,7 @@ TEMPLATES = {
         ["b32"] * 3,
     ),
     "activemask": lambda form: ("bar.warp.sync -1; activemask.b32 z0;", ["b32"], []),
+    "griddepcontrol": lambda form: around(form.name),
     "fence": lambda form: around(form.name),
     "membar": lambda form: around(form.name),
     "prefetch": lambda form: around(f"{form.name} [in_global]"),
@@ -303,9 +304,14 @@ def special_register_cases():
     return [Case(f"%{register}", f"mov.u32 z0, %{register};", ["u32"], []) for register in registers]
 
 
+HOPPER_ONLY = re.compile(
+    r"wgmma|tensor|bulk.(commit|wait)|setmaxnreg|elect|cvta.param|mbarrier.(arrive.shared|try_wait.parity.shared)"
+)
+
+
 def all_cases():
-    """Those of `wgmma`, which needs a target of its own, are in `warpgroups.py`."""
-    plain = [name for row in ROWS for name in row.names() if not name.startswith("wgmma.")]
+    """Those that need a target of their own are in `warpgroups.py` and `bulk_copies.py`."""
+    plain = [name for row in ROWS for name in row.names() if not HOPPER_ONLY.search(name)]
     return [*map(case_of, plain), *qualified_cases(), *special_register_cases()]
 
 

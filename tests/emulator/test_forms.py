@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.emulator.forms import BLOCKS, CHUNKS, all_cases, build
+from tests.emulator.bulk_copies import ALL_COPIES
+from tests.emulator.forms import BLOCKS, CHUNKS, HOPPER_ONLY, all_cases, build
 from tests.emulator.harness import assemble, emulate
 from tests.emulator.warpgroups import TYPES, all_shapes
 from torch_tiles.emulator.parser import parse
@@ -19,10 +20,17 @@ def test_forms_assemble_and_run(cases):
     assert [case.name for case in cases if case.name not in used and not case.name.startswith(("%", "cp."))] == []
 
 
+def essence(name):
+    form = lookup(name)
+    return form.opcode, form.modifiers, form.types
+
+
 def test_every_form_and_qualifier_has_a_case():
     cases = all_cases()
-    warpgroup = {each.name for name in TYPES for each in parse(all_shapes(name)).instructions}
-    assert {name for row in ROWS for name in row.names()} <= {case.name for case in cases} | warpgroup
+    kernels = [*map(all_shapes, TYPES), ALL_COPIES]
+    used = {essence(each.name) for ptx in kernels for each in parse(ptx).instructions if HOPPER_ONLY.search(each.name)}
+    named = {case.name for case in cases}
+    assert [name for row in ROWS for name in row.names() if name not in named and essence(name) not in used] == []
     assert {qualifier for qualifier in QUALIFIERS if not any(f".{qualifier}." in case.code for case in cases)} == set()
 
 

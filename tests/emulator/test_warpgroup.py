@@ -18,6 +18,7 @@ from tests.emulator.warpgroups import (
 )
 from torch_tiles.errors import KernelFault
 
+TOTALS = {name: np.int32 if name in ("s8", "u8") else np.float32 for name in TYPES}
 COMMIT, WAIT = "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"
 READ, OVERWRITE = "st.global.f32 [%y_i], %f0;", "xor.b32 %r2, %r0, 1008; st.shared.b32 [%r2], 77;"
 ONE_PRODUCT = with_tile(
@@ -37,7 +38,8 @@ def test_every_shape_assembles_and_runs(name):
 def test_every_shape_agrees_with_the_gpu(name):
     ptx = all_shapes(name)
     np.testing.assert_array_equal(
-        emulate(ptx, 1, **arrays(name))["y"], run_on_gpu(ptx, 1, THREADS, **arrays(name))["y"]
+        emulate(ptx, 1, **arrays(name))["y"].view(TOTALS[name]),
+        run_on_gpu(ptx, 1, THREADS, **arrays(name))["y"].view(TOTALS[name]),
     )
 
 
@@ -62,6 +64,8 @@ def test_a_product_is_that_of_the_matrices_which_the_descriptors_name():
         (WAIT, f"mov.b32 %a2, 0; {WAIT}", "a register of wgmma is written before its wait"),
         (WAIT, f"{BARRIER} {OVERWRITE} {WAIT}", "before the wait for a wgmma that reads it"),
         (f"{WAIT} {READ} barrier.sync 0;", f"{BARRIER} {WAIT}", "this write after another thread's read"),
+        ("wgmma.fence.sync.aligned;", "", "no wgmma.fence since their last use"),
+        ("wgmma.fence.sync.aligned;", "wgmma.fence.sync.aligned; mov.b32 %a2, 0;", "no wgmma.fence since"),
         (FENCE, "", "no fence.proxy.async follows the write"),
         (BARRIER, "", "this read after another thread's write"),
         ("shr.u32 %r1, %tile, 4;", "shr.u32 %r1, %r0, 4;", "different descriptors"),

@@ -7,7 +7,15 @@ import numpy as np
 from tests.emulator.harness import kernel
 from torch_tiles.emulator.floats import FORMATS
 
-TYPES = {"f16": 16, "bf16": 16, "tf32": 8, "e4m3": 32, "e5m2": 32}  # with the depth of one instruction
+TYPES = {
+    "f16": 16,
+    "bf16": 16,
+    "tf32": 8,
+    "e4m3": 32,
+    "e5m2": 32,
+    "s8": 32,
+    "u8": 32,
+}  # with the depth of one instruction
 THREADS = 128
 BYTES = 32 * 1024
 COLUMNS = range(16, 257, 16)
@@ -21,7 +29,7 @@ def with_tile(body):
         f"ld.global.v4.b32 {{%a0, %a1, %a2, %a3}}, [%d0+{at}]; st.shared.v4.b32 [%r0+{at}], {{%a0, %a1, %a2, %a3}};"
         for at in range(0, BYTES, 16 * THREADS)
     )
-    prologue = f""".shared .align 1024 .b8 tile[{BYTES}]; .reg .b32 %tile, %a<4>; .reg .f32 %f<128>; .reg .b64 %start;
+    prologue = f""".shared .align 1024 .b8 tile[{BYTES}]; .reg .b32 %tile, %a<4>; .reg .b32 %f<128>; .reg .b64 %start;
         mov.u32 %tile, tile; mad.lo.u32 %r0, %t, 16, %tile; mad.wide.u32 %d0, %t, 16, %x; {fill} {FENCE} {BARRIER}
         shr.u32 %r1, %tile, 4; cvt.u64.u32 %start, %r1;"""
     return kernel(prologue + body, "x y", THREADS).replace("sm_90", "sm_90a")
@@ -35,9 +43,10 @@ def descriptor(register, start, width):
 def multiply(name, columns, in_registers=False, adds=0, signs=(1, 1), transposed=(0, 0)):
     sums = ", ".join(f"%f{index}" for index in range(columns // 2))
     flips = "".join(f", {flip}" for flip in transposed[in_registers:]) if TYPES[name] == 16 else ""
+    result, scales = ("f32", f", {signs[0]}, {signs[1]}") if name in FORMATS else ("s32", "")
     return (
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k{TYPES[name]}.f32.{name}.{name} {{{sums}}}, "
-        f"{'{%a0, %a1, %a2, %a3}' if in_registers else '%d1'}, %d2, {adds}, {signs[0]}, {signs[1]}{flips};"
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{TYPES[name]}.{result}.{name}.{name} {{{sums}}}, "
+        f"{'{%a0, %a1, %a2, %a3}' if in_registers else '%d1'}, %d2, {adds}{scales}{flips};"
     )
 
 
@@ -58,5 +67,6 @@ def all_shapes(name):
 def arrays(name):
     """Small integers, whose products and sums are exact in every format."""
     values = np.random.default_rng(0).integers(-3, 4, BYTES * TYPES[name] // 32).astype(np.float64)
-    stored = values.astype(np.float32) if name == "tf32" else FORMATS[name].encode(values)
+    plain = {"tf32": np.float32, "s8": np.int8, "u8": np.int8}
+    stored = values.astype(plain[name]) if name in plain else FORMATS[name].encode(values)
     return {"x": stored.view(np.uint32), "y": np.zeros(sum(COLUMNS) // 2 * THREADS, np.float32)}

@@ -34,7 +34,10 @@ class FakeDriver:
         self.launch_status = self.load_status = STATUS.CUDA_SUCCESS
         self._threads, self._owners = threading.local(), {}
         launch_types = (HANDLE, *[ctypes.c_uint] * 7, HANDLE, HANDLE_OUT, HANDLE)
+        sizes, counts = ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint)
+        map_types = (HANDLE, ctypes.c_int, ctypes.c_uint, HANDLE, sizes, sizes, counts, counts, *[ctypes.c_int] * 4)
         self._entry_points = {
+            b"cuTensorMapEncodeTiled": ctypes.CFUNCTYPE(ctypes.c_int, *map_types)(self._encode),
             b"cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, HANDLE_OUT)(self._get_current),
             b"cuCtxPushCurrent": ctypes.CFUNCTYPE(ctypes.c_int, HANDLE)(lambda c: int(self.cuCtxPushCurrent(c)[0])),
             b"cuCtxPopCurrent": ctypes.CFUNCTYPE(ctypes.c_int, HANDLE_OUT)(lambda _: int(self.cuCtxPopCurrent()[0])),
@@ -87,6 +90,14 @@ class FakeDriver:
     def cuFuncSetAttribute(self, function, attribute, value):
         self.attributes[attribute] = value
         return (STATUS.CUDA_SUCCESS,)
+
+    def _encode(self, target, element, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill):
+        """A map holds its fields as text."""
+        if target % 64 or address % 16 or any(stride % 16 for stride in strides[: rank - 1]):
+            return int(STATUS.CUDA_ERROR_INVALID_VALUE)
+        fields = repr((element, address, sizes[:rank], strides[: rank - 1], box[:rank], swizzle, fill))
+        ctypes.memmove(target, fields.encode().ljust(128), 128)
+        return 0
 
     def _get_current(self, out):
         out[0] = self.stack[-1] if self.stack else None

@@ -2,5 +2,6 @@
 
 from torch_tiles.emulator.memory import Buffer
 from torch_tiles.emulator.program import DEFAULT_STEP_LIMIT, Program
+from torch_tiles.emulator.tensor_maps import encode_tensor_map
 
-__all__ = ["DEFAULT_STEP_LIMIT", "Buffer", "Program"]
+__all__ = ["DEFAULT_STEP_LIMIT", "Buffer", "Program", "encode_tensor_map"]

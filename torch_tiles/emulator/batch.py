@@ -14,9 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from torch_tiles.emulator.async_proxy import AsyncReads, Fills
 from torch_tiles.emulator.flow import BasicBlock
-from torch_tiles.emulator.kernel import UNSIGNED, Array, Fault
+from torch_tiles.emulator.instructions.mbarrier import awaited
+from torch_tiles.emulator.kernel import NAMED_BARRIERS, UNSIGNED, Array, Fault
 from torch_tiles.emulator.launch import Launch
+from torch_tiles.emulator.mbarriers import Mbarriers
 from torch_tiles.emulator.memory import LocalMemory, Place, SharedMemory, Spaces
 from torch_tiles.emulator.poison import Poison
 from torch_tiles.errors import KernelFault
@@ -56,7 +59,9 @@ class Batch:
         )
         self.poison = Poison(weakref.proxy(self))  # A cycle would keep finished batches in memory.
         self.copies: list[tuple[Array, int, Place]] = []  # Asynchronous ones in flight: groups, width, destination.
-        self.readings: list[Any] = []  # Of shared memory, by each wgmma in flight.
+        self.wgmma_reads, self.bulk_reads = AsyncReads("wgmma", self.size), AsyncReads("bulk copy", self.size)
+        self.fills: Fills | None = None  # Until the first bulk copy to shared memory.
+        self.acquired_maps: dict[tuple[int, int], bytes] = {}  # Tensor maps in global memory, by thread and address.
         self.alive = self.mask = np.ones(self.size, bool)
         self.living = self.count = self.size  # `mask` and `count` tell the threads that are running.
         self._lanes: Array | None = None
@@ -73,12 +78,17 @@ class Batch:
 
     @cached_property
     def named_arrivals(self) -> Array:
-        """For each of the 16 barriers and each block, the threads that have arrived without waiting."""
-        return np.zeros((16, self.block_count), np.int64)
+        """For each block and each of its barriers, the threads that have arrived without waiting."""
+        return np.zeros(self.block_count * NAMED_BARRIERS, np.int64)
 
     @cached_property
-    def product_groups(self) -> Array:
-        """How many groups of wgmma each thread has committed."""
+    def register_limits(self) -> Array:
+        """Of each thread, as `setmaxnreg` has left them."""
+        return np.full(self.size, self.launch.kernel.max_registers)
+
+    @cached_property
+    def map_fences(self) -> Array:
+        """The time at which each thread last released tensor maps."""
         return np.zeros(self.size, np.int64)
 
     @cached_property
@@ -87,9 +97,8 @@ class Batch:
         return np.zeros(self.size, np.int64)
 
     @cached_property
-    def mbarriers(self) -> Array:
-        """The state of an mbarrier at each 8 bytes of shared memory."""
-        return np.zeros((4, self.memory.shared.data.size // 8), np.int64)
+    def mbarriers(self) -> Mbarriers:
+        return Mbarriers(self.block_count, self.memory.shared.stride, self.size)
 
     @cached_property
     def cluster_barrier(self) -> ClusterBarrier:
@@ -229,6 +238,7 @@ class Batch:
         _join(self.polling if target.polls and target.rank <= source.rank else self.ready, target.rank, mask)
 
     def _exit(self) -> None:
+        self.bulk_reads.check_exit(self)
         self.alive, self.living = self.alive & ~self.mask, self.living - self.count
         self.wake()
         if self.launch.cluster_size > 1:
@@ -257,7 +267,17 @@ class Batch:
 
     def _stranded(self, mask: Array) -> Fault:
         first = int(mask.argmax())
+        if any(self.blocks[rank].instructions[0].opcode in ("mbarrier", "setmaxnreg") for rank in self.waiting):
+            waits = "\n  ".join(self._describe_wait(rank) for rank in sorted(self.waiting))
+            return Fault("deadlock: every thread waits for another", self.all_threads[first], waits)
         start = first - first % self.block_size
         here, alive = (np.count_nonzero(each[start : start + self.block_size]) for each in (mask, self.alive))
         detail = f"of its block's {self.block_size} threads, {here} wait here and {self.block_size - alive} have exited"
         return Fault("not all threads reach this barrier", self.all_threads[first], detail)
+
+    def _describe_wait(self, rank: int) -> str:
+        instruction, first = self.blocks[rank].instructions[0], int(self.waiting[rank].argmax())
+        text = f"{self.launch.describe(self.all_threads[first])} waits at {instruction.name}"
+        if instruction.opcode != "mbarrier":
+            return text
+        return f"{text}: {self.mbarriers.describe(awaited(self, instruction)[first])}"

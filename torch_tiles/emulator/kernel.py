@@ -14,6 +14,7 @@ Array = np.ndarray[Any, Any]
 Dim3 = tuple[int, int, int]
 
 WARP = 32
+NAMED_BARRIERS = 16  # In a block.
 SHARED_START = 1024  # As on sm_80 and later, which keep the first kilobyte; a null pointer then faults.
 
 # NumPy has no bfloat16, TF32, fp8 or packed type, so those travel as their bits.
@@ -70,6 +71,7 @@ class Kernel:
     name: str = ""
     block: Dim3 = (0, 0, 0)
     cluster: Dim3 = (1, 1, 1)
+    max_registers: int = 0  # Of a thread at its start, or 0 if the assembler may choose.
     parameters: list[Parameter] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)

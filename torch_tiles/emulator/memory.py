@@ -17,6 +17,7 @@ from torch_tiles.emulator.races import Shadow
 WIDEST_ACCESS = 16
 WINDOW_SHIFT = 56  # A generic address carries its space above any host address.
 WINDOWS = {"global": 0, "const": 0, "shared": 1, "shared::cluster": 1, "local": 2}
+PARAMETER_WINDOW = 3  # Only the copy engine reads through it, for tensor maps.
 RANK_SHIFT = 24  # A shared address carries one more than a peer's rank here, or zero for the block's own memory.
 ALL = slice(None)
 
@@ -199,7 +200,7 @@ class SharedMemory(Region):
             first = (self.first_block + block) * size
             last_to_wait = first + ordering.cluster_horizon[first : first + size].argmax()
             stamps = self.visits[block]
-            if (found := ordering.unordered(stamps, np.full(stamps.size, last_to_wait))).size:
+            if (found := ordering.unordered_before_exit(stamps, last_to_wait)).size:
                 return last_to_wait, stamps[found[0]] & THREAD_MASK, stamps[found[0]] >> THREAD_BITS
         return None
 

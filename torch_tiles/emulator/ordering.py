@@ -55,6 +55,8 @@ class Ordering:
         # For each block, warp or thread, the time before which its block, warp or cluster is ordered before it.
         self.block_horizon = np.zeros(blocks, np.int64)
         self.warp_horizon = np.zeros(self.threads // WARP, np.int32)
+        # For each thread, the last named barrier that it passed together with others: its time, and a number for it.
+        self.named_horizon, self.named_groups = np.zeros((2, 0), np.int64)
         self.cluster_horizon = np.zeros(self.threads if cluster_size > 1 else 0, np.int32)
 
     @property
@@ -75,13 +77,23 @@ class Ordering:
         self.warp_horizon[warps[members.all(axis=1)]] = self.now
         self.log.append(Barrier(self.now, warps, WARP, members))
 
+    def named_barrier(self, threads: Array, groups: Array) -> None:
+        """The threads that have one number in `groups` pass a barrier together."""
+        if not self.named_horizon.size:
+            self.named_horizon, self.named_groups = np.zeros((2, self.threads), np.int64)
+        self.named_horizon[threads], self.named_groups[threads] = self.now, groups
+
     def ordered_by_barrier(self, stamps: Array, threads: Array) -> Array:
         """Tell where the stamped access is the thread's own, or one barrier lies between it and the present."""
         others, times, blocks = stamps & THREAD_MASK, stamps >> THREAD_BITS, threads // self.block_size
-        ordered = (others == threads) | (stamps == 0)
+        ordered = (others == threads) | (times == 0)
         ordered |= (others // self.block_size == blocks) & (times < self.block_horizon[blocks])
         if not ordered.all():
             ordered |= (others // WARP == threads // WARP) & (times < self.warp_horizon[threads // WARP])
+            if self.named_horizon.size:
+                horizons, groups = self.named_horizon, self.named_groups
+                together = (horizons[others] == horizons[threads]) & (groups[others] == groups[threads])
+                ordered |= together & (times < horizons[threads])
             if self.cluster_horizon.size:
                 same_cluster = others // self.cluster_threads == threads // self.cluster_threads
                 ordered |= same_cluster & (times < self.cluster_horizon[threads])
@@ -107,7 +119,13 @@ class Ordering:
                 return part[~reached]
         return suspects[:0]
 
-    def _reaches(self, thread: int, start: int, stamps: Array, wanted: int) -> Array:
+    def unordered_before_exit(self, stamps: Array, thread: int) -> Array:
+        """Give the positions where the stamped access is ordered before no thread of this one's block."""
+        suspects = np.flatnonzero(~self.ordered_by_barrier(stamps, np.full(stamps.size, thread)))
+        first = thread - thread % self.block_size
+        return suspects[~self._reaches(slice(first, first + self.block_size), self.now, stamps[suspects], REACHED)]
+
+    def _reaches(self, thread: int | slice, start: int, stamps: Array, wanted: int) -> Array:
         others, times = stamps & THREAD_MASK, stamps >> THREAD_BITS
         flags = np.zeros(self.threads, np.uint8)
         flags[thread] = REACHED

@@ -41,7 +41,7 @@ VARIABLE = re.compile(r"(.*?)([\w$%]+)\s*((?:\[\d*\])*)\s*(?:=(.*))?", re.DOTALL
 INSTRUCTION = re.compile(r"(?:@(!?)\s*([\w$%]+)\s+)?([\w.:]+)(.*)", re.DOTALL)
 OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 NAME = re.compile(r"[^\s,{}()|]+")
-WITHOUT_OUTPUT = re.compile(r"nanosleep|cp\.|wgmma\.wait|bar(rier)?\.(?!.*red)")
+WITHOUT_OUTPUT = re.compile(r"nanosleep|setmaxnreg|cp\.|wgmma\.wait|bar(rier)?\.(?!.*red)")
 SPECIAL = re.compile(
     r"%(n?(tid|ctaid|clusterid)|cluster_n?ctaid)\.[xyz]|%(laneid|n?warpid|n?smid|cluster_n?ctarank"
     r"|lanemask_(eq|lt|le|gt|ge)|dynamic_smem_size|clock|clock64|globaltimer)"
@@ -159,6 +159,7 @@ class _Parser:
             raise CompilationError(f"the emulator needs {name} to give a whole number of warps in .reqntid")
         kernel.name, kernel.block = name, block
         kernel.cluster = _dimensions("reqnctapercluster", function.directives) or (1, 1, 1)
+        kernel.max_registers = (_dimensions("maxnreg", function.directives) or (0,))[0]
         offset = 0
         for variable in map(_variable, function.parameters):
             kernel.parameters.append(Parameter(offset, variable.nbytes, "ptr" in variable.words))
@@ -283,7 +284,9 @@ class _Parser:
         type_name = name.rpartition(".")[2]
         for position, operand in enumerate(operands):
             if operand[0] == "[":
-                base, _, offset = operand[1:-1].replace(" ", "").partition("+")
+                address, _, coordinates = operand[1:-1].partition(",")  # Those of a box follow its tensor map.
+                base, _, offset = address.replace(" ", "").partition("+")
+                inputs += [self.slot(part, scope) for part in NAME.findall(coordinates)]
                 bases.append(self.slot(base, scope))
                 offsets.append(int(offset or "0", 0))
                 if ".param" in name and base in scope and scope[base].space == "local":

@@ -21,6 +21,9 @@ def trace_pointers(kernel: Kernel) -> set[int] | None:
         opcode = instruction.opcode
         if opcode not in MEMORY_OPCODES or not instruction.offsets:
             continue
+        if ".tensor." in instruction.name:  # A tensor map may point anywhere.
+            written.update([None] if "bulk_group" in instruction.name else [])
+            continue
         origin = origins.get(instruction.inputs[len(instruction.offsets) - 1], NO_POINTER)
         instruction.pointer = origin if origin >= 0 else None
         if opcode in ("st", "atom", "red") and ".shared" not in instruction.name and ".local" not in instruction.name:

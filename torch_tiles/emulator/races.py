@@ -16,6 +16,7 @@ from torch_tiles.emulator.ordering import THREAD_BITS, THREAD_MASK, Ordering
 
 READ, WRITE, ATOMIC_READ, ATOMIC_WRITE = "read", "write", "atomic read", "atomic write"
 IN_FLIGHT = (2**30) << THREAD_BITS  # The time of an asynchronous copy that nobody has waited for.
+FILLED = 1  # The stamp of a bulk copy: at time zero, but not the zero of unwritten memory.
 PAGE = 4096
 DENSE_BYTES = 2**22  # Beyond this, only the pages that are touched get a shadow.
 UNFILED_LIMIT = 64
@@ -97,7 +98,7 @@ class Shadow:
         writes = self._array(WRITE, 0)
         self._check_crowd(ATOMIC_WRITE, cells)
         if (earlier := writes[cells.shadow]).any():
-            repeated = (data[cells.memory] == values) & (earlier != 0) & ((earlier >= IN_FLIGHT) == asynchronous)
+            repeated = (data[cells.memory] == values) & (earlier > FILLED) & ((earlier >= IN_FLIGHT) == asynchronous)
             if repeated.any():
                 if not asynchronous:
                     self._note_repeat(cells[repeated])
@@ -116,6 +117,17 @@ class Shadow:
                 raise self._conflict(cells, lost[0], WRITE, self.ordering.stamp(winner))
             if not asynchronous:
                 self._note_repeat(cells[overwritten])
+
+    def fill(self, offsets: Array, width: int, threads: Array, values: Array) -> None:
+        """Make a write by the copy engine. `Fills` checks the accesses that follow it."""
+        cells = self._cells(offsets, width, threads)
+        writes = self._array(WRITE, 0)
+        self._check(WRITE, writes[cells.shadow], cells)
+        self._check_crowd(READ, cells)
+        for stamps in self.stamps.values():
+            stamps[cells.shadow] = 0
+        self.data.view(UNSIGNED[self.cell])[cells.memory] = values.view(UNSIGNED[self.cell])
+        writes[cells.shadow] = FILLED
 
     def land(self, offsets: Array, width: int, threads: Array) -> None:
         """Complete asynchronous writes, which count as made now."""

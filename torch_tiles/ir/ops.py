@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from torch_tiles.errors import CompilationError
 from torch_tiles.ir.nodes import Op, Value
-from torch_tiles.ir.types import DType, ElementType, PointerType, Shape, TileType, float32, float64, int1, int32
+from torch_tiles.ir.types import DType, ElementType, PointerType, Shape, TileType, float32, float64, int1, int32, int64
 
 MATH_FUNCTIONS = ("exp", "exp2", "log", "log2", "cos", "sin", "sqrt", "sqrt_rn", "rsqrt", "erf", "floor", "ceil")
 ORDERINGS = ("lt", "le", "gt", "ge")
@@ -218,6 +218,16 @@ def _prefetch(op: Op) -> list[TileType]:
     return []
 
 
+def _descriptor(op: Op) -> list[TileType]:
+    block, (base, *rest) = op.attributes["block"], op.operands
+    rank, tile = len(block), TileType(base.dtype, op.attributes.get("shape", block))
+    fields = [TileType(int32)] * rank + [TileType(int64)] * (rank - 1)
+    fields += [TileType(int32)] * rank if op.opcode != "check_descriptor" else []
+    fields += [tile] if op.opcode in ("descriptor_store", "descriptor_reduce") else []
+    _require(base.type.is_ptr() and _types(rest) == fields, op, f"does not match blocks of {list(block)}")
+    return [tile] if op.opcode == "descriptor_load" else []
+
+
 def _nothing(op: Op) -> list[TileType]:
     return []
 
@@ -283,6 +293,13 @@ OPS: dict[str, OpInfo] = {
     "atomic": OpInfo(_access("v", "vm"), _READ_WRITE),
     # (pointer, expected, value); compares bits and gives the old value. Attributes: sem, scope.
     "atomic_cas": OpInfo(_access("vv"), _READ_WRITE),
+    # (base, *sizes, *strides), as in `descriptors.py`: a fault unless they are aligned. Attribute: block.
+    "check_descriptor": OpInfo(_descriptor, Effect.OTHER),
+    # The same, then the block's offsets. Also: padding ("zero" or "nan"). The GPU back end may add the tile's shape.
+    "descriptor_load": OpInfo(_descriptor, Effect.READ),
+    # The same, then the tile. The second updates each element atomically. Also: kind (add, min, max, and, or, xor).
+    "descriptor_store": OpInfo(_descriptor, Effect.WRITE),
+    "descriptor_reduce": OpInfo(_descriptor, _READ_WRITE),
     # Attribute: axis. The combiner takes (*left, *right) and must be associative and commutative.
     "reduce": OpInfo(_fold, traits=Trait.FOLD),
     # Inclusive. Attributes: axis, reverse. The combiner takes (*earlier, *later) and must be associative.
@@ -290,7 +307,7 @@ OPS: dict[str, OpInfo] = {
     # (a, b, accumulator). Attribute: precision for fp32 operands ("tf32", "tf32x3" or "ieee").
     "dot": OpInfo(_dot, traits=Trait.DOT),
     # (start, stop, step, *carried), counting as Python's range; the body takes (counter, *carried).
-    # Optional attribute: num_stages.
+    # Optional attributes: num_stages, warp_specialize.
     "for": OpInfo(_for, traits=Trait.CONTROL_FLOW),
     # (*carried). Both regions take the carried values; the first yields whether to run the second.
     "while": OpInfo(_while, traits=Trait.CONTROL_FLOW),
@@ -331,6 +348,19 @@ OPS: dict[str, OpInfo] = {
     # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.
     # With the attribute waits, it is not asynchronous after all. With ping_pong, one warpgroup goes first.
     "wgmma": OpInfo(lambda op: [op.operands[2].type], traits=Trait.DOT),
+    # Attribute: buffer, of a ring that the copy engine fills. These wait for its next slot to be empty, or full.
+    **dict.fromkeys(("claim_slot", "take_slot"), OpInfo(lambda op: [TileType(int32)], Effect.OTHER)),
+    # A descriptor_load with a claimed slot as its last operand; passing over a slot to take; and handing (slot) back.
+    **dict.fromkeys(("fill_slot", "skip_slot", "free_slot"), OpInfo(_nothing, Effect.OTHER)),
+    # The first sets up all rings. The second waits until all slots of its buffer are empty.
+    **dict.fromkeys(("start_rings", "drain_ring"), OpInfo(_nothing, Effect.OTHER)),
+    # The number of a warp's consumer, or more for the producer; and whether this is the one chosen thread of `warp`.
+    "warp_role": OpInfo(lambda op: [TileType(int32)]),
+    "elect": OpInfo(lambda op: [TileType(int1)]),
+    # Attribute: count, for each thread of the warpgroup.
+    "set_registers": OpInfo(_nothing, Effect.OTHER),
+    # Two consumers take turns in each `part` of an iteration. A loop with passes_turn passes one as it ends.
+    **dict.fromkeys(("start_turns", "wait_turn", "pass_turn"), OpInfo(_nothing, Effect.OTHER)),
     # Its operands, once at most `pending` dots run.
     "wait_dots": OpInfo(lambda op: _types(op.operands), Effect.OTHER),
 }

@@ -32,6 +32,12 @@ from torch_tiles.language.arithmetic import add, cdiv, clamp, maximum, minimum, 
 from torch_tiles.language.block_pointer import advance, make_block_ptr
 from torch_tiles.language.constants import PropagateNan
 from torch_tiles.language.conversion import cast
+from torch_tiles.language.descriptors import (
+    load_tensor_descriptor,
+    make_tensor_descriptor,
+    store_tensor_descriptor,
+    tensor_descriptor,
+)
 from torch_tiles.language.directives import (
     assume,
     condition,
@@ -218,9 +224,11 @@ __all__ = [
     "interleave",
     "join",
     "load",
+    "load_tensor_descriptor",
     "log",
     "log2",
     "make_block_ptr",
+    "make_tensor_descriptor",
     "map_elementwise",
     "math",
     "max",
@@ -264,11 +272,13 @@ __all__ = [
     "static_print",
     "static_range",
     "store",
+    "store_tensor_descriptor",
     "str_to_ty",
     "sub",
     "sum",
     "swizzle2d",
     "tensor",
+    "tensor_descriptor",
     "topk",
     "trans",
     "tuple",

@@ -49,7 +49,7 @@ class BlockPointer:
         return f"a block pointer to {self.base.dtype.element_ty}{list(self.block_shape)}"
 
 
-def _per_dimension(parameter: str, values: Operand, rank: int, dtype: Static) -> tuple[tensor, ...]:
+def per_dimension(parameter: str, values: Operand, rank: int, dtype: Static) -> tuple[tensor, ...]:
     scalars = [to_tensor(value) for value in (values if isinstance(values, tuple) else (values,))]
     if len(scalars) != rank or any(scalar.shape or not scalar.dtype.is_int() for scalar in scalars):
         message = f"{parameter} must be {rank} integer scalars, not ({', '.join(map(str, scalars))})"
@@ -69,9 +69,9 @@ def make_block_ptr(
         raise ArgumentError("order", f"{order} is no order of {rank} dimensions", f"list each of 0 to {rank - 1} once")
     return BlockPointer(
         base,
-        _per_dimension("shape", shape, rank, int64),
-        _per_dimension("strides", strides, rank, int64),
-        _per_dimension("offsets", offsets, rank, int32),
+        per_dimension("shape", shape, rank, int64),
+        per_dimension("strides", strides, rank, int64),
+        per_dimension("offsets", offsets, rank, int32),
         block_shape,
     )
 
@@ -80,7 +80,7 @@ def advance(base: BlockPointer, offsets: Operand) -> BlockPointer:
     """A new block pointer, moved by `offsets` elements."""
     if not isinstance(base, BlockPointer):
         raise ArgumentError("base", f"advance needs a block pointer, not {base!r}", "move plain pointers with +")
-    steps = _per_dimension("offsets", offsets, len(base.block_shape), int32)
+    steps = per_dimension("offsets", offsets, len(base.block_shape), int32)
     moved = (
         offset if constant_of(step.handle) == 0 else offset + convert(step, offset.dtype)
         for offset, step in zip(base.offsets, steps, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -14,8 +14,10 @@ from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import DType, Parameter, PointerType, types
 from torch_tiles.language.constants import constexpr, unwrap
+from torch_tiles.language.descriptors import broken_rule, tensor_descriptor
 from torch_tiles.language.frontend import KnownInteger
 from torch_tiles.language.type_names import DTYPES_BY_NAME
+from torch_tiles.runtime.descriptors import TensorDescriptor
 
 # The rule of specialisation: what the compiler is told divides an integer or an address, for each remainder.
 Divisors = tuple[int, ...]
@@ -120,6 +122,8 @@ def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if isinstance(value, tuple | list):
             flat.update(flattened({f"{name}[{i}]": item for i, item in enumerate(value)}))
+        elif isinstance(value, TensorDescriptor):
+            flat.update(flattened({f"{name}.{field}": item for field, item in vars(value).items()}))
         else:
             flat[name] = value
     return flat
@@ -172,6 +176,8 @@ class Formal:
         if isinstance(value, tuple | list):
             items = (replace(self, name=f"{self.name}[{i}]").describe(item) for i, item in enumerate(value))
             return getattr(type(value), "_make", tuple)(items)
+        if isinstance(value, TensorDescriptor):
+            return self._descriptor(value)
         if self.is_constexpr or not isinstance(value, numbers.Real):
             return self._constant(value)
         dtype = self._scalar_type(value)
@@ -185,7 +191,8 @@ class Formal:
         """Differs whenever `describe` or a device does."""
         if isinstance(value, tuple | list):
             return type(value), *map(self.key, value)
-        return constant_key(self.describe(value)), getattr(value, "device", None), is_negated(value)
+        tensor = value.base if isinstance(value, TensorDescriptor) else value
+        return constant_key(self.describe(value)), getattr(tensor, "device", None), is_negated(value)
 
     def pointer_type(self, tensor: torch.Tensor | Reinterpreted) -> PointerType:
         if self.is_constexpr or self.annotation:
@@ -195,6 +202,24 @@ class Formal:
         if tensor.dtype not in _DTYPES:
             raise self._error(f"has dtype {tensor.dtype}, which kernels lack; pass a view of another dtype")
         return PointerType(_DTYPES[tensor.dtype])
+
+    def _descriptor(self, value: TensorDescriptor) -> tensor_descriptor:
+        value.check()
+        base, block_shape = (
+            Parameter(f"{self.name}.base", self.pointer_type(value.base), VECTOR_BYTES),
+            tuple(value.block_shape),
+        )
+        if problem := broken_rule(self.pointer_type(value.base).element_ty, block_shape, value.padding):
+            raise self._error(f"is no valid descriptor: {problem[0]}; {problem[1]}")
+
+        unit = VECTOR_BYTES // value.base.dtype.itemsize  # all that matters is whether a row is whole vectors
+
+        def fields(name: str, numbers: Sequence[int], dtype: DType) -> tuple[Parameter, ...]:
+            divisors = (unit if number % unit == 0 else 1 for number in numbers)
+            return tuple(Parameter(f"{self.name}.{name}[{i}]", dtype, divisor) for i, divisor in enumerate(divisors))
+
+        strides = (*fields("strides", value.strides[:-1], types.int64), KnownInteger(1, types.int64))
+        return tensor_descriptor(base, fields("shape", value.shape, types.int32), strides, block_shape, value.padding)
 
     def _address(self, tensor: torch.Tensor | Reinterpreted) -> int:
         try:

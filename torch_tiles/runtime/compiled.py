@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -48,6 +49,8 @@ class CompiledKernel(TritonKernel):
                 next((op.location for op in ops if op.opcode == "dot"), ops[0].location),
                 "use smaller tiles",
             )
+        for note in self.notes:
+            warnings.warn(f"{self.name}: {note}", stacklevel=1)
         if inline_assembly:
             self._check_inline_assembly(inline_assembly)
         elif target.kind == "cuda":
@@ -60,6 +63,11 @@ class CompiledKernel(TritonKernel):
     @property
     def ptx(self) -> str:
         return self._gpu_code.ptx
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the kernel asked for and did not get, such as a warp-specialised loop, and why."""
+        return () if self.target.kind == "cpu" else self._code.notes
 
     @property
     def shared_bytes(self) -> int:

@@ -20,12 +20,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.errors import LaunchError, ResourceError
 from torch_tiles.ir import DType, types
 from torch_tiles.language.constants import constexpr, unwrap
 from torch_tiles.language.context import StaticAssertionError
 from torch_tiles.runtime.arguments import Reinterpreted, constant_key, flattened
 from torch_tiles.runtime.binder import OPTION_DEFAULTS
+from torch_tiles.runtime.descriptors import TensorDescriptor
 from torch_tiles.runtime.grid import padded_grid
 from torch_tiles.torch_internals import compilation, launching
 
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 # come before it as `name[0]`, `name[1]`, ..., and a `tl.constexpr` wrapper after what it wraps.
 Layout = tuple[tuple[str, str, Any], ...]
 
+_DESCRIPTOR_FIELDS = ("base", "shape", "strides", "block_shape", "padding")
 _CONSTANT_KINDS = ("plain", "dtype", "kernel")
 _DTYPES = {dtype.name: dtype for dtype in vars(types).values() if isinstance(dtype, DType)}
 _kernels: weakref.WeakValueDictionary[str, Launchable] = weakref.WeakValueDictionary()
@@ -103,6 +106,10 @@ def _layout_of(values: dict[str, Any], fixed: list[str]) -> tuple[Layout, dict[s
             for i, item in enumerate(value):
                 add(f"{name}[{i}]", item, is_fixed)
             layout.append((name, "tuple", (len(value), tuple(value._fields) if hasattr(value, "_fields") else ())))
+        elif isinstance(value, TensorDescriptor):
+            for field in _DESCRIPTOR_FIELDS:
+                add(f"{name}.{field}", getattr(value, field), field == "block_shape")
+            layout.append((name, "descriptor", None))
         else:
             layout.append((name, *_encode(value, is_fixed)))
             leaves[name] = value.base if isinstance(value, Reinterpreted) else value
@@ -136,7 +143,7 @@ def _decode(kind: str, detail: Any) -> Any:
         with compilation.outside_tracing():
             return _as_declared(torch.empty(0, dtype=detail[0], device="cpu"), detail[1])
     if kind in ("int", "float"):
-        return 3 if kind == "int" else 0.0
+        return VECTOR_BYTES if kind == "int" else 0.0  # not 1, and fit for a descriptor's stride
     if kind in ("dtype", "kernel"):
         return _DTYPES[detail] if kind == "dtype" else kernel_of(detail)
     return detail
@@ -165,6 +172,8 @@ def _arguments_of(layout: Layout, constants: dict[str, Any], operand: Callable[[
     for name, kind, detail in layout:
         if kind == "tuple":
             values[name] = _tuple_maker(detail[1])(values.pop(f"{name}[{i}]") for i in range(detail[0]))
+        elif kind == "descriptor":
+            values[name] = TensorDescriptor(*(values.pop(f"{name}.{field}") for field in _DESCRIPTOR_FIELDS))
         elif kind == "constexpr":
             values[name] = constexpr(values[name])
         elif kind not in _CONSTANT_KINDS:

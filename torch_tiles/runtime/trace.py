@@ -123,7 +123,7 @@ def _covers(own: Any, given: Any) -> bool:
 def make_starter(trace: Trace, names: list[str], device: torch.device) -> Callable[..., CompiledKernel]:
     """`start(x, y, z, *arguments)`, in the order of `names`. It unrolls `Trace.kernel_for`, then launches."""
     target, position = Target.for_device(device), {parameter.name: i for i, parameter in enumerate(trace.parameters)}
-    passed = [re.sub(r"^[^[]+", lambda name: f"a{names.index(name[0])}", each) for each in position]  # a3, or a3[0]
+    passed = [re.sub(r"^\w+", lambda name: f"a{names.index(name[0])}", each) for each in position]  # a3, or a3[0]
 
     class Variants(dict[tuple[bool, ...], tuple[CompiledKernel, Launcher]]):
         def __missing__(self, overlapping: tuple[bool, ...]) -> tuple[CompiledKernel, Launcher]:

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from torch_tiles import language, testing
+from torch_tiles import language, testing, tools
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError, ResourceError
 from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.context import StaticAssertionError
@@ -18,6 +18,7 @@ from torch_tiles.language.type_names import SHORT_NAMES
 from torch_tiles.runtime import CompiledKernel, Config, JITFunction, autotune, cdiv, heuristics, next_power_of_2
 from torch_tiles.runtime.arguments import Reinterpreted, reinterpret
 from torch_tiles.runtime.assembler import AssemblyError
+from torch_tiles.runtime.descriptors import set_allocator
 from torch_tiles.runtime.jit import jit
 from torch_tiles.runtime.launchable import KernelInterface
 from torch_tiles.runtime.tuning import Autotuner, Heuristics
@@ -63,7 +64,9 @@ _NAMES: dict[str, dict[str, Any]] = {
         "next_power_of_2": next_power_of_2,
         "knobs": knobs,
         "language": language,
+        "set_allocator": set_allocator,
         "testing": testing,
+        "tools": tools,
     },
     "triton.backends": {},
     "triton.backends.compiler": {"GPUTarget": GPUTarget},

@@ -13,7 +13,7 @@ from tests.runtime.fake_driver import ATTRIBUTE, STATUS, FakeDriver, Launch
 from tests.runtime.samples import increment, put
 from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
 from torch_tiles.runtime import Target, assembler, target
-from torch_tiles.runtime.launch import driver, stub
+from torch_tiles.runtime.launch import driver, stub, tensor_maps
 from torch_tiles.torch_internals import launching
 
 STREAM = 0x7F00_0000_3000
@@ -24,6 +24,7 @@ def fake(monkeypatch):
     def forget():
         driver._primary_context.cache_clear()
         stub.launch_stub.cache_clear()
+        tensor_maps.encoder_address.cache_clear()
 
     stand_in = FakeDriver()
     monkeypatch.setattr(driver, "api", lambda: stand_in)
@@ -51,6 +52,22 @@ def test_every_argument_reaches_the_driver(fake):
     launcher_of(mixed, out, *numbers, num_warps=2)(5, 6, 7, out, *numbers)
     expected = list(map(struct.pack, "Q?bqfdHQ", (out.data_ptr(), *numbers[:5], 0xC000, numbers[6])))
     assert fake.launches == [Launch(fake.context_of(0), (5, 6, 7), (64, 1, 1), 0, STREAM, expected)]
+
+
+def test_tensor_maps_are_made_from_the_arguments(fake):
+    def check(x, batch, rows, width):
+        blocks = tl.make_tensor_descriptor(x + width, [batch * rows - 1, width // 2], [width, 1], [8, 32])
+        tl.device_assert(blocks.load([0, 0]) == 0)
+
+    out, fake.argument_sizes = torch.zeros(1024), [8, 4, 4, 4, 128]
+    launch = launcher_of(check, out, 3, 5, 68)
+    launch(1, 1, 1, out, 3, 5, 68)
+    assert fake.launches[0].arguments[4].decode().strip() == repr(
+        (7, out.data_ptr() + 272, [34, 14], [272], [32, 8], 3, 0)
+    )
+    with pytest.raises(tt.LaunchError, match="base must be a multiple of 16 bytes, and is 12 past one"):
+        launch(1, 1, 1, out, 3, 5, 67)
+    assert len(fake.launches) == 1
 
 
 @pytest.mark.parametrize(("target", "switched_on"), [("sm_90", True), ("sm_80", False)])

@@ -16,6 +16,7 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.grid import ENTRY_POINT, OUT_OF_MEMORY, emit_entry_point
 from torch_tiles.codegen.cpu.host import Host, address_of, this_host
 from torch_tiles.codegen.cpu.program import ProgramEmitter
+from torch_tiles.codegen.descriptors import expand_descriptors
 from torch_tiles.errors import KernelFault
 from torch_tiles.ir import Function, Op
 from torch_tiles.stages import Stages
@@ -68,6 +69,7 @@ def compile_function(function: Function) -> CpuKernel:
 
 
 def compile_for(function: Function, host: Host) -> CpuKernel:
+    expand_descriptors(function)
     machine, module = host.target_machine(), ll.Module()
     module.triple, module.data_layout = host.triple, str(machine.target_data)
     program = ProgramEmitter(module, function, host)

@@ -14,11 +14,13 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.nvptx import libdevice
 from torch_tiles.codegen.nvptx.emit.kernel import emit_kernel
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import TensorMap
 from torch_tiles.codegen.nvptx.passes.allocate_shared import allocate_shared, plan_exchanges
 from torch_tiles.codegen.nvptx.passes.assign_layouts import assign_layouts
-from torch_tiles.codegen.nvptx.passes.buffer_lifetimes import release_buffers, wait_for_copies
+from torch_tiles.codegen.nvptx.passes.buffer_lifetimes import free_slots, release_buffers, wait_for_copies
 from torch_tiles.codegen.nvptx.passes.carry_offsets import carry_offsets
 from torch_tiles.codegen.nvptx.passes.check_limits import check_block_shape, check_registers
+from torch_tiles.codegen.nvptx.passes.choose_bulk_copies import choose_bulk_copies, plan_boxes
 from torch_tiles.codegen.nvptx.passes.hoist_gathers import hoist_gathers
 from torch_tiles.codegen.nvptx.passes.issue_early import issue_early, merge_conversions
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, analyze_indices
@@ -29,12 +31,17 @@ from torch_tiles.codegen.nvptx.passes.pipeline import pipeline_loops
 from torch_tiles.codegen.nvptx.passes.place_barriers import drop_final_acquire, place_barriers
 from torch_tiles.codegen.nvptx.passes.place_waits import place_waits
 from torch_tiles.codegen.nvptx.passes.rewriting import copy_block
+from torch_tiles.codegen.nvptx.passes.specialize_warps import specialize_warps
+from torch_tiles.codegen.nvptx.passes.split_among_blocks import split_among_blocks
+from torch_tiles.codegen.nvptx.passes.stage_bulk_stores import stage_bulk_stores
 from torch_tiles.codegen.nvptx.passes.stage_operands import accumulate_in_dots, stage_operands
 from torch_tiles.errors import ResourceError
 from torch_tiles.ir import Function
 from torch_tiles.stages import Stages
 
 PASSES = (
+    split_among_blocks,
+    choose_bulk_copies,
     merge_accesses,
     accumulate_in_dots,
     carry_offsets,
@@ -42,8 +49,10 @@ PASSES = (
     hoist_gathers,
     stage_operands,
     pipeline_loops,
+    specialize_warps,
     issue_early,
     release_buffers,
+    free_slots,
     wait_for_copies,
     place_waits,
     assign_layouts,
@@ -54,6 +63,8 @@ PASSES = (
     drop_final_acquire,
     plan_exchanges,
     allocate_shared,
+    stage_bulk_stores,
+    plan_boxes,
     place_barriers,
 )
 _log = logging.getLogger(__name__)
@@ -70,6 +81,8 @@ class PtxKernel:
     threads: int  # in a block
     num_ctas: int
     starts_early: bool  # by programmatic dependent launch
+    tensor_maps: tuple[TensorMap, ...]  # parameters that follow the function's own
+    notes: tuple[str, ...]  # what the kernel asked for and did not get, and why
 
 
 def compile_function(function: Function, arch: int) -> PtxKernel:
@@ -79,7 +92,10 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
     name = llvm.symbol_name(function.name)
     name = f"kernel_{name}" if name in _RESERVED_NAMES else name
     emitted = emit_kernel(kernel, name)
-    machine, context = _target_machine(kernel.arch, kernel.uses_wgmma), binding.create_context()
+    machine, context = (
+        _target_machine(kernel.arch, kernel.uses_wgmma or (kernel.cluster > 1 and kernel.arch.has_wgmma)),
+        binding.create_context(),
+    )
     source, calls = emitted.builder.module, emitted.arithmetic.library_calls
     source.triple, source.data_layout = _TRIPLE, str(machine.target_data)
     stages.show("emitted", source.__str__, "ll")
@@ -93,9 +109,8 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
     stages.show("optimized", lambda: llvm_ir, "ll")
     stages.show("ptx", lambda: ptx, "ptx")
     starts_early = function.options.launch_pdl and kernel.arch.has_dependent_launch
-    return PtxKernel(
-        name, llvm_ir, ptx, kernel.shared_bytes, kernel.cta.block_threads, kernel.cta.num_ctas, starts_early
-    )
+    launch = kernel.shared_bytes, kernel.threads, function.options.num_ctas, starts_early
+    return PtxKernel(name, llvm_ir, ptx, *launch, tuple(kernel.tensor_maps), tuple(kernel.notes))
 
 
 def _run_passes(function: Function, arch: devices.Architecture, stages: Stages) -> KernelIR:

@@ -5,6 +5,7 @@ from torch_tiles.emulator.instructions import (  # noqa: F401
     arithmetic,
     atomic,
     barrier,
+    bulk_copy,
     compare,
     convert,
     host,

@@ -91,6 +91,8 @@ def synchronize(batch: Batch, form: Form, access: Access, place: Place, writes: 
 
 def fetch(batch: Batch, access: Access, place: Place) -> Array:
     """Make a plain read, and give one item of the access's width for each thread."""
+    if batch.fills and place.region is batch.memory.shared:
+        batch.fills.check(batch, access, place, overwrites=False)
     if shadow := place.region.shadow:
         try:
             (shadow.read_only if ".nc" in access.instruction.name else shadow.read)(
@@ -103,6 +105,8 @@ def fetch(batch: Batch, access: Access, place: Place) -> Array:
 
 def deposit(batch: Batch, access: Access, place: Place, values: Array, asynchronous: bool = False) -> None:
     """Make a plain write of one item for each thread."""
+    if batch.fills and place.region is batch.memory.shared:
+        batch.fills.check(batch, access, place, overwrites=True)
     if not place.region.shadow:
         place.region.items(access.width)[place.offsets // access.width] = values
         return
@@ -252,7 +256,7 @@ def _wait(form: Form, instruction: Instruction) -> Step:
 
 @effect(
     "prefetch{,.global}.{L1,L2} createpolicy.fractional.L2::{evict_first,evict_last,evict_normal}.b64 nanosleep.u32 "
-    "cp.async.bulk.prefetch.L2.global"
+    "cp.async.bulk.prefetch.L2.global prefetch.tensormap"
 )
 def _hint(form: Form, instruction: Instruction) -> Step:
     """These change only how long things take."""

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torch_tiles.emulator.kernel import TYPES, Array, Fault, Instruction
+from torch_tiles.emulator.kernel import NAMED_BARRIERS, TYPES, Array, Fault, Instruction
 from torch_tiles.emulator.ordering import Signal
 from torch_tiles.emulator.table import Form, Step, effect, expect_operands
 
 if TYPE_CHECKING:
     from torch_tiles.emulator.batch import Batch
+
+_NAMED_KEYS = -(2**61)  # Where the keys of their signals start, far from those of any address.
 
 
 def whole_groups(waiting: Array, size: int) -> Array:
@@ -20,29 +22,36 @@ def whole_groups(waiting: Array, size: int) -> Array:
 
 def _whole_blocks(batch: Batch, instruction: Instruction, waiting: Array) -> Array:
     if len(instruction.inputs) == 2 and not instruction.outputs:
-        arrivals, expected = _named(batch, instruction)
-        return waiting & (arrivals + _by_block(batch, waiting) >= expected).repeat(batch.block_size)
+        barriers, expected = _named(batch, instruction)
+        present = batch.named_arrivals + np.bincount(barriers[waiting], minlength=batch.named_arrivals.size)
+        return waiting & (present[barriers] >= expected)
     return whole_groups(waiting, batch.block_size)
 
 
-def _by_block(batch: Batch, mask: Array) -> Array:
-    return mask.reshape(-1, batch.block_size).sum(axis=1)
-
-
 def _named(batch: Batch, instruction: Instruction) -> tuple[Array, int]:
-    """For a barrier with a thread count: how many of each block have arrived, and that count."""
-    name, expected = (int(batch.registers[slot][0]) for slot in instruction.inputs)
-    return batch.named_arrivals[name], expected
+    """For a barrier with a thread count: each thread's place in `Batch.named_arrivals`, and that count."""
+    names = batch.read_all(instruction.inputs[0], TYPES["s32"]) % NAMED_BARRIERS
+    return np.arange(batch.size) // batch.block_size * NAMED_BARRIERS + names, int(
+        batch.registers[instruction.inputs[1]][0]
+    )
 
 
 @effect("bar.arrive")
 def _arrive_at_named(form: Form, instruction: Instruction) -> Step:
-    """A barrier with a thread count holds threads back as on a GPU, but is not taken to order their accesses."""
+    """All who arrive release, and those who also wait acquire."""
     expect_operands(instruction, 0, 2)
 
     def step(batch: Batch) -> None:
-        arrivals, expected = _named(batch, instruction)
-        arrivals[:] = (arrivals + _by_block(batch, batch.mask)) % expected
+        (barriers, expected), ordering, threads = _named(batch, instruction), batch.ordering, batch.threads
+        barriers, arrivals = barriers[batch.lanes], batch.named_arrivals
+        np.add.at(arrivals, barriers, 1)
+        arrivals[barriers] %= expected
+        keys, everyone = _NAMED_KEYS + batch.first_block * NAMED_BARRIERS + barriers, np.ones(threads.size, bool)
+        ordering.tick(instruction)
+        ordering.log.append(Signal(ordering.now, threads, keys, False, everyone, False, True))
+        if "sync" in form:
+            ordering.log.append(Signal(ordering.now, threads, keys, True, ~everyone, True, False))
+            ordering.named_barrier(threads, keys)
         batch.wake()
 
     return step

@@ -7,7 +7,7 @@ import numpy as np
 from torch_tiles.emulator.floats import FORMATS, ROUNDINGS, direct, to_odd, two_sum
 from torch_tiles.emulator.instructions.arithmetic import MODE, finish, format_of, per_element
 from torch_tiles.emulator.kernel import TYPES, UNSIGNED, Array
-from torch_tiles.emulator.memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
+from torch_tiles.emulator.memory import PARAMETER_WINDOW, RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from torch_tiles.emulator.table import Form, Function, plain, pure
 
 INTEGERS, WHOLE = "{s,u}{8,16,32,64}", ".{rni,rzi,rmi,rpi}"
@@ -100,6 +100,9 @@ def _pack_two(form: Form) -> Function:
 def _change_window(form: Form) -> Function:
     window = WINDOWS[form.pick(WINDOWS)] << WINDOW_SHIFT
     return lambda address: address - window if "to" in form else address + window
+
+
+plain("cvta.param.u64", "T = T", lambda address: address + (PARAMETER_WINDOW << WINDOW_SHIFT))
 
 
 @pure("mapa.u64 mapa.shared::cluster.{u32,u64}", "T = T u32")

@@ -100,6 +100,20 @@ def _reduce(form: Form, instruction: Instruction) -> Step:
     return step
 
 
+@effect("elect.sync", _members_arrived)
+def _elect(form: Form, instruction: Instruction) -> Step:
+    """The lowest lane wins."""
+    expect_operands(instruction, 2, 1)
+
+    def step(batch: Batch) -> None:
+        members = np.broadcast_to(_members(batch, instruction), batch.size)
+        leaders = np.log2(np.maximum(members & -members, 1)).astype(np.uint32)
+        batch.write(instruction.outputs[0], leaders)
+        batch.write(instruction.outputs[1], leaders == np.arange(batch.size) % WARP)
+
+    return step
+
+
 @effect("activemask.b32")
 def _active_mask(form: Form, instruction: Instruction) -> Step:
     expect_operands(instruction, 1, 0)

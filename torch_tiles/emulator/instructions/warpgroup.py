@@ -11,17 +11,17 @@ once. Its wait then checks that the operands stayed as they were; `in_flight.py`
 
 from __future__ import annotations
 
+import math
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torch_tiles.emulator.async_proxy import PIECE
 from torch_tiles.emulator.floats import FORMATS
 from torch_tiles.emulator.instructions.access import fetch
-from torch_tiles.emulator.instructions.barrier import whole_groups
 from torch_tiles.emulator.kernel import TYPES, WARP, Array, Fault, Instruction
-from torch_tiles.emulator.memory import Access, Place
-from torch_tiles.emulator.ordering import THREAD_BITS, THREAD_MASK
+from torch_tiles.emulator.memory import Access
 from torch_tiles.emulator.table import Form, Step, effect, expect_operands
 
 if TYPE_CHECKING:
@@ -29,25 +29,18 @@ if TYPE_CHECKING:
 
 GROUP = 4 * WARP
 ROWS = 64
-PIECE = 16
 SWIZZLE_BYTES = np.array([0, 128, 64, 32])
 COLUMNS = ",".join(map(str, range(16, 257, 16)))
-VARIANTS = "k16.f32.f16.f16,k16.f32.bf16.bf16,k8.f32.tf32.tf32,k32.f32.e4m3.e4m3,k32.f32.e5m2.e5m2"
-
-
-class Reading(NamedTuple):
-    """Shared memory that a multiplication may still be reading."""
-
-    groups: Array  # How many groups each thread had committed.
-    time: int
-    access: Access
-    place: Place
+VARIANTS = (
+    "k16.f32.f16.f16,k16.f32.bf16.bf16,k8.f32.tf32.tf32,k32.f32.e4m3.e4m3,k32.f32.e5m2.e5m2,k32.s32.s8.s8,k32.s32.u8.u8"
+)
 
 
 def _whole_warpgroups(batch: Batch, instruction: Instruction, waiting: Array) -> Array:
-    if batch.block_size % GROUP:
-        raise Fault(f"wgmma needs whole groups of four warps, and a block has {batch.block_size} threads", 0)
-    return whole_groups(waiting, GROUP)
+    groups = (
+        np.arange(batch.size) // batch.block_size * batch.block_size + np.arange(batch.size) % batch.block_size // GROUP
+    )
+    return waiting & (np.bincount(groups[waiting], minlength=batch.size)[groups] == GROUP)
 
 
 def _addresses(descriptors: Array, rows: int, pieces: int, thread: int) -> Array:
@@ -61,6 +54,10 @@ def _addresses(descriptors: Array, rows: int, pieces: int, thread: int) -> Array
     return plain ^ (plain >> 7) * PIECE % width
 
 
+def _decode(stored: Array, name: str) -> Array:
+    return FORMATS[name].decode(stored) if name in FORMATS else stored.astype(np.float64)
+
+
 def _shared_operand(batch: Batch, access: Access, slot: int, size: int, name: str, transposed: bool) -> Array:
     """Give the values, indexed by warpgroup, M or N, and K."""
     descriptors, threads = batch.read_running(slot, TYPES["s64"]).reshape(-1, GROUP), batch.threads
@@ -71,52 +68,46 @@ def _shared_operand(batch: Batch, access: Access, slot: int, size: int, name: st
     readers = threads.reshape(-1, GROUP)[:, np.arange(rows * pieces) % GROUP].ravel()
     (place,) = batch.memory.locate(access, addresses.ravel(), readers)
     stored = fetch(batch, access, place).view(TYPES[name]).reshape(len(addresses), rows, -1)
-    stamps = batch.memory.shared.tracker.last_writes(place.offsets, PIECE)
-    writers = (stamps & THREAD_MASK) - batch.all_threads[0]
-    if (unfenced := batch.proxy_fences[writers] < stamps >> THREAD_BITS).any():
-        where = place.region.describe(int(place.offsets[unfenced.any(axis=1).argmax()]))
-        raise Fault(f"wgmma reads {where}, and no fence.proxy.async follows the write to it", threads[0])
-    groups = batch.product_groups[readers - batch.all_threads[0]]
-    batch.readings.append(Reading(groups, batch.ordering.now, access, place))
-    values = FORMATS[name].decode(stored)
+    batch.wgmma_reads.start(batch, access, place)
+    values = _decode(stored, name)
     return values.swapaxes(1, 2) if transposed else values
 
 
 def _register_operand(batch: Batch, slots: list[int], name: str) -> Array:
     """Each warp holds 16 rows, as for `mma`."""
     words = np.stack([batch.read_running(slot, TYPES["b32"]) for slot in slots])
-    values = FORMATS[name].decode(words.view(TYPES[name])).reshape(2, 2, batch.count // WARP, 8, -1)
+    values = _decode(words.view(TYPES[name]), name).reshape(2, 2, batch.count // WARP, 8, -1)
     return values.transpose(2, 1, 3, 0, 4).reshape(batch.count // GROUP, ROWS, -1)
 
 
 @effect(f"wgmma.mma_async.sync.aligned.m64n{{{COLUMNS}}}{{{VARIANTS}}}", _whole_warpgroups)
 def _multiply(form: Form, instruction: Instruction) -> Step:
     """Sum in float64 and round once. The hardware keeps fewer bits, above all for fp8."""
-    columns, name = int(re.findall(r"m64n(\d+)", form.name)[0]), form.types[1]
-    outputs, inputs, flips = (
-        instruction.outputs,
-        instruction.inputs[: -len(instruction.outputs)],
-        TYPES[name].itemsize == 2,
-    )
-    expect_operands(instruction, columns // 2, *(columns // 2 + count for count in (5 + 2 * flips, 8 + flips)))
-    a_size = 1 if len(inputs) == 5 + 2 * flips else 4
+    columns, (result, name, _) = int(re.findall(r"m64n(\d+)", form.name)[0]), form.types
+    outputs, inputs = instruction.outputs, instruction.inputs[: -len(instruction.outputs)]
+    flips, signs = TYPES[name].itemsize == 2, 2 * (result == "f32")
+    with_descriptor, with_fragment = 3 + signs + 2 * flips, 6 + signs + flips
+    expect_operands(instruction, columns // 2, columns // 2 + with_descriptor, columns // 2 + with_fragment)
+    a_size = 1 if len(inputs) == with_descriptor else 4
     b_slot, adds, *immediates = inputs[a_size:]
     access = Access(instruction, "read", "shared", PIECE)
 
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
-        a_sign, b_sign, *transposed = (int(batch.read(slot, TYPES["s32"])[0]) for slot in immediates)
+        numbers = [int(batch.read(slot, TYPES["s32"])[0]) for slot in immediates]
+        sign, transposed = math.prod(numbers[:signs]), numbers[signs:]
         if a_size == 1:
             a = _shared_operand(batch, access, inputs[0], ROWS, name, flips and bool(transposed[0]))
         else:
             a = _register_operand(batch, inputs[:a_size], name)
         b = _shared_operand(batch, access, b_slot, columns, name, flips and bool(transposed[-1]))
-        product = a_sign * b_sign * (a @ b.swapaxes(1, 2))
+        product = sign * (a @ b.swapaxes(1, 2))
         # By warp, half of its rows, row, eight columns, lane and neighbour.
         total = product.reshape(-1, 2, 8, columns // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(len(outputs), -1)
-        before = np.stack([batch.read_running(slot, TYPES["f32"]) for slot in outputs])
+        before = np.stack([batch.read_running(slot, TYPES[result]) for slot in outputs])
         total = np.where(batch.read_running(adds, TYPES["pred"]), total + before, total)
-        for slot, values in zip(outputs, FORMATS["f32"].encode(total), strict=True):
+        stored = FORMATS[result].encode(total) if signs else total.astype(np.int64).astype(np.int32)
+        for slot, values in zip(outputs, stored, strict=True):
             batch.write_running(slot, values)
 
     return step
@@ -130,45 +121,49 @@ def _fence(form: Form, instruction: Instruction) -> Step:
 @effect("wgmma.commit_group.sync.aligned", _whole_warpgroups)
 def _commit(form: Form, instruction: Instruction) -> Step:
     def step(batch: Batch) -> None:
-        batch.product_groups[batch.lanes] += 1
+        batch.wgmma_reads.committed[batch.lanes] += 1
 
     return step
 
 
 @effect("wgmma.wait_group.sync.aligned", _whole_warpgroups)
 def _wait(form: Form, instruction: Instruction) -> Step:
+    """The reads count as made now, by whole warps: once any lane has signalled, another thread may write there."""
     expect_operands(instruction, 0, 1)
 
     def step(batch: Batch) -> None:
         batch.ordering.tick(instruction)
-        allowed = int(batch.registers[instruction.inputs[0]][0])
-        readings, batch.readings = batch.readings, []
-        for reading in readings:
-            lanes = reading.place.threads - batch.all_threads[0]
-            done = batch.mask[lanes] & (reading.groups < batch.product_groups[lanes] - allowed)
-            if done.any():
-                _finish(batch, _part(reading, done))
-            if not done.all():
-                batch.readings.append(_part(reading, ~done))
+        for reading in batch.wgmma_reads.wait(batch, int(batch.registers[instruction.inputs[0]][0])):
+            fetch(batch, reading.access, reading.place)
+        batch.ordering.tick(instruction)
+        warps = batch.threads[::WARP] // WARP
+        batch.ordering.warp_barrier(warps, np.ones((warps.size, WARP), bool))
 
     return step
 
 
-def _part(reading: Reading, chosen: Array) -> Reading:
-    place = reading.place._replace(offsets=reading.place.offsets[chosen], threads=reading.place.threads[chosen])
-    return reading._replace(groups=reading.groups[chosen], place=place)
+def _registers_are_free(batch: Batch, instruction: Instruction, waiting: Array) -> Array:
+    """A group that wants more waits until others have given up as many. Those that exit keep theirs."""
+    if not batch.launch.kernel.max_registers:
+        raise Fault("setmaxnreg does nothing in a kernel without .maxnreg", batch.all_threads[waiting.argmax()])
+    waiting = _whole_warpgroups(batch, instruction, waiting)
+    limits = np.where(waiting, int(batch.registers[instruction.inputs[0]][0]), batch.register_limits)
+    fits = limits.reshape(-1, batch.block_size).mean(axis=1) <= batch.launch.kernel.max_registers
+    return waiting & fits.repeat(batch.block_size)
 
 
-def _finish(batch: Batch, reading: Reading) -> None:
-    """The read counts as made now, so only a barrier after this wait lets another thread write there."""
-    place = reading.place
-    stamps = batch.memory.shared.tracker.last_writes(place.offsets, PIECE).max(axis=1)
-    if (changed := stamps >> THREAD_BITS > reading.time).any():
-        where = place.region.describe(int(place.offsets[changed.argmax()]))
-        raise Fault(
-            f"write at {where} before the wait for a wgmma that reads it", stamps[changed.argmax()] & THREAD_MASK
-        )
-    fetch(batch, reading.access, place)
+@effect("setmaxnreg.{inc,dec}.sync.aligned.u32", _registers_are_free)
+def _set_register_limit(form: Form, instruction: Instruction) -> Step:
+    expect_operands(instruction, 0, 1)
+
+    def step(batch: Batch) -> None:
+        limit, before = int(batch.registers[instruction.inputs[0]][0]), batch.register_limits[batch.lanes]
+        if (before > limit if "inc" in form else before < limit).any():
+            raise Fault(f"{form.name} cannot go from {before[0]} registers to {limit}", batch.threads[0])
+        batch.register_limits[batch.lanes] = limit
+        batch.wake()
+
+    return step
 
 
 @effect("fence.proxy.async{,.shared::cta}")

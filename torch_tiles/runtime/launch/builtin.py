@@ -68,8 +68,13 @@ class Builtin(ll.IRBuilder):
             index.add_incoming(self.add(index, I64(1)), self.block)
             self.branch(test)
 
-    def finish(self, address_of: Callable[[str], int]) -> Callable[..., Any]:
-        """`address_of` finds the C functions that are not CPython's."""
+    def call_built(self, address: ll.Value, first: ll.Value, arguments: ll.Value) -> ll.Value:
+        """Call what `compile` gave for another builder."""
+        address.type = self.function.ftype.as_pointer()
+        return self.call(address, [first, arguments, I64(0)])
+
+    def compile(self, address_of: Callable[[str], int]) -> int:
+        """The code's address, which stays good. `address_of` finds the C functions that are not CPython's."""
         initialize()
         machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(opt=1, jit=True)
         engine = binding.create_mcjit_compiler(module := binding.parse_assembly(str(self.module)), machine)
@@ -80,9 +85,13 @@ class Builtin(ll.IRBuilder):
             address = symbol_address(ctypes.pythonapi, name) if name.startswith("Py") else address_of(name)
             engine.add_global_mapping(function, address)
         engine.finalize_object()
-        method = _MethodDefinition(b"method", engine.get_function_address("method"), _METH_FASTCALL, None)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+        return engine.get_function_address("method")
+
+    def finish(self, address_of: Callable[[str], int]) -> Callable[..., Any]:
+        method = _MethodDefinition(b"method", self.compile(address_of), _METH_FASTCALL, None)
         # CPython reads the definition even while it frees the function at exit, so this reference is never dropped.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((engine, method)))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
         return signature(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), None, None)
 

@@ -11,7 +11,7 @@ import torch
 
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import ElementType, Parameter, types
-from torch_tiles.runtime.launch import driver
+from torch_tiles.runtime.launch import driver, tensor_maps
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.pointer_tables import listed_storages
 from torch_tiles.runtime.launch.stub import COOPERATIVE, DEPENDENT_LAUNCH, PACKET_HEADER, launch_stub
@@ -70,21 +70,28 @@ def cuda_launcher(
     loaded = driver.load_function(image, kernel.name, device_index, kernel.shared_bytes, kernel.num_ctas)
     blocks = "x" if kernel.num_ctas == 1 else f"x * {kernel.num_ctas}"
     flags = (COOPERATIVE if cooperative else 0) | (DEPENDENT_LAUNCH if kernel.starts_early else 0)
+    pointers = tuple(position for position, parameter in enumerate(parameters) if parameter.type.is_ptr())
     header = (
         f"{loaded.context}, {loaded.function}, current_stream({device_index}), {blocks}, y, z, "
-        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}, {flags}"
+        f"{kernel.threads}, {kernel.shared_bytes}, {len(parameters)}, {flags}, "
+        f"{tensor_maps.encoder_address(kernel.tensor_maps, pointers)}"
     )
     packet = f"pack({header}, {{arguments}})"
     pack = struct.Struct(PACKET_HEADER + "".join(_slot_format(parameter.type) for parameter in parameters)).pack
+
+    def failure(status: int, grid: tuple[int, ...], *arguments: Any) -> Exception:
+        for tensor_map in kernel.tensor_maps:  # the driver would not say which rule is broken
+            tensor_maps.checked_fields(tensor_map, arguments)
+        return driver.failure(status, f"launching {kernel.name} on cuda:{device_index} with grid {grid}")
+
     launchers = _define_launch(
         parameters,
-        f"if status := stub({packet}): raise failure(status, action + str((x, y, z)))",
+        f"if status := stub({packet}): raise failure(status, (x, y, z), {{arguments}})",
         packed=True,
         stub=launch_stub(),
         pack=pack,
         current_stream=launching.current_stream_getter(),
-        failure=driver.failure,
-        action=f"launching {kernel.name} on cuda:{device_index} with grid ",
+        failure=failure,
     )
 
     @functools.cache
@@ -127,9 +134,11 @@ def emulator_launcher(kernel: PtxKernel, parameters: Sequence[Parameter], forges
         if forges_pointers:
             storages += listed_storages(pairs)
         current = emulation.current
+        numbers = [value.data_ptr() if parameter.type.is_ptr() else value for parameter, value in pairs]
+        maps = [tensor_maps.emulated_map(tensor_map, numbers) for tensor_map in kernel.tensor_maps]
         program.launch(
             (x * kernel.num_ctas, y, z),
-            [encode(parameter.type, value) for parameter, value in pairs],
+            [encode(parameter.type, value) for parameter, value in pairs] + maps,
             [emulator.Buffer(name, storage.data_ptr(), storage.nbytes(), storage) for name, storage in storages],
             shared_bytes=kernel.shared_bytes,
             step_limit=(current and current.step_limit) or emulator.DEFAULT_STEP_LIMIT,

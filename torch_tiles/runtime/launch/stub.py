@@ -12,12 +12,14 @@ from collections.abc import Callable
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I8, I16, I32, I64, POINTER, VOID
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import MAX_TENSOR_MAPS, TENSOR_MAP_BYTES
 from torch_tiles.runtime.launch import driver
 from torch_tiles.runtime.launch.builtin import Builtin
 
-# Context, function, stream; grid x, y, z; threads, shared bytes; argument count, flags. Then 8 bytes an argument.
-PACKET_HEADER = "NNN5I2H"
-_HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 5 + [I16] * 2)
+# Context, function, stream; grid x, y, z; threads, shared bytes; argument count, flags; the function that makes the
+# kernel's tensor maps, or 0. Then 8 bytes an argument.
+PACKET_HEADER = "NNN5I2HN"
+_HEADER = ll.LiteralStructType([POINTER] * 3 + [I32] * 5 + [I16] * 2 + [POINTER])
 STREAM_WORD = 2
 # Bit n of the flags switches on the launch attribute that the driver numbers n.
 COOPERATIVE, DEPENDENT_LAUNCH = 1 << 2, 1 << 6
@@ -45,11 +47,25 @@ def _config(b: Builtin, geometry: list[ll.Value], stream: ll.Value, flags: ll.Va
     return config
 
 
+def _add_tensor_maps(b: Builtin, encoder: ll.Value, arguments: ll.Value, pointers: ll.Value, status: ll.Value) -> None:
+    one = ll.ArrayType(I8, TENSOR_MAP_BYTES)
+    maps = b.stack(one, I32(MAX_TENSOR_MAPS))
+    maps.align = TENSOR_MAP_BYTES
+    with b.loop(I64(MAX_TENSOR_MAPS)) as i:
+        b.store(b.item(maps, i, one), b.item(pointers, i, POINTER))
+    with b.if_then(b.icmp_unsigned("==", b.get(status, 0, I32), I32(0))):
+        b.store(b.ptrtoint(b.call_built(encoder, maps, arguments), I32), status)
+
+
 def emit_launch(b: Builtin, packet: ll.Value) -> ll.Value:
     """Emit the launch, and give the driver's status."""
     header = b.load(packet, typ=_HEADER, align=1)
     context, function, stream, x, y, z, threads, shared, count, flags = (b.extract_value(header, i) for i in range(10))
-    pointers, current, status = b.stack(POINTER, b.zext(count, I32)), b.stack(POINTER), b.stack(I32)
+    pointers, current, status = (
+        b.stack(POINTER, b.add(b.zext(count, I32), I32(MAX_TENSOR_MAPS))),
+        b.stack(POINTER),
+        b.stack(I32),
+    )
     with b.loop(b.zext(count, I64)) as i:
         b.store(b.item(b.item(packet, 1, _HEADER), i, I64), b.item(pointers, i, POINTER))
 
@@ -63,6 +79,9 @@ def emit_launch(b: Builtin, packet: ll.Value) -> ll.Value:
     with b.if_then(is_foreign := b.icmp_unsigned("!=", b.get(current, 0, POINTER), context)):
         ask_driver("cuCtxPushCurrent", context)
     is_pushed = b.and_(is_foreign, b.icmp_unsigned("==", b.get(status, 0, I32), I32(0)))
+    encoder = b.extract_value(header, 10)
+    with b.if_then(b.icmp_unsigned("!=", encoder, POINTER(None))):
+        _add_tensor_maps(b, encoder, b.item(packet, 1, _HEADER), b.item(pointers, b.zext(count, I64), POINTER), status)
     geometry = [x, y, z, threads, I32(1), I32(1), shared]
     with b.if_else(b.icmp_unsigned("==", flags, I16(0))) as (plain, flagged):
         with plain:

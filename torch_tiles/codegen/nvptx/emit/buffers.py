@@ -15,25 +15,25 @@ from torch_tiles.codegen.nvptx.emit.packing import Register
 from torch_tiles.codegen.nvptx.emit.ptx import Address
 from torch_tiles.codegen.nvptx.layouts.registers import Digit, Offsets
 from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
-from torch_tiles.codegen.nvptx.layouts.transfers import matrix_side, matrix_writer, plain_side
+from torch_tiles.codegen.nvptx.layouts.transfers import matrix_side, plain_side, writing_side
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import Op, Value
 
-_PROXY_FENCE = "fence.proxy.async.shared::cta;"  # without it, wgmma need not see what a thread wrote
+PROXY_FENCE = "fence.proxy.async.shared::cta;"  # without it, wgmma and the copy engine need not see what a thread wrote
 
 
 def slot_offset(context: Context, buffer: SharedBuffer, slot: Value) -> ll.Value:
     """In bytes from the start of shared memory."""
     index, start = context.arithmetic.index, context.kernel.buffers[buffer].start
-    return index("add", index("mul", context.registers.scalar(slot), buffer.slot_bytes), start)
+    offset = index("add", index("mul", context.registers.scalar(slot), buffer.slot_bytes), start)
+    return context.shared.common(offset) if buffer in context.kernel.rings else offset
 
 
-class _Addresses:
+class Addresses:
     """Elements that are whole periods of the swizzle apart share a register, which is set up outside all loops."""
 
-    def __init__(self, context: Context, op: Op, threads: Sequence[Digit]) -> None:
-        self.context, self.buffer, self.threads = context, op.attributes["buffer"], threads
-        self.slot = slot_offset(context, self.buffer, op.operands[0])
+    def __init__(self, context: Context, buffer: SharedBuffer, slot: ll.Value, threads: Sequence[Digit]) -> None:
+        self.context, self.buffer, self.slot, self.threads = context, buffer, slot, threads
         self.bases: dict[Offsets, ll.Value] = {}
 
     def at(self, offsets: Offsets) -> Address:
@@ -60,10 +60,15 @@ def _swizzled(context: Context, buffer: SharedBuffer, coordinates: list[ll.Value
     return context.shared.swizzled(buffer.swizzle, plain)
 
 
+def _addresses(context: Context, op: Op, threads: Sequence[Digit]) -> Addresses:
+    buffer = op.attributes["buffer"]
+    return Addresses(context, buffer, slot_offset(context, buffer, op.operands[0]), threads)
+
+
 def emit_copy(context: Context, op: Op) -> None:
     (_, wanted, pointer, *mask), arithmetic, thread = op.operands, context.arithmetic, context.thread
     buffer, run, layout = op.attributes["buffer"], op.attributes["run"], context.layouts[pointer]
-    size, addresses = run * buffer.dtype.itemsize, _Addresses(context, op, layout.threads)
+    size, addresses = run * buffer.dtype.itemsize, _addresses(context, op, layout.threads)
     footprint = Footprint(context, pointer, mask[0] if mask else None, size)
     copies = arithmetic.all_of(context.registers.scalar(wanted), thread.is_first(layout.positions(None)))
     name = f"cp.async.{'cg' if size == VECTOR_BYTES else 'ca'}.shared.global"
@@ -83,22 +88,22 @@ def emit_commit_copies(context: Context, op: Op) -> None:
 def emit_wait_copies(context: Context, op: Op) -> None:
     ptx.effect(context.builder, f"cp.async.wait_group {op.attributes['pending']};")
     if context.kernel.uses_wgmma:
-        ptx.effect(context.builder, _PROXY_FENCE)
+        ptx.effect(context.builder, PROXY_FENCE)
 
 
 def emit_write_shared(context: Context, op: Op) -> None:
     buffer, value, thread = op.attributes["buffer"], op.operands[1], context.thread
     layout, itemsize = context.layouts[value], buffer.dtype.itemsize
     side = plain_side(layout, buffer.fast, itemsize)
-    if side.size < VECTOR_BYTES and context.kernel.uses_wgmma:
-        side = matrix_writer(layout, buffer.fast, itemsize, buffer.shape) or side
-    addresses, first = _Addresses(context, op, side.threads), thread.is_first(layout.positions(None))
+    if context.kernel.uses_wgmma:
+        side = writing_side(layout, buffer.fast, itemsize, buffer.shape)
+    addresses, first = _addresses(context, op, side.threads), thread.is_first(layout.positions(None))
     for vector in side.vectors:
         when = context.arithmetic.all_of(first, thread.holds(layout, vector[0]))
         values = [context.registers.get(value, register) for register in vector]
         write_vector(context, side, addresses.at(layout.offsets[vector[0]]), values, when)
     if op.attributes.get("for_wgmma"):
-        ptx.effect(context.builder, _PROXY_FENCE)
+        ptx.effect(context.builder, PROXY_FENCE)
 
 
 def emit_gather_shared(context: Context, op: Op) -> None:
@@ -131,7 +136,7 @@ def emit_read_shared(context: Context, op: Op) -> None:
     side = plain_side(layout, buffer.fast, itemsize)
     if side.size < VECTOR_BYTES:
         side = matrix_side(layout, buffer.fast, itemsize) or side
-    addresses = _Addresses(context, op, side.threads)
+    addresses = _addresses(context, op, side.threads)
     found: dict[int, Register] = {}
     for vector in side.vectors:
         values = read_vector(context, side, vector, addresses.at(layout.offsets[vector[0]]), context.type_of(op.result))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from llvmlite import ir as ll
 
@@ -26,9 +26,19 @@ class Context:
         self.builder = ll.IRBuilder(entry)
         self.lines = LineTable(self.builder, next((op.location for op in kernel.body.walk() if op.location), None))
         self.arithmetic = GpuArithmetic(self.builder, kernel.arch)
-        self.thread = Thread(self.arithmetic, kernel.cta, entry)
+        self.thread = Thread(self.arithmetic, kernel.cta, entry, kernel.threads)
         self.registers = Registers(self.thread, kernel, self.lines)
         self.shared = SharedMemory(self.thread, self.registers, kernel)
+        self.tensor_maps = dict(zip(kernel.tensor_maps, entry.function.args[len(kernel.body.arguments) :], strict=True))
+        self._variables: dict[Hashable, ll.Value] = {}
+
+    def variable(self, key: Hashable, initial: ll.Value) -> ll.Value:
+        """The address of a value that lives through the whole kernel. LLVM keeps it in a register."""
+        if key not in self._variables:
+            with self.builder.goto_block(self.thread.entry):
+                self._variables[key] = self.builder.alloca(initial.type)
+                self.builder.store(initial, self._variables[key])
+        return self._variables[key]
 
     def type_of(self, value: Value) -> ll.Type:
         return self.arithmetic.type_of(value.element)

@@ -7,10 +7,12 @@ from collections.abc import Container, Sequence
 
 from llvmlite import ir as ll
 
+from torch_tiles.codegen.nvptx.emit.asynchronous.roles import pass_turn
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import pack, unpack
 from torch_tiles.codegen.nvptx.emit.ptx import known
 from torch_tiles.codegen.nvptx.emit.wgmma import wait_for
+from torch_tiles.codegen.nvptx.passes.specialize_warps import PRODUCTS
 from torch_tiles.ir import Op, Value
 
 Tiles = list[list[ll.Value]]  # the registers of several values
@@ -133,16 +135,21 @@ def emit_for(context: Context, op: Op) -> None:
     else:  # the next counter may wrap, but the distance left cannot
         distance = arithmetic.choose(rises, builder.sub(stop, counter), builder.sub(counter, stop))
         continues = builder.icmp_unsigned(">", distance, arithmetic.choose(rises, step, builder.neg(step)))
-    if places := op.attributes.get("running"):
+    places, passes_turn = op.attributes.get("running", []), op.attributes.get("passes_turn")
+    if places or passes_turn:
         # Before the paths join, where moving a register of a running dot would make the assembler serialise them.
         builder.cbranch(continues, head, end := builder.append_basic_block("drain"))
         builder.position_at_end(end)
+        if passes_turn:  # the other consumer's first dots queue up behind these last ones
+            pass_turn(context, PRODUCTS)
         for place, tile in zip(places, wait_for(builder, [following[place] for place in places], 0), strict=True):
             following[place] = tile
         builder.branch(after)
     else:
         builder.cbranch(continues, head, after)
     builder.position_at_end(before)
+    if passes_turn:
+        pass_turn(context, PRODUCTS, arithmetic.negate(enters))
     builder.cbranch(enters, head, after)
     builder.position_at_end(after)
     _bind(context, op.results, _phis(builder, (initial, before), (following, end)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
@@ -19,15 +21,29 @@ from torch_tiles.codegen.nvptx.emit import (
     scan,
     wgmma,
 )
+from torch_tiles.codegen.nvptx.emit.asynchronous import rings, roles, stores
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import from_bits
-from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
 from torch_tiles.codegen.nvptx.passes.allocate_shared import Barrier
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
-from torch_tiles.ir import OPS, DType, Function, Op
+from torch_tiles.ir import OPS, DType, Op
 
 # An op's emitter is the function `emit_<opcode>` of one of these files. Any other op is computed on demand.
-_FILES = (atomics, buffers, control_flow, convert, debugging, dot, inline_asm, memory, reduce, scan, wgmma)
+_FILES: tuple[ModuleType, ...] = (
+    atomics,
+    buffers,
+    control_flow,
+    convert,
+    debugging,
+    dot,
+    inline_asm,
+    memory,
+    reduce,
+    scan,
+    wgmma,
+)
+_FILES += (rings, roles, stores)
 _EMITTERS = {opcode: emit for file in _FILES for opcode in OPS if (emit := getattr(file, f"emit_{opcode}", None))}
 
 
@@ -47,15 +63,16 @@ def _emit_op(context: Context, op: Op) -> None:
 
 def emit_kernel(kernel: KernelIR, name: str) -> Context:
     """The context, whose builder holds the finished module."""
-    declared = _declare(kernel.function, name, kernel.cta)
+    declared = _declare(kernel, name)
     entry, start = declared.append_basic_block("entry"), declared.append_basic_block("start")
     context = Context(kernel, entry, _emit_op)
     builder = context.builder
     builder.position_at_end(start)
-    for value, argument in zip(kernel.body.arguments, declared.args, strict=True):
+    for value, argument in zip(kernel.body.arguments, declared.args, strict=False):
         type_ = context.type_of(value)
         context.registers.define(value, [argument if argument.type == type_ else from_bits(builder, argument, type_)])
     context.emit_block(kernel.body)
+    stores.finish(context)
     context.shared.finish()
     builder.ret_void()
     builder.position_at_end(entry)
@@ -63,14 +80,27 @@ def emit_kernel(kernel: KernelIR, name: str) -> Context:
     return context
 
 
-def _declare(function: Function, name: str, cta: BlockShape) -> ll.Function:
-    elements = [parameter.type for parameter in function.parameters]
+def _declare(kernel: KernelIR, name: str) -> ll.Function:
+    elements = [parameter.type for parameter in kernel.function.parameters]
     types = [llvm.memory_type(e) if isinstance(e, DType) else ptx.GLOBAL_POINTER for e in elements]
-    kernel = ll.Function(ll.Module(name), ll.FunctionType(llvm.VOID, types), name)
-    kernel.calling_convention = "ptx_kernel"
-    ptx.add_attributes(kernel, "nounwind", f'"nvvm.reqntid"="{cta.block_threads}"')
-    if cta.num_ctas > 1:
-        ptx.add_attributes(kernel, f'"nvvm.cluster_dim"="{cta.num_ctas},1,1"')
-    if function.options.maxnreg is not None:
-        ptx.add_attributes(kernel, f'"nvvm.maxnreg"="{function.options.maxnreg}"')
-    return kernel
+    types += [llvm.POINTER] * len(kernel.tensor_maps)
+    declared = ll.Function(ll.Module(name), ll.FunctionType(llvm.VOID, types), name)
+    declared.calling_convention = "ptx_kernel"
+    for argument in declared.args[len(elements) :]:
+        argument.attributes = _TensorMapAttributes()
+    ptx.add_attributes(declared, "nounwind", f'"nvvm.reqntid"="{kernel.threads}"')
+    if (blocks := kernel.cta.num_ctas * kernel.cluster) > 1:
+        ptx.add_attributes(declared, f'"nvvm.cluster_dim"="{blocks},1,1"')
+    if registers := (kernel.roles and kernel.roles.launch_registers) or kernel.function.options.maxnreg:
+        ptx.add_attributes(declared, f'"nvvm.maxnreg"="{registers}"')
+    return declared
+
+
+class _TensorMapAttributes(tuple[str, ...]):
+    """Passed by value, and read where it lies. llvmlite has no words for that."""
+
+    def _to_list(self, type_: ll.Type) -> list[str]:
+        return [f'byval([{TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"']
+
+    def __bool__(self) -> bool:
+        return True

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.llvm import F32, F64, I1, I16, I32, I64, VOID
+from torch_tiles.codegen.llvm import F32, F64, I1, I16, I32, I64, POINTER, VOID
 
 GLOBAL_POINTER = ll.PointerType(addrspace=1)
 TRUE, FALSE = I1(1), I1(0)
 _LETTERS = {str(t): letter for t, letter in zip((I1, I16, I32, I64, GLOBAL_POINTER, F32, F64), "bhrllfd", strict=True)}
+_LETTERS[str(POINTER)] = "l"
 _PURE = ("nounwind", "willreturn", "memory(none)")
 _ORDERED = ("nounwind", "convergent")
 

@@ -19,13 +19,17 @@ from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 
 SYMBOL = "shared$memory"  # no kernel's name has a dollar sign
 _SHARED_SPACE = 3
+# Named barriers. Number 0 is the whole block's, and each of up to two consumers has one of its own.
+FIRST_CONSUMER_BARRIER, FIRST_TURN_BARRIER = 1, 3
 
 
 class SharedMemory:
     def __init__(self, thread: Thread, registers: Registers, kernel: KernelIR) -> None:
         self._thread, self._builder, self._registers = thread, thread.builder, registers
-        self._alignment = ALIGNMENT if kernel.buffers else BANK_ROW_BYTES
+        self._kernel = kernel
+        self._alignment = ALIGNMENT if kernel.buffers or kernel.tensor_maps else BANK_ROW_BYTES
         self._start: ll.Value | None = None
+        self._own: ll.Value | None = None
         self._peers_started = self._arrives_at_entry = self._used_cluster_barrier = False
 
     def barrier(self, barrier: Barrier | None) -> None:
@@ -33,6 +37,11 @@ class SharedMemory:
             self._used_cluster_barrier = True
             ptx.effect(self._builder, "barrier.cluster.arrive.aligned;")
             ptx.effect(self._builder, f"barrier.cluster.wait.aligned; // {barrier.reason}")
+        elif barrier and self._kernel.roles:
+            text = f"bar.sync $0, {self._kernel.cta.block_threads}; // {barrier.reason}"
+            ptx.assembly(
+                self._builder, text, [], [self._builder.add(self._consumer(), I32(FIRST_CONSUMER_BARRIER))], pure=False
+            )
         elif barrier:
             ptx.effect(self._builder, f"bar.sync 0; // {barrier.reason}")
 
@@ -61,16 +70,29 @@ class SharedMemory:
         with self._builder.goto_block(block):
             ptx.effect(self._builder, f"barrier.cluster.{step}.aligned; // emit/shared.py: all blocks have started")
 
+    def _consumer(self) -> ll.Value:
+        return self._thread.role() if self._kernel.consumers > 1 else I32(0)
+
     def base(self, offset: ll.Value, block: ll.Value | None = None) -> ll.Value:
-        """The address of a byte in this block's memory, or in that of another block of the cluster."""
+        """The address of a byte in this consumer's memory, or in that of another block of the cluster."""
         builder = self._builder
         if self._start is None:
             memory = ll.GlobalVariable(builder.module, ll.ArrayType(I8, 0), SYMBOL, _SHARED_SPACE)
             memory.align = self._alignment
             with builder.goto_block(self._thread.entry):
-                self._start = builder.ptrtoint(memory, I32)
+                self._start = builder.add(builder.ptrtoint(memory, I32), self._own_offset())
         address = builder.add(self._start, offset)
         return address if block is None else ptx.compute(builder, "mapa.shared::cluster.u32", I32, address, block)
+
+    def common(self, offset: ll.Value) -> ll.Value:
+        """What to give `base` for a byte of the rings, which all roles have in common."""
+        return self._builder.sub(offset, self._own_offset())
+
+    def _own_offset(self) -> ll.Value:
+        if self._own is None:
+            with self._builder.goto_block(self._thread.entry):
+                self._own = self._thread.arithmetic.index("mul", self._consumer(), self._kernel.own_stride)
+        return self._own
 
     def swizzled(self, swizzle: Swizzle, offset: ll.Value) -> ll.Value:
         shifted = self._builder.lshr(offset, I32(swizzle.shift - (swizzle.unit.bit_length() - 1)))

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from llvmlite import ir as ll
 
 from torch_tiles.codegen import llvm
-from torch_tiles.codegen.llvm import I32, I64
+from torch_tiles.codegen.llvm import I1, I32, I64
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.arithmetic import GpuArithmetic
 from torch_tiles.codegen.nvptx.emit.packing import from_bits, itemsize, to_bits
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout
+from torch_tiles.devices import WARP_SIZE
 
 Weights = tuple[tuple[int, int], ...]
 
@@ -19,12 +20,14 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class Thread:
-    def __init__(self, arithmetic: GpuArithmetic, cta: BlockShape, entry: ll.Block) -> None:
+    def __init__(self, arithmetic: GpuArithmetic, cta: BlockShape, entry: ll.Block, threads: int) -> None:
         self.arithmetic, self.builder, self.cta = arithmetic, arithmetic.builder, cta
+        self.threads = threads  # in the block, which has more than the program's if its warps have roles
         self.entry = entry  # stays open, so that what is computed once there is seen everywhere
         self._special: dict[str, ll.Value] = {}
         self._sums: dict[Weights, ll.Value] = {(): I32(0)}
         self._uniform: dict[ll.Value, ll.Value] = {}
+        self._warp: ll.Value | None = None
 
     def special(self, name: str, limit: int) -> ll.Value:
         """A special register, such as tid.x, whose value is below `limit`."""
@@ -68,6 +71,24 @@ class Thread:
                 self._uniform[total] = self.shuffle("idx", total, 0)
         return self._uniform.get(total, total)
 
+    def warp(self) -> ll.Value:
+        """Its number in the block."""
+        if self._warp is None:
+            with self.builder.goto_block(self.entry):
+                self._warp = self.shuffle(
+                    "idx", self.builder.udiv(self.special("tid.x", self.threads), I32(WARP_SIZE)), 0
+                )
+        return self._warp
+
+    def role(self) -> ll.Value:
+        """The number of its consumer, or one that is past them all."""
+        return self.builder.udiv(self.warp(), I32(self.cta.num_warps))
+
+    def elected(self, among: ll.Value = ptx.TRUE) -> ll.Value:
+        """True in one thread of each warp that meets the condition: always the same, as the assembler can tell."""
+        (chosen,) = ptx.assembly(self.builder, "elect.sync _|$0, -1;", [I1], [], pure=False)
+        return self.arithmetic.all_of(among, chosen)
+
     def _sum(self, weights: Weights) -> ll.Value:
         cta, builder = self.cta, self.builder
         fields: list[list[int]] = []  # neighbouring digits that read as one number: first, last, size and weight
@@ -80,7 +101,7 @@ class Thread:
         total = I32(0)
         for first, _, size, weight in fields:
             in_cluster = first in cta.blocks
-            count = cta.num_ctas if in_cluster else cta.block_threads
+            count = cta.num_ctas if in_cluster else self.threads
             value = self.special("cluster.ctarank" if in_cluster else "tid.x", count)
             if cta.weight(first) > 1:
                 value = builder.udiv(value, I32(cta.weight(first)))

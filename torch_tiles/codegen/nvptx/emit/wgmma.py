@@ -23,6 +23,7 @@ from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.buffers import slot_offset
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import pack
+from torch_tiles.codegen.nvptx.emit.shared import FIRST_TURN_BARRIER
 from torch_tiles.codegen.nvptx.layouts.mma import DEPTH_BYTES, WARPGROUP_POSITION, WGMMA_ROWS, is_zero, wgmma_columns
 from torch_tiles.codegen.nvptx.layouts.shared import PERIOD_ROWS, Factor
 from torch_tiles.ir import Op
@@ -94,7 +95,7 @@ def emit_wgmma(context: Context, op: Op) -> None:
 def _one_warpgroup_first(context: Context) -> Iterator[None]:
     """The second warpgroup starts once the first has issued its own."""
     group, index = context.thread.uniform([(WARPGROUP_POSITION, 1)]), context.arithmetic.index
-    operands = f"1, {context.cta.block_threads}; // place_waits: ping-pong"
+    operands = f"{FIRST_TURN_BARRIER}, {context.cta.block_threads}; // place_waits: ping-pong"
     ptx.guarded(context.builder, f"bar.sync {operands}", [], index("eq", group, 1))
     yield
     ptx.guarded(context.builder, f"bar.arrive {operands}", [], index("eq", group, 0))

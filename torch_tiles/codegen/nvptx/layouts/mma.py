@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Digit, Layout, LayoutBuilder
 from torch_tiles.devices import Architecture
 from torch_tiles.ir import DType, Op, Shape, Value, constant_of
@@ -107,6 +108,23 @@ def wgmma_layout(cta: BlockShape, shape: Shape) -> Layout:
     builder, (down, across) = _fragment(cta, shape), _split_among_warpgroups(cta, shape)
     builder.add_threads(0, *range(LANE_DIGITS, WARPGROUP_POSITION), *down)
     builder.add_registers(1, wgmma_columns(cta, shape) // 8)
+    builder.add_threads(1, *across)
+    return builder.finish([1, 0])
+
+
+def wgmma_rows_layout(cta: BlockShape, shape: Shape, run: int, itemsize: int) -> Layout | None:
+    """For accesses of global memory beside a result. Each warp keeps its rows, so it can convert them part by part."""
+    builder, (down, across) = LayoutBuilder(cta, shape), _split_among_warpgroups(cta, shape)
+    columns = wgmma_columns(cta, shape)
+    lanes = math.gcd(columns // run, max(2, CACHE_LINE_BYTES // (run * itemsize)), 16)
+    if columns % run or lanes == 1:
+        return None
+    builder.add_registers(1, run)
+    builder.add_threads(1, *range(along := lanes.bit_length() - 1))
+    builder.add_threads(0, *range(along, LANE_DIGITS))
+    builder.add_registers(0, lanes // 2)
+    builder.add_threads(0, *range(LANE_DIGITS, WARPGROUP_POSITION), *down)
+    builder.add_registers(1, columns // (run * lanes))
     builder.add_threads(1, *across)
     return builder.finish([1, 0])
 

@@ -44,8 +44,9 @@ class SharedBuffer:
     shape: Shape
     dtype: DType
     fast: int
-    width: int  # of a panel, in bytes; at 16 there is no swizzle
+    width: int  # of a panel, in bytes; at 16 the swizzle changes nothing
     slots: int = 1
+    is_swizzled: bool = True
 
     @staticmethod
     def of(name: str, shape: Shape, dtype: DType, fast: int, spans: Sequence[int], slots: int) -> SharedBuffer:
@@ -59,7 +60,7 @@ class SharedBuffer:
 
     @property
     def swizzle(self) -> Swizzle:
-        return Swizzle(unit=VECTOR_BYTES, mask=self.width // VECTOR_BYTES - 1)
+        return Swizzle(unit=VECTOR_BYTES, mask=self.width // VECTOR_BYTES - 1) if self.is_swizzled else Swizzle()
 
     @property
     def columns(self) -> int:

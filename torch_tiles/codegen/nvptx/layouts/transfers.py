@@ -77,15 +77,17 @@ class Transfer:
         return passes
 
 
-def plan_transfer(source: Layout, target: Layout, itemsize: int, stmatrix: bool = False) -> Transfer:
+def plan_transfer(
+    source: Layout, target: Layout, itemsize: int, stmatrix: bool = False, room: int = ROUND_BYTES
+) -> Transfer:
     def cost(transfer: Transfer) -> int:
         return sum(len(side.vectors) * (1 + transfer.conflicts(side)) for side in (transfer.writer, transfer.reader))
 
-    return min(_candidates(source, target, itemsize, stmatrix), key=cost)
+    return min(_candidates(source, target, itemsize, stmatrix, room), key=cost)
 
 
-def _candidates(source: Layout, target: Layout, itemsize: int, stmatrix: bool) -> Iterator[Transfer]:
-    window, dims = _window(source, target, itemsize), range(len(source.shape))
+def _candidates(source: Layout, target: Layout, itemsize: int, stmatrix: bool, room: int) -> Iterator[Transfer]:
+    window, dims = _window(source, target, itemsize, room), range(len(source.shape))
     digits = (*source.registers, *source.threads, *target.registers, *target.threads)
     for fastest in dict.fromkeys(digit.dim for digit in digits if digit.dim is not None and digit.stride == 1):
         strides, size = [0] * len(window), itemsize
@@ -96,14 +98,14 @@ def _candidates(source: Layout, target: Layout, itemsize: int, stmatrix: bool) -
         if widest == VECTOR_BYTES and window == target.shape and reader.size < VECTOR_BYTES:
             reader = matrix_side(target, fastest, itemsize) or reader
         if widest == VECTOR_BYTES and stmatrix and writer.size < VECTOR_BYTES:
-            writer = matrix_writer(source, fastest, itemsize, window) or writer
+            writer = _matrix_writer(source, fastest, itemsize, window) or writer
         unit = max(writer.size, reader.size, _BANK_BYTES)
         swizzles = [Swizzle(shift, unit, BANK_ROW_BYTES // unit - 1) for shift in _SHIFTS if size > 1 << shift]
         for swizzle in (Swizzle(), *swizzles):
             yield Transfer(window, tuple(strides), size, swizzle, writer, reader)
 
 
-def _window(source: Layout, target: Layout, itemsize: int) -> Shape:
+def _window(source: Layout, target: Layout, itemsize: int, room: int) -> Shape:
     """Halves a large tile for as long as the register alone tells which half an element is in."""
     window = list(source.shape)
 
@@ -112,7 +114,7 @@ def _window(source: Layout, target: Layout, itemsize: int) -> Shape:
         return size % layout.run(dim) == 0 and all(at[dim] % size + reach < size for at in layout.offsets)
 
     for dim in range(len(window)):
-        while math.prod(window) * itemsize > ROUND_BYTES and window[dim] % 2 == 0:
+        while math.prod(window) * itemsize > room and window[dim] % 2 == 0:
             if not all(separates(layout, dim, window[dim] // 2) for layout in (source, target)):
                 break
             window[dim] //= 2
@@ -124,7 +126,13 @@ def plain_side(layout: Layout, dim: int, itemsize: int, widest: int = VECTOR_BYT
     return Side(layout, layout.threads, list(layout.vectors(dim, width)), width * itemsize)
 
 
-def matrix_writer(layout: Layout, fastest: int, itemsize: int, window: Shape) -> Side | None:
+def writing_side(layout: Layout, fastest: int, itemsize: int, window: Shape) -> Side:
+    """The widest instructions that write a buffer with rows of whole vectors, on a GPU that has `stmatrix`."""
+    side = plain_side(layout, fastest, itemsize)
+    return side if side.size == VECTOR_BYTES else _matrix_writer(layout, fastest, itemsize, window) or side
+
+
+def _matrix_writer(layout: Layout, fastest: int, itemsize: int, window: Shape) -> Side | None:
     """`stmatrix` is the reverse of `ldmatrix`. All lanes take part, and one instruction must stay in one round."""
     side = matrix_side(layout, fastest, itemsize)
     if side is None or any(digit.dim is None for digit in layout.threads[:LANE_DIGITS]):

@@ -44,10 +44,10 @@ class Exchange:
 
     @property
     def memory(self) -> range:
-        return range(self.offsets[0], _round_up(self.offsets[-1] + self.sizes[-1]))
+        return range(self.offsets[0], round_up(self.offsets[-1] + self.sizes[-1]))
 
 
-def _round_up(size: int, unit: int = BANK_ROW_BYTES) -> int:
+def round_up(size: int, unit: int = BANK_ROW_BYTES) -> int:
     return -(-size // unit) * unit
 
 
@@ -111,10 +111,16 @@ def _folding(cta: BlockShape, op: Op, parts: list[int], apart: list[int], member
 def _of_convert(kernel: KernelIR, op: Op) -> Iterator[Exchange]:
     """Tiles that keep their shape and their block get a transfer each, and go together. The others are published."""
     cta, transfers = kernel.cta, op.attributes.setdefault("transfers", {})
+    rings = sum(buffer.slots * buffer.slot_bytes for buffer in kernel.rings) + 2 * ALIGNMENT
+    room = (
+        min(ROUND_BYTES, (kernel.arch.shared_bytes - rings) // kernel.consumers // len(op.operands))
+        if kernel.rings
+        else ROUND_BYTES
+    )
     for place, (source, result) in enumerate(zip(op.operands, op.results, strict=True)):
         before, after = kernel.layouts[source], kernel.layouts[result]
         if before.shape == after.shape and not (_spans_blocks(cta, before) or _spans_blocks(cta, after)):
-            transfers[place] = plan_transfer(before, after, source.element.itemsize, stmatrix=kernel.uses_wgmma)
+            transfers[place] = plan_transfer(before, after, source.element.itemsize, kernel.uses_wgmma, room)
             continue
         stays = before.shape == after.shape and all(before.threads[p] == after.threads[p] for p in cta.blocks)
         yield _publishing(cta, source, before, _spans_blocks(cta, before) and not stays)
@@ -137,23 +143,39 @@ def _of_scan(cta: BlockShape, op: Op, layout: Layout) -> Iterator[Exchange]:
 
 def allocate_shared(kernel: KernelIR) -> None:
     """Memory that was not just read saves a barrier, so the spare bytes are used, unless the gaps then cost more."""
-    arch, thrifty = kernel.arch, min(kernel.spare_bytes, KernelIR.spare_bytes)
-    allocator = _Allocator(kernel, kernel.spare_bytes)
+    start, thrifty = _place_rings(kernel), min(kernel.spare_bytes, KernelIR.spare_bytes)
+    allocator = _Allocator(kernel, start, kernel.spare_bytes)
     if allocator.size > kernel.spare_bytes > thrifty:
-        allocator = _Allocator(kernel, thrifty)
-    if (size := allocator.size) > arch.shared_bytes:
+        allocator = _Allocator(kernel, start, thrifty)
+    kernel.own_bytes = range(start, allocator.size)
+    filled_at = (op.location for op in kernel.body.walk() if op.opcode == "fill_slot")
+    check_shared_bytes(kernel, next(filled_at, allocator.grown_at))
+
+
+def check_shared_bytes(kernel: KernelIR, blamed: Location | None) -> None:
+    if (size := kernel.shared_bytes) > (arch := kernel.arch).shared_bytes:
         message = f"{kernel.function.name} needs {size} bytes of shared memory, and {arch} has {arch.shared_bytes}"
         pipelined = any(buffer.slots > 1 for buffer in kernel.buffers)
         hint = "lower num_stages, or use smaller tiles" if pipelined else "use smaller tiles"
-        raise ResourceError(message, allocator.grown_at, hint)
-    kernel.shared_bytes = size
+        raise ResourceError(message, blamed, hint)
+
+
+def _place_rings(kernel: KernelIR) -> int:
+    """The copy engine's rings and their mbarriers come first, and stay. Gives where they end."""
+    size = 0
+    for buffer in kernel.rings:
+        kernel.buffers[buffer] = range(size, size + buffer.slots * buffer.slot_bytes)
+        size = round_up(kernel.buffers[buffer].stop, ALIGNMENT)
+    for ring in dict.fromkeys(kernel.rings.values()):
+        ring.mbarriers, size = size, size + 2 * ring.buffers[0].slots * MBARRIER_BYTES
+    return round_up(size, ALIGNMENT)
 
 
 class _Allocator:
-    def __init__(self, kernel: KernelIR, spare: int) -> None:
-        self.kernel, self.size, self.spare = kernel, 0, spare
+    def __init__(self, kernel: KernelIR, start: int, spare: int) -> None:
+        self.kernel, self.size, self.spare = kernel, start, spare
         self.grown_at: Location | None = None  # the op that last needed more
-        self.reserved = 0  # nothing later lies below this
+        self.reserved = start  # nothing later lies below this
         self.held: dict[SharedBuffer, range] = {}
         self.recent: list[range] = []  # read since the last barrier that is sure to come: writing there takes another
         self.visit(kernel.body)
@@ -181,7 +203,7 @@ class _Allocator:
                 self.recent = entering if settles else self.recent + entering
 
     def _lowest(self, size: int, alignment: int, taken: list[range]) -> int:
-        starts = sorted(_round_up(max(end, self.reserved), alignment) for end in (0, *(each.stop for each in taken)))
+        starts = sorted(round_up(max(end, self.reserved), alignment) for end in (0, *(each.stop for each in taken)))
         return next(at for at in starts if not any(overlap(each, range(at, at + size)) for each in taken))
 
     def _find(self, size: int, alignment: int) -> int:
@@ -193,10 +215,10 @@ class _Allocator:
         size = buffer.slots * buffer.slot_bytes
         start = self._find(size, ALIGNMENT)
         self.held[buffer] = self.kernel.buffers[buffer] = range(start, start + size)
-        self.size = max(self.size, _round_up(start + size))
+        self.size = max(self.size, round_up(start + size))
 
     def _place(self, exchange: Exchange) -> None:
-        *offsets, total = itertools.accumulate(map(_round_up, exchange.sizes), initial=0)
+        *offsets, total = itertools.accumulate(map(round_up, exchange.sizes), initial=0)
         is_small = self.size + total <= min(self.spare, KernelIR.spare_bytes)
         start = self.size if is_small else self._find(total, BANK_ROW_BYTES)
         exchange.offsets = [start + offset for offset in offsets]
@@ -204,10 +226,10 @@ class _Allocator:
 
     def _reserve(self, exchange: Exchange, runs_once: bool) -> bool:
         """Slots of an mbarrier and the buffers, in bytes that nothing else ever uses, if there is room."""
-        sizes = (_round_up(size, MBARRIER_BYTES) for size in exchange.sizes)
+        sizes = (round_up(size, MBARRIER_BYTES) for size in exchange.sizes)
         *offsets, slot_bytes = itertools.accumulate(sizes, initial=MBARRIER_BYTES)
         stop = self.size + slot_bytes * (1 if runs_once else _SLOTS_IN_LOOP)
         if stop <= _MOST_RESERVED_BYTES:
             exchange.offsets, exchange.slots, self.recent = offsets, range(self.size, stop, slot_bytes), []
-            self.size = self.reserved = _round_up(stop)
+            self.size = self.reserved = round_up(stop)
         return exchange.slots is not None

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch_tiles.codegen.nvptx.layouts.boxes import boxed_buffer
 from torch_tiles.codegen.nvptx.layouts.registers import Layout
 from torch_tiles.codegen.nvptx.passes.infer_layouts import LayoutInference, frequencies
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
@@ -87,7 +88,7 @@ class _Placer:
             return [_Placement([self.scalar], [layout]) for layout in wanted]
         if op.opcode == "gather_shared":
             return [_Placement([self.scalar, layout], [layout]) for layout in wanted]
-        if op.opcode in ("copy", "write_shared"):
+        if op.opcode in ("copy", "write_shared", "descriptor_store", "descriptor_reduce"):
             return [self._place_shared_write(op)]
         if op.opcode == "wait_dots":
             layouts = [inferred[result][0] for result in op.results]
@@ -105,11 +106,12 @@ class _Placer:
         return list({placement.results[0]: placement for placement in (self._view(op, at) for at in layouts)}.values())
 
     def _place_shared_write(self, op: Op) -> _Placement:
-        buffer, cta = op.attributes["buffer"], self.inferred.cta
+        tile, cta = op.operands[-1], self.inferred.cta
+        buffer = op.attributes.get("buffer") or boxed_buffer("", tile.shape, tile.dtype)
         if op.opcode == "copy":
             layout = buffer.copy_layout(cta, op.attributes["run"])
         else:
-            layout = next(iter(self.inferred[op.operands[1]]), None) or buffer.write_layout(cta)
+            layout = next(iter(self.inferred[tile]), None) or buffer.write_layout(cta)
         return _Placement([layout if operand.shape else self.scalar for operand in op.operands], [])
 
     def _where_to_compute(self, op: Op, wanted: list[Layout]) -> list[Layout]:

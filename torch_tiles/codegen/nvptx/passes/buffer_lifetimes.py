@@ -22,6 +22,18 @@ def release_buffers(kernel: KernelIR) -> None:
                 block.ops[end:end] = [make_op("release", [], location, buffer=buffer) for buffer in freed]
 
 
+def free_slots(kernel: KernelIR) -> None:
+    """A ring's slot is handed back after its last use. `place_waits` holds that back while a dot still reads it."""
+    for block in blocks_of(kernel.body):
+        for take in [op for op in block.ops if op.opcode == "take_slot"]:
+            users = [
+                (at, op) for at, outer in enumerate(block.ops) for op in within(outer) if take.result in op.operands
+            ]
+            after_reads = any(op.opcode == "read_shared" for _, op in users)
+            free = make_op("free_slot", [take.result], take.location, **take.attributes, after_reads=after_reads)
+            block.ops.insert(1 + (users[-1][0] if users else block.ops.index(take)), free)
+
+
 def _end_of(block: Block, at: int) -> int:
     """A release waits for the `wgmma` that reads the buffer. So it goes where the result or the memory is needed."""
     if block.ops[at].opcode != "wgmma":

@@ -23,8 +23,8 @@ def check_block_shape(kernel: KernelIR) -> None:
 def check_registers(kernel: KernelIR) -> None:
     """Most tiles may spill, but not the accumulators of a running `wgmma`."""
     cta, maxnreg = kernel.cta, kernel.function.options.maxnreg
-    share = MULTIPROCESSOR_REGISTERS // cta.block_threads // 8 * 8  # they are handed out in eights
-    most = min(MAX_REGISTERS, share, maxnreg or MAX_REGISTERS)
+    share = MULTIPROCESSOR_REGISTERS // kernel.threads // 8 * 8  # they are handed out in eights
+    most = (kernel.roles and kernel.roles.consumer_registers) or min(MAX_REGISTERS, share, maxnreg or MAX_REGISTERS)
     for op, value in ((each, result) for each in kernel.body.walk() for result in each.results):
         count, shape = kernel.layouts[value].register_count, list(value.shape)
         if count > MAX_ELEMENTS_PER_THREAD:

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 
 from torch_tiles.codegen.analysis.facts import UNBOUNDED
 from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
-from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, as_accumulated, plan_dot, wgmma_layout
+from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, as_accumulated, plan_dot, wgmma_layout, wgmma_rows_layout
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
 from torch_tiles.codegen.nvptx.passes.direct_operands import load_directly
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
@@ -36,6 +36,8 @@ class LayoutInference:
         self._blocked: dict[tuple[Shape, int], Layout] = {}
         self._fragments: set[Layout] = set()
         ops = list(kernel.body.walk())
+        # Rings keep their memory through an epilogue, which then has little room to change layouts in.
+        self._beside_rings = {op.result.shape for op in ops if op.opcode == "wgmma" and kernel.rings}
         self._spread = _feeding(ops, (op.operands[0] for op in ops if op.opcode == "broadcast"))
         self._usage = _usage_by_shape(kernel.body)
         self._streams: dict[tuple[Shape, int], list[Op]] = defaultdict(list)
@@ -140,7 +142,10 @@ class LayoutInference:
             # The narrowest type wants a whole vector, as far as the other accesses allow.
             wanted = max((self._width(op, dim) for op in accesses), default=1)
             run = min([wanted, *(self._longest_run(op, dim) for op in (*accesses, *self._strided[shape]))])
-            self._blocked[shape, dim] = blocked_layout(self.cta, shape, dim, run, narrowest, self._usage[shape])
+            beside = dim == 1 and shape in self._beside_rings and wgmma_rows_layout(self.cta, shape, run, narrowest)
+            self._blocked[shape, dim] = beside or blocked_layout(
+                self.cta, shape, dim, run, narrowest, self._usage[shape]
+            )
         return self._blocked[shape, dim]
 
     def _longest_run(self, op: Op, dim: int) -> int:

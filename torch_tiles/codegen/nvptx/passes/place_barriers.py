@@ -19,6 +19,7 @@ from torch_tiles.codegen.nvptx.passes.allocate_shared import BLOCK, CLUSTER, Bar
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import buffers_of
 from torch_tiles.ir import Block, Op, Value, effect_of, make_op
+from torch_tiles.ir.descriptors import offsets_of
 from torch_tiles.ir.ops import ACCESSES, FOLDS
 
 
@@ -73,6 +74,21 @@ def place_barriers(kernel: KernelIR) -> None:
         kernel.body.ops.append(make_op("barrier", [], level=CLUSTER, reason=reason))
 
 
+def _is_on_grid(kernel: KernelIR, store: Op) -> bool:
+    """Whether the store's blocks start at multiples of their size, so that only one thread ever sends an element."""
+
+    def is_multiple(value: Value, size: int) -> bool:
+        op = value.producer
+        if kernel.facts[value].divisor % size == 0 or op is None:
+            return kernel.facts[value].divisor % size == 0
+        if op.opcode == "constant":
+            return op.attributes["value"] % size == 0
+        parts = (is_multiple(operand, size) for operand in op.operands)
+        return any(parts) if op.opcode == "mul" else op.opcode in ("add", "sub") and all(parts)
+
+    return all(map(is_multiple, offsets_of(store), store.attributes["block"]))
+
+
 class _Placer:
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel, self.uses = kernel, kernel.body.use_counts()
@@ -117,7 +133,10 @@ class _Placer:
             yield MemoryAccess(op, kernel.buffers[buffer], True, keys=frozenset({(buffer, depth)}))
         elif op.opcode in ("wgmma", "read_shared", "gather_shared"):
             yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in buffers_of(op))
-        elif op.opcode in ACCESSES or op.opcode == "copy":
+        elif op.opcode == "descriptor_store":  # the engine keeps the order in which it is given its work
+            keys = {(op, 0)} if _is_on_grid(kernel, op) else set()
+            yield MemoryAccess(op, kernel.alias_groups[op.operands[0]], True, keys=frozenset(keys))
+        elif (op.opcode in ACCESSES and op.opcode != "descriptor_reduce") or op.opcode == "copy":
             pointer, writes = op.operands[2 if op.opcode == "copy" else 0], op.opcode not in ("load", "copy")
             # Acquire and release speak for the whole program, so they are ordered with all its accesses.
             is_relaxed = op.attributes.get("sem", "relaxed") == "relaxed"

@@ -31,6 +31,7 @@ from torch_tiles.codegen.nvptx.layouts.shared import Factor, SharedBuffer
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.pipeline import Slice
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, within
+from torch_tiles.codegen.nvptx.passes.stage_bulk_loads import Readers, stage_bulk_loads
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import OPS, Block, Effect, Op, Value, effect_of, make_op
 from torch_tiles.ir.nodes import iterations_of
@@ -63,7 +64,8 @@ class _Copy(NamedTuple):
 
 
 def stage_operands(kernel: KernelIR) -> None:
-    if kernel.cta.num_ctas == 1 and kernel.max_slots and any(op.opcode == "dot" for op in kernel.body.walk()):
+    stages = any(op.opcode in ("dot", "descriptor_load") for op in kernel.body.walk())
+    if kernel.cta.num_ctas == 1 and kernel.max_slots and stages:
         _Stager(kernel).run()
         remove_dead_code(kernel.function)
 
@@ -162,6 +164,8 @@ class _Stager:
                     self._note_readers(block, op)
                 elif op.opcode == "load" and (dim := _contiguous_dim(self.facts, op)) is not None:
                     self.contiguous[op.result] = dim
+        for tile, buffer, slot in stage_bulk_loads(self.kernel, self._row_major_readers):
+            self._serve(tile, buffer, slot)
         for loop in [op for op in self.kernel.body.walk() if op.opcode == "for"]:
             self._copy_into_rings(loop)
         for block in blocks:
@@ -198,8 +202,14 @@ class _Stager:
         only_accumulates = total in block.arguments and self.uses[total] == 1
         return is_computed and not only_accumulates and not wgmma_layout(self.cta, dot.result.shape).positions(1)[2:]
 
+    def _row_major_readers(self, value: Value) -> Readers:
+        return Readers({reader.dot for reader in self.readers[value] if reader.accepts(1)}, self._spans(value, 1))
+
+    def _spans(self, value: Value, fast: int) -> list[int]:
+        return [reader.span for reader in self.readers[value] if reader.accepts(fast) and reader.k != fast]
+
     def _buffer(self, value: Value, fast: int, slots: int = 1) -> SharedBuffer:
-        spans = [reader.span for reader in self.readers[value] if reader.accepts(fast) and reader.k != fast]
+        spans = self._spans(value, fast)
         return SharedBuffer.of(self.kernel.buffer_name(), value.shape, value.dtype, fast, spans, slots)
 
     def _serve(self, value: Value, buffer: SharedBuffer, slot: Value) -> None:

@@ -1,0 +1,147 @@
+"""Producers, consumers and their rings: the results, what is asked for and not given, and every wait and fence."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import torch_tiles as tt
+import torch_tiles.language as tl
+from torch_tiles.runtime.launch.launchers import emulator_launcher
+
+
+@tt.jit
+def product(a, b, y, r, M, N, K, BLOCK: tl.constexpr, EPILOGUE: tl.constexpr = "", TRANSPOSED: tl.constexpr = False):
+    BM: tl.constexpr = BLOCK[0]
+    BN: tl.constexpr = BLOCK[1]
+    left = tl.make_tensor_descriptor(a, [M, K], [K, 1], [BM, BLOCK[2]])
+    if TRANSPOSED:
+        right = tl.make_tensor_descriptor(b, [N, K], [K, 1], [BN, BLOCK[2]])
+    else:
+        right = tl.make_tensor_descriptor(b, [K, N], [N, 1], [BLOCK[2], BN])
+    added, result = (tl.make_tensor_descriptor(each, [M, N], [N, 1], [BM, BN]) for each in (r, y))
+    across = tl.cdiv(N, BN)
+    for tile in tl.range(
+        tl.program_id(0), tl.cdiv(M, BM) * across, tl.num_programs(0), flatten=True, warp_specialize=True
+    ):
+        row, column = tile // across * BM, tile % across * BN
+        total = tl.zeros([BM, BN], tl.float32)
+        for k in range(0, K, BLOCK[2]):
+            total = tl.dot(
+                left.load([row, k]), right.load([column, k]).T if TRANSPOSED else right.load([k, column]), total
+            )
+        if EPILOGUE == "residual":
+            total += added.load([row, column])
+        if EPILOGUE == "centred":
+            total -= tl.max(total, 0)[None, :]
+        if EPILOGUE == "pointers":
+            rows, columns = row + tl.arange(0, BM)[:, None], column + tl.arange(0, BN)[None, :]
+            inside = (rows < M) & (columns < N)
+            tl.store(y + rows * N + columns, total + tl.load(r + rows * N + columns, inside), inside)
+        else:
+            result.store([row, column], total)
+
+
+def operands(m, n, k, device="cpu"):
+    a, b, r = (torch.randint(-3, 4, shape, device=device).half() for shape in ((m, k), (k, n), (m, n)))
+    return a, b, torch.full_like(r, torch.nan), r
+
+
+def threads_of(kernel):
+    return int(re.search(r"\.reqntid (\d+)", kernel.ptx)[1])
+
+
+@pytest.mark.parametrize(
+    ("block", "options", "epilogue", "transposed", "threads"),
+    [
+        ((128, 64, 32), {"num_warps": 8}, "", True, 384),
+        ((64, 128, 32), {"num_warps": 8, "num_stages": 1}, "residual", False, 384),
+        ((64, 48, 32), {"num_stages": 2}, "residual", True, 384),
+        ((64, 64, 16), {"num_stages": 4}, "pointers", False, 384),
+        ((32, 32, 32), {"num_warps": 2}, "", False, 96),
+        ((128, 64, 32), {"num_ctas": 2}, "pointers", True, 384),
+        ((128, 256, 32), {"num_warps": 8, "num_ctas": 2}, "residual", False, 384),
+    ],
+)
+def test_rings_run_on_across_ragged_tiles(ptx_device, block, options, epilogue, transposed, threads):
+    m, n, k = 2 * block[0] + 8, block[1] + 24, 2 * block[2] + 8
+    a, b, y, r = operands(m, n, k, ptx_device)
+    kernel = product[(2,)](
+        a, b.T.contiguous() if transposed else b, y, r, m, n, k, block, epilogue, transposed, **options
+    )
+    assert torch.equal(y, (a.float() @ b.float() + r * bool(epilogue)).half())
+    if kernel.target.arch == 90:
+        assert threads_of(kernel) == threads
+        assert ("multicast" in kernel.ptx) == ("num_ctas" in options)
+        assert ("setmaxnreg" in kernel.ptx) == (threads == 384)
+
+
+def test_two_consumers_reduce_in_scratch_of_their_own(ptx_device):
+    a, b, y, r = operands(256, 32, 32, ptx_device)
+    product[(1,)](a, b, y, r, 256, 32, 32, (64, 32, 32), "centred")
+    tiles = (a.float() @ b.float()).view(4, 64, 32)
+    assert torch.equal(y, (tiles - tiles.amax(1, keepdim=True)).view(256, 32).half())
+
+
+def test_tiles_with_nothing_to_sum_are_zero(ptx_device):
+    a, b, y, r = operands(192, 32, 0, ptx_device)
+    product[(1,)](a, b, y, r, 192, 32, 0, (64, 32, 32), "residual")
+    assert torch.equal(y, r)
+
+
+@tt.jit
+def running_sum(x, y, steps, SOURCE: tl.constexpr):
+    rows = tl.make_tensor_descriptor(y if SOURCE == "written" else x, [64, 16], [16, 1], [8, 16])
+    total, at = tl.zeros([8, 16], tl.float32), tl.arange(0, 8)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    for step in tl.range(steps, warp_specialize=True):
+        row = 8 * step
+        if SOURCE == "reduced":
+            row += tl.max(tl.where(total > 1e9, 1, 0))
+        total += tl.load(x + 16 * row + at) if SOURCE == "pointers" else rows.load([row, 0])
+    tl.store(y + at, total)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [("written", "may write the tensor"), ("reduced", "depends on a tile"), ("pointers", "loads nothing through")],
+)
+def test_a_loop_that_cannot_be_specialised_says_why_and_runs(ptx_device, source, reason):
+    x = torch.randn(64, 16, device=ptx_device)
+    with pytest.warns(match=rf"the loop on line \d+ is not warp-specialised: .*{reason}"):
+        kernel = running_sum[(1,)](x, y := x.clone(), 5, source)
+    torch.testing.assert_close(y[:8], x.view(8, 8, 16)[:5].sum(0))
+    assert reason in kernel.notes[0]
+    assert threads_of(kernel) == 128
+
+
+def test_a_loop_without_dots_gets_a_producer_if_it_asks(ptx_device):
+    x = torch.randn(64, 16, device=ptx_device)
+    kernel = running_sum[(1,)](x, y := x.clone(), 7, "descriptor")
+    torch.testing.assert_close(y[:8], x.view(8, 8, 16)[:7].sum(0))
+    assert (kernel.notes, threads_of(kernel)) == ((), 160)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"\{ \.reg \.pred done; again: mbarrier\.try_wait[^}]*\}",
+        r"mbarrier\.arrive\.expect_tx[^;]*;",
+        r"@%p\d+ mbarrier\.arrive\.shared[^;]*;",
+        r"wgmma\.(fence|wait_group)[^;]*;",
+        r"fence\.proxy\.async[^;]*;|cp\.async\.bulk\.wait_group[^;]*;|bar\.sync 0;",
+    ],
+)
+def test_each_wait_and_fence_is_missed(pattern):
+    arguments = (*operands(256, 32, 48), 256, 32, 48)
+    kernel = product.compile(*arguments, (128, 32, 16), num_warps=8, num_stages=2, target="sm_90")
+
+    def run(ptx):
+        emulator_launcher(replace(kernel._code, ptx=ptx), kernel.parameters, False)[0](1, 1, 1, *arguments)
+
+    run(kernel.ptx)
+    matches = list(re.finditer(pattern, kernel.ptx))
+    assert matches
+    for match in matches:
+        with pytest.raises(tt.KernelFault):
+            run(kernel.ptx[: match.start()] + kernel.ptx[match.end() :])
