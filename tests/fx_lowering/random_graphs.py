@@ -61,7 +61,8 @@ _JUMPING = """
     {x} > {y} ; {x} == 0 ; {x}.argmax({d}) ; {x}.min({d}).indices ; {x}.amax({s}) ; {x}.amin({s}, keepdim=True)
     {x}.int() ; {x}.long() // 3 ; {x}.to(torch.int8) ; {x}.bfloat16() ; {x}.half() ; {x}.relu() ; {x}.abs()
     torch.maximum({x}, {y}) ; {x}.any({d}) ; {x}.cummax({d}).values ; {x} - {x}.amax({d}, keepdim=True)
-    F.max_pool1d({x}, 3, 2, 1)
+    F.max_pool1d({x}, 3, 2, 1) ; {x}.sort(dim={d}, stable=True).values
+    {x}.argsort(dim={d}, descending=True, stable=True) ; {x}.detach().topk(2, {d}).values
 """
 _MUTATIONS = """
     {x}.add_({y}.clone()) ; {x}.mul_(2) ; {x}.copy_({y}.clone()) ; {x}[1:].copy_({x}[:-1].clone())
