@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.fx_lowering.harness import assert_same, compiled, copies, observe
+from tests.fx_lowering.spying import spied
 
 SLOW_CYCLES = 50_000_000  # tens of milliseconds: long enough for a stream that does not wait to run ahead
 seen_streams = []
@@ -47,6 +48,32 @@ def test_a_graph_is_cut_at_streams_and_waits(side, device, dynamic):
     for rows in (5, 7):
         args = torch.randn(rows, 9, device=device, requires_grad=True), torch.zeros(9, device=device)
         assert_same(observe(fast, copies(args)), observe(function, copies(args)))
+
+
+def test_pieces_know_their_parameters_and_inputs_that_come_to_overlap(side, device):
+    def function(x, y):
+        hidden = linear(x)
+        side.synchronize()
+        x.add_(1)
+        return linear(hidden + y)
+
+    linear, rows = torch.nn.Linear(4, 4, device=device).requires_grad_(False), torch.randn(3, 4, device=device)
+    (fast, graphs), twin = spied(function), rows.clone()
+    fast(rows[:2].clone(), rows[1:].clone())
+    assert [len(graph.role.parameters) for graph in graphs] == [2, 2]
+    with pytest.warns(UserWarning, match="inputs overlap otherwise"):
+        torch.testing.assert_close(fast(rows[:2], rows[1:]), function(twin[:2], twin[1:]))
+
+
+def test_a_size_from_data_and_inference_mode_cross_a_wait(side, device):
+    def function(x):
+        with torch.inference_mode():
+            kept = x[x > 0]
+            side.synchronize()
+            return kept.sum() * kept.shape[0]
+
+    x = torch.randn(20, device=device)
+    torch.testing.assert_close(compiled(function)(x), function(x))
 
 
 def joined_by_streams(x, side):

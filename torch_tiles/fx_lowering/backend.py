@@ -63,7 +63,10 @@ def through_autograd(
 ) -> Callable[..., Any]:
     """Trace the forward and backward ATen graphs, and hand each to `compiler`."""
     if uses_streams(graph):
-        return compile_in_pieces(graph, example_inputs, partial(through_autograd, compiler=compiler, settings=settings))
+        pieces = compile_in_pieces(
+            graph, example_inputs, partial(through_autograd, compiler=compiler, settings=settings)
+        )
+        return with_input_guards(graph, example_inputs, compilation.written_inputs(graph), pieces)
 
     def cut(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
         if not inputs:  # a region's, which is cut again once it has been inlined

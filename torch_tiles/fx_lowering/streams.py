@@ -86,6 +86,8 @@ class _Splitter:
         self.copies[node] = self.outer.node_copy(node, lambda n: self.copies.get(n) or self.outer.node_copy(n))
         if node.target in streams.MODE_SWITCHES:  # later pieces are traced in that mode
             self.fakes[node] = node.target(*fx.node.map_arg(node.args, self.fakes.__getitem__))
+        else:
+            (self.fakes[node],) = streams.as_fakes([node.meta.get("example_value")])
 
     def _add_piece(self, nodes: list[fx.Node], stream: int | None) -> None:
         inputs, own = self._inputs_of(nodes), set(nodes)
@@ -124,7 +126,7 @@ class _Splitter:
         graph.output(tuple(copies[node] for node in outputs))
         for node in graph.nodes:
             streams.forget_stream(node)
-        return fx.GraphModule(self.module, graph)
+        return streams.as_part_of(self.module, fx.GraphModule(self.module, graph), inputs)
 
 
 def _is_symbol(node: fx.Node) -> bool:

@@ -49,11 +49,21 @@ def handles_streams(node: fx.Node) -> bool:
 
 def as_fakes(inputs: Sequence[Any]) -> list[Any]:
     """A backend's example inputs as AOTAutograd would see them."""
-    mode = torch._guards.detect_fake_mode(inputs)
+    mode = torch._guards.detect_fake_mode()
     return [to_fake_tensor(x, mode) if isinstance(x, torch.Tensor) else x for x in inputs]  # type: ignore[arg-type]
+
+
+def as_part_of(whole: fx.GraphModule, part: fx.GraphModule, inputs: Sequence[fx.Node]) -> fx.GraphModule:
+    """AOTAutograd tells parameters from other inputs only in a graph that bears Dynamo's marks."""
+    part.meta.update(whole.meta)
+    part._param_name_to_source = getattr(whole, "_param_name_to_source", {})  # type: ignore[assignment]
+    for own, original in zip(part.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        own._dynamo_source = getattr(original, "_dynamo_source", None)
+    return part
 
 
 def run_on_fakes(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     """Sizes that come from data keep the symbols that Dynamo gave them."""
-    with torch._guards.detect_fake_mode(inputs):  # type: ignore[union-attr]
+    mode: Any = torch._guards.detect_fake_mode(inputs)
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
         return PropagateUnbackedSymInts(graph).run(*inputs)
