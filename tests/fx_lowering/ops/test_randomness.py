@@ -120,3 +120,17 @@ def test_random_slopes_are_those_of_the_gradient(device):
     torch.testing.assert_close(y, x * slopes)
     assert (slopes[x > 0] == 1).all() and 0.2 <= slopes[x < 0].min() < 0.22 and 0.38 < slopes[x < 0].max() < 0.4
     assert not tt.explain(lambda x: torch.rrelu(x, training=True), x).fallbacks
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "mean"),
+    [
+        ("uniform", torch.float32, 0.5),
+        ("normal", torch.float32, 0),
+        ("short", torch.int32, 2**15),
+        ("bits", torch.int64, 2**62),
+    ],
+)
+def test_a_body_that_pytorch_runs_can_draw(kind, dtype, mean):
+    first, again = (torch.ops.torch_tiles.philox(torch.tensor(5), kind, [SAMPLES], [0], dtype) for _ in range(2))
+    assert torch.equal(first, again) and first.double().mean().item() == pytest.approx(mean, rel=0.03, abs=0.03)

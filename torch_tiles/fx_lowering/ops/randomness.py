@@ -29,10 +29,19 @@ def _laid_out(seed: Tensor, kind: str, size: Sequence[int], order: list[int], dt
     return torch.empty_permuted(size, order, dtype=dtype, device=seed.device)
 
 
+def _drawn_by_pytorch(seed: Tensor, kind: str, size: Sequence[int], order: list[int], dtype: torch.dtype) -> Tensor:
+    """For the body of a higher-order op that PyTorch runs. The numbers follow the seed, but are not Philox's."""
+    generator, result = torch.Generator(seed.device).manual_seed(int(seed)), _laid_out(seed, kind, size, order, dtype)
+    if kind in ("bits", "short"):
+        return result.random_(2**16 if kind == "short" else 2**63 - 1, generator=generator)
+    return (result.normal_ if kind == "normal" else result.uniform_)(generator=generator)
+
+
 _library = torch.library.Library("torch_tiles", "FRAGMENT")
 _library.define("seed(Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
 _library.define("philox(Tensor seed, str kind, SymInt[] size, int[] order, ScalarType dtype) -> Tensor")
 _library.impl("seed", lambda device: torch.randint(2**63 - 1, (), device=device), "CompositeExplicitAutograd")
+_library.impl("philox", _drawn_by_pytorch, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "torch_tiles::seed", lambda device: torch.empty((), dtype=torch.int64, device=device), lib=_library
 )
