@@ -1,7 +1,11 @@
 """A torch.compile backend and a tile language."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform != "linux":
+    raise ImportError(f"torch_tiles runs only on Linux, not on {sys.platform}; use WSL 2 or a Linux container")
 
 from torch_tiles import language, testing, tools
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError, PackageError

@@ -88,3 +88,12 @@ def test_newer_gpus_are_emulated(arch):
         assert torch.equal(matmul(a, b), a @ b)
     assert all(f".target {arch}" in kernel.ptx(arch) for kernel in report.kernels)
     assert any("num_ctas=4" in kernel.source for kernel in report.kernels)
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_other_systems_are_refused_at_once(system):
+    code = f"import sys; sys.platform = {system!r}; import torch_tiles"
+    assert (
+        f"only on Linux, not on {system}"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

@@ -148,7 +148,7 @@ class CompiledKernel(TritonKernel):
 
     @functools.cached_property
     def _cubin(self) -> Future[Cubin]:
-        return assemble_later(self.ptx, self._code.name)
+        return assemble_later(self.ptx, self._code.name, self.target.arch)
 
     def _check_inline_assembly(self, locations: list[Location | None]) -> None:
         try:

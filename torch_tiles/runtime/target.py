@@ -13,7 +13,7 @@ import torch
 
 from torch_tiles import devices, settings
 from torch_tiles.errors import LaunchError
-from torch_tiles.runtime.launch import driver
+from torch_tiles.runtime import driver
 
 _EMULATED_ARCHS = ("sm_80", "sm_90", "sm_100", "sm_120")
 _TYPICAL_CORE_L2_BYTES = 1 << 20

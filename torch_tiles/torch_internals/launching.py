@@ -18,13 +18,18 @@ CLASS_OFFSET = object.__basicsize__ - 8  # every object's header ends with a poi
 _TENSOR_IMPL_BYTES = 176  # its size in every supported version
 
 
+def linked_libraries() -> ctypes.CDLL:
+    """Where the functions of PyTorch, and of the libraries that it has loaded, are found."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
 @functools.cache
 def tensor_library() -> ctypes.CDLL | None:
     """Where PyTorch's stable C interface, `aoti_torch_*`, is found. None unless the offsets above are true."""
     probe = torch.empty(0, device="cpu")
     found = [ctypes.c_void_p.from_address(id(probe) + at).value for at in (CLASS_OFFSET, TENSOR_HANDLE_OFFSET)]
     if found == [id(type(probe)), probe._cdata]:
-        return ctypes.CDLL(torch._C.__file__)
+        return linked_libraries()
     warnings.warn("this PyTorch lays out tensors in a way we do not know, so launches take longer", stacklevel=1)
     return None
 

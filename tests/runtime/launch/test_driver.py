@@ -12,8 +12,8 @@ import torch_tiles.language as tl
 from tests.runtime.fake_driver import ATTRIBUTE, STATUS, FakeDriver, Launch
 from tests.runtime.samples import increment, put
 from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
-from torch_tiles.runtime import Target, assembler, target
-from torch_tiles.runtime.launch import driver, stub, tensor_maps
+from torch_tiles.runtime import Target, assembler, driver, target
+from torch_tiles.runtime.launch import stub, tensor_maps
 from torch_tiles.torch_internals import launching
 
 STREAM = 0x7F00_0000_3000
@@ -191,7 +191,7 @@ def test_plans_use_only_the_clusters_that_the_driver_allows(allowed, planned, fa
     assert found.max_cluster == thresholds_of(found).cluster == planned and not fake.stack
 
 
-@pytest.mark.parametrize(("arch", "toolkit"), [(103, (12, 8))])
+@pytest.mark.parametrize(("arch", "toolkit"), [(103, (12, 8)), (130, (13, 0))])
 def test_the_driver_compiles_for_a_gpu_that_the_assembler_does_not_know(arch, toolkit, fake, monkeypatch):
     monkeypatch.setattr(assembler, "assembler_version", lambda: toolkit)
     monkeypatch.setattr(Target, "parse", lambda name: Target("cuda", arch, 100, 99 << 10, 1 << 25))

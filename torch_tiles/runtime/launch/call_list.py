@@ -15,7 +15,8 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
-from torch_tiles.runtime.launch import driver, stub
+from torch_tiles.runtime import driver
+from torch_tiles.runtime.launch import stub
 from torch_tiles.runtime.launch.builtin import Builtin, symbol_address
 from torch_tiles.runtime.launch.tensor_readers import read_property
 from torch_tiles.torch_internals.launching import tensor_library

@@ -11,10 +11,12 @@ import torch
 
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import ElementType, Parameter, types
-from torch_tiles.runtime.launch import driver, tensor_maps
+from torch_tiles.runtime import driver
+from torch_tiles.runtime.launch import tensor_maps
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.pointer_tables import listed_storages
 from torch_tiles.runtime.launch.stub import COOPERATIVE, DEPENDENT_LAUNCH, PACKET_HEADER, launch_stub
+from torch_tiles.runtime.launch.threads import thread_counter
 from torch_tiles.runtime.target import emulation
 from torch_tiles.torch_internals import launching
 
@@ -110,7 +112,7 @@ def cpu_launcher(kernel: CpuKernel, parameters: Sequence[Parameter], cooperative
         return max(programs, torch.get_num_threads())
 
     statement = f"run(x, y, z, threads({'x * y * z' if cooperative else ''}), {{arguments}})"
-    threads = thread_for_each if cooperative else torch.get_num_threads
+    threads = thread_for_each if cooperative else thread_counter()
     return _define_launch(parameters, statement, packed=False, run=kernel.load(), threads=threads)
 
 

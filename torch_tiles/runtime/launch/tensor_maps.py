@@ -14,8 +14,8 @@ from llvmlite import ir as ll
 from torch_tiles.codegen.llvm import I8, I32, I64, POINTER
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES, Formula, TensorMap, evaluate
 from torch_tiles.ir.descriptors import ALIGNMENT
+from torch_tiles.runtime import driver
 from torch_tiles.runtime.descriptors import check_array
-from torch_tiles.runtime.launch import driver
 from torch_tiles.runtime.launch.builtin import Builtin
 
 # The driver's numbers for each, by position.
