@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_tiles import devices
+from torch_tiles.devices import MAX_REGISTERS, MULTIPROCESSOR_REGISTERS
 from torch_tiles.errors import CompilationError
 from torch_tiles.runtime import cache
 
@@ -78,7 +79,25 @@ def assemble_later(ptx: str, name: str, gpu: int | None = None) -> Future[Cubin]
     return _pool().submit(cache.cached, "cubin", cubin_key(ptx), lambda: _assemble(ptx, name))
 
 
+def _without_block_size(ptx: str) -> str:
+    """nvJitLink takes a block size to mean that one block a multiprocessor will do, and spends registers freely.
+
+    Without it, registers are weighed against occupancy as `ptxas` does. The size stays where the kernel says how many
+    registers or blocks it wants, and where too many registers would keep a block from starting.
+    """
+    size = re.search(r"^\.reqntid (\d+)$", ptx, re.MULTILINE)
+    if (
+        not size
+        or int(size[1]) * MAX_REGISTERS > MULTIPROCESSOR_REGISTERS
+        or ".minnctapersm" in ptx
+        or ".maxnreg" in ptx
+    ):
+        return ptx
+    return ptx[: size.start()] + ptx[size.end() :]
+
+
 def _assemble(ptx: str, name: str) -> Cubin:
+    ptx = _without_block_size(ptx)
     nvjitlink = _nvjitlink()
     (arch,) = re.findall(r"^\.target\s+(\w+)", ptx, re.MULTILINE)
     # A hit in nvJitLink's own cache would leave out the report of registers and spills.

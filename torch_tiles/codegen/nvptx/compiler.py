@@ -21,7 +21,6 @@ from torch_tiles.codegen.nvptx.passes.buffer_lifetimes import free_slots, releas
 from torch_tiles.codegen.nvptx.passes.carry_offsets import carry_offsets
 from torch_tiles.codegen.nvptx.passes.check_limits import check_block_shape, check_registers
 from torch_tiles.codegen.nvptx.passes.choose_bulk_copies import choose_bulk_copies, plan_boxes
-from torch_tiles.codegen.nvptx.passes.hoist_gathers import hoist_gathers
 from torch_tiles.codegen.nvptx.passes.issue_early import issue_early, merge_conversions
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, analyze_indices
 from torch_tiles.codegen.nvptx.passes.load_ahead import load_ahead
@@ -34,6 +33,7 @@ from torch_tiles.codegen.nvptx.passes.rewriting import copy_block
 from torch_tiles.codegen.nvptx.passes.specialize_warps import specialize_warps
 from torch_tiles.codegen.nvptx.passes.split_among_blocks import split_among_blocks
 from torch_tiles.codegen.nvptx.passes.stage_bulk_stores import stage_bulk_stores
+from torch_tiles.codegen.nvptx.passes.stage_invariants import stage_invariants
 from torch_tiles.codegen.nvptx.passes.stage_operands import accumulate_in_dots, stage_operands
 from torch_tiles.errors import ResourceError
 from torch_tiles.ir import Function
@@ -46,7 +46,7 @@ PASSES = (
     accumulate_in_dots,
     carry_offsets,
     analyze_indices,
-    hoist_gathers,
+    stage_invariants,
     stage_operands,
     pipeline_loops,
     specialize_warps,

@@ -52,6 +52,12 @@ def test_a_loop_that_never_runs_reads_nothing(ptx_device):
     assert not out.any()
 
 
+def test_a_prefetch_far_outside_any_tensor_does_no_harm(ptx_device):
+    keys, values, gates, out = inputs(1, ptx_device)
+    recur[(1,)](keys, values, gates, out, 0, 1, 1 << 30, num_warps=1)
+    assert torch.equal(out, expected(keys, values, gates, 1))
+
+
 def test_a_load_of_what_the_loop_writes_stays_in_its_iteration(ptx_device):
     keys, values, _, out = inputs(4, ptx_device)
     gates = torch.ones(5, device=ptx_device)

@@ -137,8 +137,11 @@ def emit_read_shared(context: Context, op: Op) -> None:
     if side.size < VECTOR_BYTES:
         side = matrix_side(layout, buffer.fast, itemsize) or side
     addresses = _addresses(context, op, side.threads)
-    found: dict[int, Register] = {}
-    for vector in side.vectors:
-        values = read_vector(context, side, vector, addresses.at(layout.offsets[vector[0]]), context.type_of(op.result))
-        found.update(zip(vector, values, strict=True))
-    context.registers.define(op.result, [found[register] for register in range(len(found))])
+    vectors = {register: vector for vector in side.vectors for register in vector}
+
+    def read(register: int) -> dict[int, Register]:
+        vector, type_ = vectors[register], context.type_of(op.result)
+        values = read_vector(context, side, vector, addresses.at(layout.offsets[vector[0]]), type_)
+        return dict(zip(vector, values, strict=True))
+
+    context.registers.defer_reads(op.result, read)

@@ -14,6 +14,7 @@ from torch_tiles.codegen.nvptx.emit.registers import Registers
 from torch_tiles.codegen.nvptx.emit.shared import SharedMemory
 from torch_tiles.codegen.nvptx.emit.thread import Thread
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.rewriting import is_arithmetic
 from torch_tiles.ir import Block, Op, Value
 
 
@@ -48,6 +49,8 @@ class Context:
             if op.opcode == "barrier" and following and following.opcode == "yield":
                 for value in following.operands:  # computed first, while other warps catch up
                     self.registers.scalars(value)
+            if op.opcode not in ("read_shared", "dot", "release") and not is_arithmetic(op):
+                self.registers.finish_reads()
             if op.opcode != "yield":
                 self.lines.point_at(op.location)
                 self._emit_op(self, op)

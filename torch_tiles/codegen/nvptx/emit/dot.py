@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir as ll
 
@@ -18,13 +19,13 @@ from torch_tiles.ir import DType, Op, Value
 
 _MMA_ROWS, _MMA_COLUMNS, _MMA_DEPTH_BITS = 16, 8, 256
 
-Elements = dict[Offsets, Register]
+Elements = Callable[[Offsets], Register | None]  # None for one that the layout lacks
 
 
 def emit_dot(context: Context, op: Op) -> None:
     plan, builder = context.kernel.dots[op], context.builder
     a, b, total = (_elements(context, *pair) for pair in zip(op.operands, plan.dtypes, strict=True))
-    sums = {at: scalar(builder, register) for at, register in total.items()}
+    sums = {at: scalar(builder, total(at)) for at in plan.total.offsets}
     if plan.instruction is None:
         _multiply_add(context, op, a, b, sums)
     elif is_split(op):
@@ -36,16 +37,23 @@ def emit_dot(context: Context, op: Op) -> None:
 
 
 def _elements(context: Context, value: Value, dtype: DType) -> Elements:
-    registers = context.registers.all(value)
-    if dtype != value.dtype:
-        registers = [context.arithmetic.cast(scalar(context.builder, each), value.dtype, dtype) for each in registers]
-    return dict(zip(context.layouts[value].offsets, registers, strict=True))
+    """Each is made when an instruction first takes it."""
+
+    @functools.cache
+    def element(at: Offsets) -> Register | None:
+        if (register := context.layouts[value].register_at.get(at)) is None:
+            return None
+        if dtype == value.dtype:
+            return context.registers.get(value, register)
+        return context.arithmetic.cast(context.registers.scalar(value, register), value.dtype, dtype)
+
+    return element
 
 
 def _multiply_add(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
     builder = context.builder
     for k, at in itertools.product(range(op.operands[0].shape[-1]), sums):
-        x, y, total = scalar(builder, a[(*at[:-1], k)]), scalar(builder, b[(*at[:-2], k, at[-1])]), sums[at]
+        x, y, total = scalar(builder, a((*at[:-1], k))), scalar(builder, b((*at[:-2], k, at[-1]))), sums[at]
         is_integer = isinstance(total.type, ll.IntType)
         sums[at] = builder.add(builder.mul(x, y), total) if is_integer else llvm.intrinsic(builder, "fma", x, y, total)
 
@@ -55,9 +63,12 @@ def _three_products(context: Context, op: Op, a: Elements, b: Elements, sums: di
     builder = context.builder
 
     def terms(elements: Elements) -> tuple[Elements, Elements]:
-        rounded = {at: ptx.compute(builder, "cvt.rna.tf32.f32", I32, x) for at, x in elements.items()}
-        high = {at: builder.bitcast(bits, F32) for at, bits in rounded.items()}
-        return high, {at: builder.fsub(x, high[at]) for at, x in elements.items()}
+        @functools.cache
+        def high(at: Offsets) -> Register | None:
+            x = elements(at)
+            return x and builder.bitcast(ptx.compute(builder, "cvt.rna.tf32.f32", I32, x), F32)
+
+        return high, lambda at: elements(at) and builder.fsub(elements(at), high(at))
 
     (a_high, a_low), (b_high, b_low), small = terms(a), terms(b), dict.fromkeys(sums, zero(F32))
     _tensor_cores(context, op, a_low, b_high, small)
@@ -80,7 +91,7 @@ def _tensor_cores(context: Context, op: Op, a: Elements, b: Elements, sums: dict
         if (key := (operand, *outer, k)) not in words:
             empty, found = zero(arithmetic.type_of(plan.dtypes[operand])), []
             for at in range(k, k + per_word):
-                element = elements.get((*outer[:-1], at, outer[-1]) if operand else (*outer, at), empty)
+                element = elements((*outer[:-1], at, outer[-1]) if operand else (*outer, at)) or empty
                 inside = arithmetic.index("lt", context.thread.number(range(2), plan.run), depth - at)
                 is_inside = ptx.known(inside)
                 found.append(element if is_inside else arithmetic.choose(inside, scalar(builder, element), empty))

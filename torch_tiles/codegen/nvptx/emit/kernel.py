@@ -27,6 +27,7 @@ from torch_tiles.codegen.nvptx.emit.packing import from_bits
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
 from torch_tiles.codegen.nvptx.passes.allocate_shared import Barrier
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.devices import MULTIPROCESSOR_REGISTERS
 from torch_tiles.ir import OPS, DType, Op
 
 # An op's emitter is the function `emit_<opcode>` of one of these files. Any other op is computed on demand.
@@ -45,6 +46,7 @@ _FILES: tuple[ModuleType, ...] = (
 )
 _FILES += (rings, roles, stores)
 _EMITTERS = {opcode: emit for file in _FILES for opcode in OPS if (emit := getattr(file, f"emit_{opcode}", None))}
+_AMPLE_REGISTERS = 168  # of a thread: the last step in occupancy before the most, and more than most kernels take
 
 
 def _emit_op(context: Context, op: Op) -> None:
@@ -64,6 +66,8 @@ def _emit_op(context: Context, op: Op) -> None:
 def emit_kernel(kernel: KernelIR, name: str) -> Context:
     """The context, whose builder holds the finished module."""
     declared = _declare(kernel, name)
+    if _has_registers_to_spare(kernel):
+        ptx.add_attributes(declared, '"nvvm.minctasm"="1"')
     entry, start = declared.append_basic_block("entry"), declared.append_basic_block("start")
     context = Context(kernel, entry, _emit_op)
     builder = context.builder
@@ -78,6 +82,16 @@ def emit_kernel(kernel: KernelIR, name: str) -> Context:
     builder.position_at_end(entry)
     builder.branch(start)
     return context
+
+
+def _has_registers_to_spare(kernel: KernelIR) -> bool:
+    """The assembler cannot see dynamic shared memory, and would save registers for blocks that do not fit anyway.
+
+    A kernel that waits for another wants all its early loads in flight.
+    """
+    blocks = kernel.arch.shared_bytes // max(1, kernel.shared_bytes)
+    is_limited = blocks * kernel.threads * _AMPLE_REGISTERS <= MULTIPROCESSOR_REGISTERS
+    return is_limited or any(op.opcode == "gdc_wait" for op in kernel.body.walk())
 
 
 def _declare(kernel: KernelIR, name: str) -> ll.Function:

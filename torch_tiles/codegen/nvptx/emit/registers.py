@@ -17,7 +17,7 @@ Across each reduction only the loaded words stay. `x` and `centred` are then com
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llvmlite import ir as ll
@@ -55,6 +55,7 @@ class Registers:
         self._held: dict[Value, dict[Hashable, Register]] = {}  # by register, and by the operands that gave it
         self._depths: dict[Value, int] = {}
         self._paused: list[ll.Block] = []  # where the code of each enclosing region stops for now
+        self._unread: dict[Value, Callable[[int], dict[int, Register]]] = {}
         self._aside: list[tuple[Value, Hashable]] | None = None
 
     @property
@@ -63,6 +64,17 @@ class Registers:
 
     def define(self, value: Value, registers: Sequence[Register]) -> None:
         self._held[value], self._depths[value] = dict(enumerate(registers)), self.depth
+
+    def defer_reads(self, value: Value, read: Callable[[int], dict[int, Register]]) -> None:
+        """`read` fetches a register, and those beside it, from shared memory. A dot then holds few operands at once."""
+        self.define(value, ())
+        self._unread[value] = read
+
+    def finish_reads(self) -> None:
+        """Call this before shared memory may change, and before a region starts or ends."""
+        for value in self._unread:
+            self.all(value)
+        self._unread.clear()
 
     def defer(self, op: Op) -> None:
         """The op's results will be computed on demand."""
@@ -125,6 +137,9 @@ class Registers:
                     is_outside = depth < self.depth and self._aside is None
                     builder.position_at_end(self._paused[depth] if is_outside else block)
                     self._compute(target, index, [held[source][at] for source, at in inputs])
+                elif index not in held[target] and target in self._unread:
+                    builder.position_at_end(block)
+                    held[target].update(self._unread[target](index).items())
                 elif index not in held[target]:
                     inputs = self.inputs(target, index)
                     stack.append((target, index, inputs))

@@ -191,8 +191,10 @@ def _accumulator_layout(cta: BlockShape, shape: tuple[int, ...], whole_rows: boo
         order = [*batch, rows, columns] if tall else [*batch, columns, rows]
         dim = next((dim for dim in order if builder.left(dim) > 1), rows)
         starts_columns = dim == columns and builder.covered[columns] == 8
-        if starts_columns and builder.left(columns) % (2 * cta.radices[position]) == 0:
-            builder.add_registers(columns, 2)  # 16 columns side by side fill whole sectors
+        if starts_columns and builder.left(columns) % (2 * cta.count(range(position, cta.warps.stop))) == 0:
+            builder.add_registers(
+                columns, 2
+            )  # 16 columns side by side fill whole sectors, if every warp gets that many
         builder.add_threads(dim, position)
     return builder.finish([columns, rows, *batch])
 

@@ -29,13 +29,14 @@ _FEWEST_REGISTERS = 96  # of a thread: a low guess would keep memory free for bl
 _OTHER_REGISTERS = 48  # addresses and operands, beside three times the largest accumulator
 _SCRATCH_SHARE = 8  # one part in this many is left for exchanges
 _RESERVED_BYTES = 1024  # that the driver takes for each block
-_HARMLESS = ("allocate", "write_shared", "copy", "commit_copies", "wait_copies", "barrier", "yield", "assume")
+_HARMLESS = {"store", "barrier", "yield", "assume", "prefetch", "allocate", "release", "write_shared"}
+_HARMLESS |= {"copy", "commit_copies", "wait_copies", "wait_dots"}
 _QUICK = ("load", "store", "read_shared", "reduce", "copy", "commit_copies")
 
 
 def issue_early(kernel: KernelIR) -> None:
     dots = [op for op in kernel.body.walk() if op.opcode in DOTS]
-    if dots and kernel.cta.num_ctas == 1 and kernel.max_slots:
+    if dots and kernel.cta.num_ctas == 1 and kernel.max_slots and not kernel.rings:
         _Scheduler(kernel, dots).visit(kernel.body, 0)
 
 
@@ -59,6 +60,13 @@ def merge_conversions(kernel: KernelIR) -> None:
                 first.operands, first.results = [*first.operands, *op.operands], [*first.results, *op.results]
                 for result in op.results:
                     result.producer = first
+
+
+def lets_loads_pass(op: Op) -> bool:
+    """Those of tensors that it does not store to. An atomic, a wait or an assert may be what makes a load safe."""
+    if op.opcode == "while" or op.attributes.get("volatile") or not op.attributes.get("pure", True):
+        return False
+    return op.opcode in _HARMLESS or not OPS[op.opcode].effect & ~Effect.READ
 
 
 def _is_movable(op: Op) -> bool:
@@ -185,18 +193,10 @@ class _Scheduler:
         if other.opcode == "barrier" and "reason" in other.attributes:
             return False
         groups = self.kernel.alias_groups[pointer]
-        for op in within(other):
-            if op.opcode == "store":
-                if not groups.isdisjoint(self.kernel.alias_groups[op.operands[0]]):
-                    return False
-            elif (
-                op.opcode == "while"
-                or op.attributes.get("volatile")
-                or not op.attributes.get("pure", True)
-                or (OPS[op.opcode].effect & ~Effect.READ and op.opcode not in _HARMLESS)
-            ):
-                return False
-        return True
+        stores = (op.operands[0] for op in within(other) if op.opcode == "store")
+        return all(map(lets_loads_pass, within(other))) and all(
+            groups.isdisjoint(self.kernel.alias_groups[p]) for p in stores
+        )
 
     def _fits(self, ops: list[Op], buffer: SharedBuffer, room: int) -> bool:
         return all(self.held.get(op, 0) + _bytes(buffer) <= room for op in ops)

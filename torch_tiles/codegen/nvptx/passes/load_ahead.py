@@ -13,11 +13,11 @@ are assigned, since a value that a loop carries has only one.
 
 from __future__ import annotations
 
+from torch_tiles.codegen.nvptx.passes.issue_early import lets_loads_pass
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.pipeline import Slice, mask_load
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_op, is_arithmetic, replace_uses
-from torch_tiles.ir import OPS, DType, Effect, Op, Value, constant_of
-from torch_tiles.ir.ops import ACCESSES
+from torch_tiles.ir import DType, Op, Value, constant_of
 
 _MOST_REGISTERS = 24  # a tenth of what a thread can have
 _STATE_PER_LOAD = 2  # registers carried for each one loaded; a reduction's loop has about one
@@ -42,10 +42,9 @@ def _worth_loading_ahead(kernel: KernelIR, loop: Op) -> list[Op]:
         return []
     written: set[int] = set()
     for op in body.walk():
-        # What orders this program after another kernel or program also orders its loads.
-        if op.opcode in ("for", "while", "gdc_wait", "atomic", "atomic_cas") or op.attributes.get("volatile"):
+        if not lets_loads_pass(op) or op.opcode == "for":
             return []
-        if op.opcode in ACCESSES and OPS[op.opcode].effect & Effect.WRITE:
+        if op.opcode == "store":
             written |= kernel.alias_groups[op.operands[0]]
     loads = [op for op in body.ops if op.opcode == "load" and written.isdisjoint(kernel.alias_groups[op.operands[0]])]
     loads = [op for op in loads if all(map(is_arithmetic, Slice.of(body, op.operands).ops))]

@@ -1,4 +1,4 @@
-"""Loops that gather from tiles which they do not change."""
+"""Loops that read tiles which they do not change."""
 
 import pytest
 import torch
@@ -48,3 +48,23 @@ def test_a_carried_row_of_pointers_serves_several_layouts(ptx_device):
     kernel = walk[(1,)](rows, w, out, 3, 16)
     assert torch.equal(out, w.float() @ w.float() + rows.sum(0) + rows[:3].sum(0)[:, None])
     assert "b64" not in "".join(line for line in kernel.ptx.splitlines() if "st.shared" in line)
+
+
+@tt.jit
+def few_queries(queries, cache, out, length, SIZE: tl.constexpr):
+    """The cache serves as both keys and values."""
+    at, d = tl.arange(0, 16)[:, None] * SIZE + tl.arange(0, SIZE), tl.arange(0, SIZE)
+    q, total = tl.load(queries + at), tl.zeros([16, SIZE], tl.float32)
+    for start in range(0, length, 32):
+        keys = tl.load(cache + (start + tl.arange(0, 32)) * SIZE + d[:, None])
+        total = tl.dot(tl.clamp(tl.dot(q, keys), -2.0, 2.0).to(tl.float16), tl.trans(keys), total)
+    tl.store(out + at, total)
+
+
+def test_few_queries_are_read_again_and_no_warp_repeats_a_product(ptx_device):
+    q, cache = (torch.randint(-1, 2, (rows, 128), device=ptx_device).half() for rows in (16, 64))
+    out = torch.empty(16, 128, device=ptx_device)
+    few_queries[(1,)](q, cache, out, 64, 128)
+    assert torch.equal(out, (q.float() @ cache.float().T).clamp(-2, 2) @ cache.float())
+    wide = few_queries.compile(q, cache, out, 64, 512, target="sm_90", num_stages=2)
+    assert (wide.spills, wide.ptx.count("mma.sync")) == (0, 2 * 16 * 32 * 512 // (16 * 8 * 16) // 4)
