@@ -93,6 +93,8 @@ def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Setting
         program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
         for each in program.with_bodies():
             each.keeps_library_products = settings.library_products
+        if not settings.cuda_graphs:  # whose recordings keep the saved tensors
+            program.donated = list(buffers_in([program.inputs[place] for place in role.donated]))
         for body in program.with_bodies()[1:]:
             stages.run(LOOP_PASSES, body, print_program, verify_program)
     stages.show("lower_graph", lambda: print_program(program))

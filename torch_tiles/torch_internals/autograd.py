@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ class Role:
     kind: Kind = "inference"
     parameters: frozenset[int] = frozenset()  # inputs that should lie at the same address in every call
     saved_inputs: frozenset[int] = frozenset()  # of a backward graph: what its forward graph computed for it
+    donated: frozenset[int] = frozenset()  # those of them that share no memory with anything else
     gradients: tuple[int, ...] = ()  # of a backward graph: the inputs that are None if their output got no gradient
     saved_outputs: int = 0  # of a forward graph: how many of the last outputs only its backward graph sees
     stands_alone: bool = False  # AOTAutograd's wrappers do nothing for it but turn off gradients and autocast
@@ -129,6 +131,7 @@ class _Roles:
         self.traced_inputs, self.traced_outputs = values[: len(inputs)], values[len(inputs) :]
         self.parameter_names: set[str] = set()
         self.given_names: set[str] = set()
+        self.unshared_names: set[str] = set()
 
     def note_views_of_inputs(self, graph: fx.GraphModule) -> None:
         context = torch._guards.TracingContext.try_get()
@@ -167,9 +170,15 @@ class _Roles:
         self.given_names = set(names)
         if context is None or (meta := context.fw_metadata) is None:
             return Role("forward")
-        meta.bw_donated_idxs = []  # no saved tensor is overwritten, so `retain_graph=True` must stay allowed
+        meta.bw_donated_idxs = []  # we copy what a retained graph still needs, so `retain_graph=True` stays allowed
         self.parameter_names = {names[i] for i in meta.static_input_indices if i < len(names)}
         saved = len(_outputs(graph)) - meta.num_forward
+        ends = [
+            node for node in (*graph.graph.find_nodes(op="placeholder"), *_outputs(graph)) if isinstance(node, fx.Node)
+        ]
+        memories = [memory_identity(node.meta.get("val")) for node in ends]
+        sharers = Counter(memories)
+        self.unshared_names = {node.name for node, memory in zip(ends, memories, strict=True) if sharers[memory] == 1}
         return Role("forward", frozenset(meta.static_input_indices), saved_outputs=saved)
 
     def backward(self, graph: fx.GraphModule) -> Role:
@@ -177,4 +186,5 @@ class _Roles:
         parameters = frozenset(i for i, name in names if name in self.parameter_names)
         saved = frozenset(i for i, name in names if name not in self.given_names and not name.startswith("tangents"))
         gradients = tuple(i for i, name in names if re.fullmatch(r"tangents_\d+", name))
-        return Role("backward", parameters, saved, gradients)
+        donated = frozenset(i for i, name in names if i in saved and name in self.unshared_names)
+        return Role("backward", parameters, saved, donated, gradients)

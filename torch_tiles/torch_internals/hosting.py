@@ -48,6 +48,12 @@ def check_index(index: int, size: int, dim: int) -> None:
         raise IndexError(f"select(): index {index} out of range for size {size} at dimension {dim}")
 
 
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor is on its memory, and that memory is PyTorch's own."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor, and `storage`
+
+
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

@@ -42,3 +42,11 @@ def refuse_size(tensor: torch.Tensor, shape: Sizes, what: str) -> NoReturn:
 def refuse_dual_tensors(inputs: Sequence[Any]) -> None:
     if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
         raise NotImplementedError("a compiled function takes no dual tensors; call torch.func.jvp inside it instead")
+
+
+def make_writable(inputs: list[Any], place: int) -> None:
+    """Copies a saved tensor that a kernel will overwrite, if a retained graph or a hook can still see it."""
+    # Replacing it by a new tensor on the same memory lets the old one go, unless something else holds that.
+    inputs[place] = tensor = inputs[place].detach()
+    if not hosting.is_sole_owner(tensor) or tensor.storage_offset():
+        inputs[place] = tensor.clone()

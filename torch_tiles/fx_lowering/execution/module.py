@@ -18,7 +18,7 @@ from torch_tiles.fx_lowering.execution.cuda_graphs.planning import with_cuda_gra
 from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors, describe
 from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_layout_guards
 from torch_tiles.fx_lowering.execution.launches import print_launches
-from torch_tiles.fx_lowering.execution.layout_guards import refuse_dual_tensors
+from torch_tiles.fx_lowering.execution.layout_guards import make_writable, refuse_dual_tensors
 from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead, signature
 from torch_tiles.fx_lowering.loop_passes.absent_gradients import without_gradients
 from torch_tiles.fx_lowering.loops.program import Call, Nest, Program
@@ -98,6 +98,11 @@ class CompiledGraph:
     def _guard_layouts(self) -> Callable[[list[Any]], Any]:
         return write_layout_guards(self.program).run
 
+    @cached_property
+    def _overwritten_inputs(self) -> list[int]:
+        givers = set(self.program.reused.values())
+        return [place for place in self.role.donated if self.program.inputs[place] in givers]
+
     @property
     def source(self) -> str:
         return self._host.source
@@ -164,7 +169,10 @@ class CompiledGraph:
             if self.role.kind != "backward":
                 return run(inputs)
             with hosting.without_autocast():  # nothing guards how a backward graph is called
-                return run(self._guard_layouts(inputs))
+                self._guard_layouts(inputs)
+                for place in self._overwritten_inputs:
+                    make_writable(inputs, place)
+                return run(inputs)
         except InternalError as error:  # some kernels are compiled on first need
             error.add_script(self._graph, self.settings)
             raise

@@ -17,6 +17,8 @@ _ALLOCATING_OPS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.c
 _LONGEST_WAIT = 32  # steps for which an ended buffer is kept from the allocator
 # A kernel that works in place is one more kernel to compile, so the buffer must be this share of the peak.
 _LEAST_SHARE_IN_PLACE = 1 / 50
+# A saved tensor is copied first if its graph is retained, so only one that decides the peak is overwritten.
+_LEAST_SHARE_DONATED = 1 / 8
 
 
 def reuse_buffers(program: Program) -> None:
@@ -25,12 +27,13 @@ def reuse_buffers(program: Program) -> None:
     spans, in_use = lifetimes.spans(program.steps), lifetimes.in_use(program.steps)
     givers, taken = _private_buffers(program, lifetimes), program.reused
     program.peak_bytes = max(in_use, default=0)
+    givers -= {b for b in program.donated if lifetimes.bytes.get(b, 0) < program.peak_bytes * _LEAST_SHARE_DONATED}
     least_bytes = program.peak_bytes * _LEAST_SHARE_IN_PLACE
     touched = [lifetimes.touched[step] for step in program.steps]
     for place, nest in enumerate(program.steps):
         if not isinstance(nest, Nest) or nest.horizontal:
             continue
-        ending = [b for b in touched[place] if b in givers and spans[b][1] == place > spans[b][0]]
+        ending = [b for b in touched[place] if b in givers and spans[b][1] == place]
         ending = [buffer for buffer in ending if lifetimes.bytes[buffer] >= least_bytes]
         renamed = {}
         for store in nest.stores if ending else ():
@@ -44,6 +47,7 @@ def reuse_buffers(program: Program) -> None:
             program.steps[place] = _reading_instead(nest, renamed)
 
     peak = max(in_use, default=0)
+    givers.difference_update(program.donated)  # the allocator reuses their memory just as well
     ended: dict[Hashable, list[Buffer]] = defaultdict(list)
     for place, buffers in enumerate(touched):
         for buffer in buffers:
@@ -61,7 +65,7 @@ def reuse_buffers(program: Program) -> None:
 
 def _private_buffers(program: Program, lifetimes: Lifetimes) -> set[Buffer]:
     """Dense allocations that nothing outside the program can still hold. Any op but a library call might keep one."""
-    private = {buffer for buffer in lifetimes.bytes if buffer.owned}
+    private = {buffer for buffer in lifetimes.bytes if buffer.owned or buffer in program.donated}
     calls = [step for step in program.steps if isinstance(step, Call)]
     private.update(b for call in calls if call.target in _ALLOCATING_OPS for b in buffers_in(call.result))
     private.difference_update(b for call in calls if not call.is_library for b in lifetimes.touched[call])

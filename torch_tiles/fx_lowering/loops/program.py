@@ -226,6 +226,7 @@ class Program:
     products: list[str] = field(default_factory=list)  # for each matrix product, who computes it and why
     keeps_library_products: bool = False
     handed_over: list[Buffer] = field(default_factory=list)  # inputs that nothing else keeps alive
+    donated: list[Buffer] = field(default_factory=list)  # those of them that a kernel may overwrite
     reused: dict[Buffer, Buffer] = field(default_factory=dict)  # for a new buffer, the one whose memory it takes
     peak_bytes: int = 0  # at most, for the sizes that were traced
     # By name, each FX node and where its value lies, for `tt.check`. A program from the cache has none.
