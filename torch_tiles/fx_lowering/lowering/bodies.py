@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiles.fx_lowering import control_flow
 from torch_tiles.fx_lowering.loops.program import Call, Program
@@ -18,7 +17,7 @@ from torch_tiles.fx_lowering.lowering.registry import Unsupported
 from torch_tiles.fx_lowering.lowering.row_chunks import over_row_chunks
 from torch_tiles.fx_lowering.lowering.values import Lazy
 from torch_tiles.torch_internals import higher_order
-from torch_tiles.torch_internals.ops import schema_of
+from torch_tiles.torch_internals.ops import schema_of, tree_leaves, tree_map_only
 
 _DRIVERS: dict[str, Callable[..., Any]] = {
     "cond": control_flow.cond,

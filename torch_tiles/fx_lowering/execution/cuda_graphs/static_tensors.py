@@ -5,13 +5,13 @@ import itertools
 from typing import Any
 
 import sympy
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.execution.cuda_graphs.boundary import Boundary, extent
 from torch_tiles.fx_lowering.execution.cuda_graphs.segments import gives_sizes, is_aten, why_outside_graphs
 from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Opaque, Program, View, buffers_in
 from torch_tiles.torch_internals.autograd import Role
+from torch_tiles.torch_internals.ops import tree_leaves
 
 DEVICE_TYPE = "cuda"
 _FEWEST_STEPS = 4  # copying in, replaying and copying out take the host about as long as this many launches

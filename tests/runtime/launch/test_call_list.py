@@ -1,0 +1,64 @@
+"""A list of calls, against a stand-in for the driver."""
+
+import ctypes
+import struct
+import sys
+
+import pytest
+import torch
+
+import torch_tiles as tt
+from tests.runtime.fake_driver import STATUS
+from tests.runtime.launch.test_driver import fake  # noqa: F401
+from tests.runtime.samples import increment
+from torch_tiles.runtime.launch import call_list
+from torch_tiles.runtime.launch.call_list import MISALIGNED, STREAM, CallList, in_tensor
+
+
+@pytest.fixture
+def driver(fake):  # noqa: F811
+    call_list._issue.cache_clear()
+    fake.argument_sizes = [8]
+    yield fake
+    call_list._issue.cache_clear()
+
+
+def launches(*places):
+    kernel, calls = tt.jit(increment.fn).compile(torch.zeros(4), 1, 4, target="sm_90"), CallList([16, 4])
+    for number, place in enumerate(places, 1):
+        calls.launch(kernel.packet(torch.device("cuda:0"), number, 1, 1, 0), [place], f"kernel {number}")
+    return calls
+
+
+def test_each_launch_gets_its_address_and_the_stream_of_this_call(driver):
+    issue = launches(in_tensor(1, 8), in_tensor(0)).issuer()
+    for stream in (0, 0x7F00_0000_3000):
+        x, y = torch.zeros(8), torch.zeros(8)[1:]
+        references = sys.getrefcount(x)
+        assert issue(stream, x, y) == 0 and sys.getrefcount(x) == references
+        seen = [(each.grid[0], each.stream or 0, *struct.unpack("Q", *each.arguments)) for each in driver.launches[-2:]]
+        assert seen == [(1, stream, y.data_ptr() + 8), (2, stream, x.data_ptr())]
+
+
+def test_nothing_starts_if_a_tensor_is_less_aligned_than_promised(driver):
+    x = torch.zeros(8)
+    assert launches(in_tensor(1)).issuer()(0, x[1:], x) == MISALIGNED and not driver.launches
+
+
+def test_a_failure_ends_the_list_and_names_its_call(driver):
+    def library(words, stream):
+        seen.append((words[0], words[1], stream))
+        words[0] = 0  # in this call's own copy
+        driver.launch_status = STATUS.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+        return 0
+
+    seen, x, calls = [], torch.zeros(8), CallList([16, 4])
+    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64), ctypes.c_uint64)(library)
+    calls.call(ctypes.cast(function, ctypes.c_void_p).value, [calls.data([7, in_tensor(1, 4)]), STREAM], RuntimeError)
+    packet = tt.jit(increment.fn).compile(x, 1, 4, target="sm_90").packet(torch.device("cuda:0"), 1, 1, 1, 0)
+    for name in ("first", "second"):
+        calls.launch(packet, [in_tensor(0)], name)
+    for _ in range(2):
+        with pytest.raises(tt.LaunchError, match="launching first failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+            raise calls.error(calls.issuer()(5, x, x))
+    assert seen == [(7, x.data_ptr() + 4, 5)] * 2 and len(driver.launches) == 2
