@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import warnings
 
 import pytest
@@ -13,8 +14,12 @@ from torch.export import Dim
 import torch_tiles as tt
 import torch_tiles.language as tl
 from tests.conftest import GPU
+from tests.fx_lowering.fake_gpu import FakeGpu
 from tests.fx_lowering.harness import programs_of
+from torch_tiles.fx_lowering.execution.cuda_graphs import runner, static_tensors
+from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
 from torch_tiles.packaging import structure
+from torch_tiles.torch_internals import capturing
 
 
 class Function(nn.Module):
@@ -46,8 +51,8 @@ def test_rows_and_columns_of_any_size(load, device):
     def function(x):
         return x.softmax(1), x.sum(0), x.cumsum(1)
 
-    package = load(function, torch.randn(5, 24, device=device), shapes=({0: Dim("rows", max=9), 1: Dim("n", max=300)},))
-    for shape in [(5, 24), (1, 1), (9, 300), (2, 299), (4, 64), (3, 65), (7, 17), (8, 256)]:
+    package = load(function, torch.randn(5, 24, device=device), shapes=({0: Dim("rows", max=9), 1: Dim("n", max=304)},))
+    for shape in [(5, 24), (1, 1), (9, 304), (2, 299), (4, 64), (3, 65), (7, 17), (8, 256)]:
         x = torch.randn(shape, device=device)
         torch.testing.assert_close(package(x), function(x), rtol=1e-4, atol=1e-4)
 
@@ -168,12 +173,19 @@ def test_the_bodies_of_a_cond_are_stored(load):
         torch.testing.assert_close(package(x), function(x))
 
 
-def test_cuda_graphs_replay_a_package(load, gpu):
-    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(64, 64), nn.GELU()))).to(gpu)
-    package = load(model, torch.randn(256, 64, device=gpu), mode="reduce-overhead")
+@pytest.mark.parametrize("target", ["cpu", GPU])
+def test_cuda_graphs_replay_a_package(load, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(runner, "_device_state", functools.cache(runner._Device))
+        monkeypatch.setattr(capturing, "Gpu", FakeGpu)
+        monkeypatch.setattr(static_tensors, "DEVICE_TYPE", "cpu")
+    replays, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda *arguments: (replays.append(1), replay(*arguments))[1])
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(64, 64), nn.GELU()))).to(device)
+    package = load(model, torch.randn(256, 64, device=device), mode="reduce-overhead")
     for _ in range(4):
-        torch.testing.assert_close(package(x := torch.randn(256, 64, device=gpu)), model(x), rtol=1e-3, atol=1e-3)
-    assert [each.graph is not None for each in package._graphs[0].run.recordings.values()] == [True]
+        torch.testing.assert_close(package(x := torch.randn(256, 64, device=device)), model(x), rtol=1e-3, atol=1e-3)
+    assert len(replays) == 2
 
 
 def test_rules_are_compiled_in_and_needed_to_compile_again(load, tmp_path):

@@ -8,12 +8,13 @@ sizes between its rungs too, and those of the top rung serve all.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sympy
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.execution import pickling
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.execution.schedule import Schedule, argument_places
@@ -27,7 +28,6 @@ from torch_tiles.packaging.kernel_table import StoredLaunch, Variant
 from torch_tiles.packaging.size_space import Point, SizeSpace
 from torch_tiles.packaging.watched_sizes import WatchedSizes, code_of
 from torch_tiles.runtime import Target
-from torch_tiles.runtime.arguments import divisor_of
 from torch_tiles.torch_internals.compilation import python_code
 
 # For hand-written kernels, whose choices change near powers of two and with whether a tile divides the size.
@@ -48,11 +48,14 @@ class _Kernels(NestKernels):
         return super().planned(nest, replace(plan, dims=dims), target, sizes)
 
 
-class _CommonFactor(SizeValues):
-    """Gives a size's factor that no symbol's value changes, so that a kernel assumes no other."""
+def _for_any_value(launch: Launch) -> Launch:
+    """Told only of the divisors that its sizes have whatever their symbols are."""
 
-    def __call__(self, size: Size) -> int:
-        return math.gcd(*(int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(sympy.sympify(size))))
+    def divisor(size: Size) -> int:
+        factors = (int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(sympy.sympify(size)))
+        return math.gcd(launch.divisors.get(size, VECTOR_BYTES), *factors)
+
+    return replace(launch, divisors={size: divisor(size) for size in launch.source.sizes.values()})
 
 
 class _Planned(NamedTuple):
@@ -80,14 +83,15 @@ class TableBuilder:
         for point in space.ladder(symbols):
             # Rows of other lengths start anywhere, which calls for another plan.
             ragged = {s: n if n == space.most(s) or n % 2 else space.clamped(s, n - 1) for s, n in point.items()}
-            self._plan(kernels, point, point, SizeValues(point))
-            self._plan(kernels, point, ragged, _CommonFactor({}))
+            self._plan(kernels, point, point, lambda launch: launch)
+            self._plan(kernels, point, ragged, _for_any_value)
 
-    def _plan(self, kernels: _Kernels, point: Point, sizes: Point, divisors: SizeValues) -> None:
+    def _plan(self, kernels: _Kernels, point: Point, sizes: Point, adapt: Callable[[Launch], Launch]) -> None:
         kernels.narrow_nests.clear()
-        launches = [replace(each, sizes=divisors) for each in kernels.launches(self._target, SizeValues(sizes))]
+        launches = list(map(adapt, kernels.launches(self._target, SizeValues(sizes))))
         watched = WatchedSizes(sizes)
-        grids = [code_of(launch.plan.programs(watched)) for launch in launches]
+        is_static = kernels.nest.horizontal is not None  # and its grid is its members' together, not its plan's
+        grids = [code_of(each.programs if is_static else each.plan.programs(watched)) for each in launches]
         limits = _narrow_limits(kernels.narrow_nests, sizes, self._space)
         conditions = [*watched.conditions, *(f"{symbol} <= {most}" for symbol, most in limits.items())]
         for dim in (dim for launch in launches for dim in launch.plan.dims):
@@ -98,7 +102,7 @@ class TableBuilder:
     def _plan_given(self, point: Point) -> None:
         """Hand-written kernels may assume anything of a size, so a variant holds where their choices come out alike."""
         values = {str(symbol): value for symbol, value in point.items()}
-        if any(evaluate(_condition(each), values) for each in self._planned[1:]):
+        if any(evaluate(self._condition(each), values) for each in self._planned[1:]):
             return
         watched = WatchedSizes(point)
         followed, launches = (self._schedule.launches(self._target, sizes) for sizes in (watched, SizeValues(point)))
@@ -122,20 +126,21 @@ class TableBuilder:
             for launch, grid, own in zip(launches, planned.grids, places, strict=True)
         ]
         workspaces = [(f"({_listed(each.shape)})", each.dtype) for launch in launches for each in launch.workspace]
-        return Variant(_condition(planned), tuple(planned.point.values()), stored, workspaces)
+        return Variant(self._condition(planned), tuple(planned.point.values()), stored, workspaces)
+
+    def _condition(self, planned: _Planned) -> str:
+        """With the divisors that the compiled kernels count on."""
+        divisible = [
+            f"({python_code(launch.source.sizes[parameter.name])}) % {parameter.divisor} == 0"
+            for launch in planned.launches
+            for parameter in launch.compile(self._target).parameters
+            if parameter.name in launch.source.sizes and parameter.divisor > 1
+        ]
+        return " and ".join(dict.fromkeys([*planned.conditions, *divisible])) or "True"
 
 
 def _printed(launches: list[Launch]) -> str:
     return repr([(x.source.text(), x.source.sizes, x.options, [b.shape for b in x.workspace]) for x in launches])
-
-
-def _condition(planned: _Planned) -> str:
-    divisible = [
-        f"({python_code(size)}) % {divisor_of(launch.sizes(size))} == 0"
-        for launch in planned.launches
-        for size in launch.source.sizes.values()
-    ]
-    return " and ".join(dict.fromkeys([*planned.conditions, *divisible])) or "True"
 
 
 def _listed(sizes: Iterable[Size]) -> str:
