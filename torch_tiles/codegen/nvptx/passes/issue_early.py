@@ -152,7 +152,8 @@ class _Scheduler:
         self.held: dict[Op, int] = {}  # the most bytes of the buffers of an op's block and regions, while it runs
         threads, available = kernel.cta.block_threads, kernel.arch.shared_bytes + _RESERVED_BYTES
         accumulators = max(op.result.type.numel for op in dots) // threads
-        registers = min(MAX_REGISTERS, max(_FEWEST_REGISTERS, _OTHER_REGISTERS + 3 * accumulators))
+        most = kernel.function.options.maxnreg or MAX_REGISTERS
+        registers = min(most, max(_FEWEST_REGISTERS, _OTHER_REGISTERS + 3 * accumulators))
         peak = self._measure(kernel.body)
         needed = peak + peak // _SCRATCH_SHARE + _RESERVED_BYTES
         blocks = min(MULTIPROCESSOR_REGISTERS // (threads * registers), available // needed)
