@@ -1,4 +1,4 @@
-"""The Triton ops of mamba-ssm, each with the library's own reference."""
+"""The Triton ops of mamba-ssm, each with the library's own reference where it has one."""
 
 import importlib.util
 import sys
@@ -19,6 +19,7 @@ if not importlib.util.find_spec("selective_scan_cuda"):
     sys.modules["selective_scan_cuda"] = ModuleType("selective_scan_cuda")
 
 from mamba_ssm.ops.triton import k_activations, layer_norm, layernorm_gated, selective_state_update, ssd_combined
+from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
 
 _CHUNK = 64
 
@@ -33,6 +34,32 @@ def _scan_inputs(make: Inputs, batch: int, length: int, heads: int, size: int, s
 
 def _scan(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, steps, decay, b, c, skip, z: op(x, steps, decay, b, c, _CHUNK, D=skip, z=z)
+
+
+def _mamba3_inputs(make: Inputs, batch: int, length: int, heads: int, size: int, state: int) -> tuple[Tensor, ...]:
+    q, k, v = (make.weight(batch, length, *rest) for rest in ((1, state), (1, state), (heads, size)))
+    rates, steps, blend = (make.weight(batch, heads, length, dtype=torch.float32) for _ in range(3))
+    biases = (make.weight(heads, state, dtype=torch.float32) for _ in range(2))
+    angles, steps = make.weight(batch, length, heads, state // 2), F.softplus(steps - 3)
+    return tuple(x.requires_grad_() for x in (q, k, v, -rates.exp() * steps, steps, blend, *biases, angles))
+
+
+def _mamba3(*inputs: Tensor) -> Tensor:
+    """The recurrence, which adds each token by the trapezoidal rule."""
+    q, k, v, decays, steps, blend, q_bias, k_bias, angles = inputs
+    decays, steps, blend = (x.mT[..., None, None] for x in (decays.exp(), steps, blend.sigmoid()))
+    turns = torch.exp(1j * (angles.tanh() * torch.pi * steps[..., 0]).cumsum(1))
+    q, k = (
+        torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+        for x in (q + q_bias, k + k_bias)
+    )
+    state, previous, outputs = 0, 0, []
+    for t in range(v.shape[1]):
+        token = v[:, t, :, :, None] * k[:, t, :, None]
+        state = decays[:, t] * (state + (1 - blend[:, t]) * steps[:, t] * previous) + blend[:, t] * steps[:, t] * token
+        outputs.append((state * q[:, t, :, None]).sum(-1))
+        previous = token
+    return torch.stack(outputs, 1)
 
 
 def _update_inputs(make: Inputs, batch: int, heads: int, size: int, state: int) -> tuple[Tensor, ...]:
@@ -58,6 +85,14 @@ CASES = {
         _scan(ssd_combined.ssd_chunk_scan_combined_ref),
         small=(1, 128, 2, 32, 16),
         medium=(2, 512, 4, 64, 128),
+        large=(2, 4096, 32, 64, 128),
+    ),
+    "mamba3": Case(
+        mamba3_siso_combined,
+        _mamba3_inputs,
+        _mamba3,
+        small=(1, 100, 2, 32, 32),
+        medium=(2, 200, 2, 64, 128),
         large=(2, 4096, 32, 64, 128),
     ),
     "state_update": Case(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import ClassVar, Literal, Self
 
 MAX_TILE_ELEMENTS = 1 << 20
@@ -157,6 +157,12 @@ class PointerType(_Element):
     """The address of an element in global memory."""
 
     element_ty: DType
+    address_space: InitVar[int] = 1  # Triton's number for global memory
+    const: InitVar[bool] = False
+
+    def __post_init__(self, address_space: int, const: bool) -> None:
+        if address_space != 1:
+            raise ValueError(f"pointers are into global memory, address space 1, not {address_space}")
 
     @property
     def bits(self) -> int:

@@ -31,7 +31,7 @@ from torch_tiles.language import missing as _missing
 from torch_tiles.language.arithmetic import add, cdiv, clamp, maximum, minimum, mul, sub, where
 from torch_tiles.language.block_pointer import advance, make_block_ptr
 from torch_tiles.language.constants import PropagateNan
-from torch_tiles.language.conversion import cast
+from torch_tiles.language.conversion import cast, to_tensor
 from torch_tiles.language.descriptors import (
     load_tensor_descriptor,
     make_tensor_descriptor,
@@ -279,6 +279,7 @@ __all__ = [
     "swizzle2d",
     "tensor",
     "tensor_descriptor",
+    "to_tensor",
     "topk",
     "trans",
     "tuple",

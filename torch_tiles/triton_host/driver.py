@@ -70,6 +70,10 @@ class Driver:
         return partial(do_bench, warmup=WARMUP_MS, rep=TIMED_MS, device=default_device())
 
 
+def max_shared_mem(device: int) -> int:
+    return Driver.utils.get_device_properties(device)["max_shared_mem"]
+
+
 @dataclass(frozen=True)
 class Drivers:
     """Triton chooses among several."""

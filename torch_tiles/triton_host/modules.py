@@ -23,7 +23,7 @@ from torch_tiles.runtime.jit import jit
 from torch_tiles.runtime.launchable import KernelInterface
 from torch_tiles.runtime.tuning import Autotuner, Heuristics
 from torch_tiles.triton_host import knobs, target_info
-from torch_tiles.triton_host.driver import GPUTarget, driver
+from torch_tiles.triton_host.driver import GPUTarget, driver, max_shared_mem
 from torch_tiles.triton_host.signatures import ASTSource, compile
 
 # The newest Triton whose language this one has. Libraries compare it to choose spellings and to avoid Triton's faults.
@@ -45,7 +45,7 @@ _DECORATORS = {"jit": jit, "constexpr_function": constexpr_function}
 _TUNING = {"Config": Config, "autotune": autotune, "heuristics": heuristics}
 _TUNERS = {"Autotuner": Autotuner, "Heuristics": Heuristics}
 _RUNTIME_ERRORS = {"OutOfResources": ResourceError, "InterpreterError": KernelFault}
-_COMPILING = {"CompilationError": CompilationError, "compile": compile}
+_COMPILING = {"CompilationError": CompilationError, "compile": compile, "max_shared_mem": max_shared_mem}
 _COMPILER = {**_COMPILING, "ASTSource": ASTSource, "CompiledKernel": CompiledKernel}
 
 # A parent comes before its children. `language`, `testing` and `tools` are our modules of those names.
