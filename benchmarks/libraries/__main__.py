@@ -25,8 +25,8 @@ from benchmarks.timing import DEVICE, device_name
 
 
 def check_on_host(case: Case) -> str:
-    errors = {}
-    for target, context in (("cpu", contextlib.nullcontext), ("emulator", tt.emulate)):
+    errors, targets = {}, {} if case.has_assembly else {"cpu": contextlib.nullcontext}
+    for target, context in (targets | {"emulator": tt.emulate}).items():
         with context():
             errors[target] = worst_error(case, *make_inputs(case, case.small, "cpu", DTYPE))
     if not all(error <= TOLERANCES[DTYPE] for error in errors.values()):

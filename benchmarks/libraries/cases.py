@@ -23,6 +23,7 @@ class Case:
     small: Shape  # for checks, on every target
     large: Shape  # for timing on a GPU
     medium: Shape | None = None  # for the check on a GPU, where the reference cannot hold `large`
+    has_assembly: bool = False  # which is PTX, so that the CPU target cannot run it
 
 
 def step(fn: Callable[..., Any], inputs: list[Any], seeds: list[Tensor]) -> list[Tensor]:

@@ -21,6 +21,9 @@ if not importlib.util.find_spec("selective_scan_cuda"):
 from mamba_ssm.ops.triton import k_activations, layer_norm, layernorm_gated, selective_state_update, ssd_combined
 from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
 
+if not torch.cuda.is_available():  # Mamba-3's backward asserts it
+    torch.Tensor.is_cuda = True
+
 _CHUNK = 64
 
 
@@ -94,6 +97,7 @@ CASES = {
         small=(1, 100, 2, 32, 32),
         medium=(2, 200, 2, 64, 128),
         large=(2, 4096, 32, 64, 128),
+        has_assembly=True,
     ),
     "state_update": Case(
         _update(selective_state_update.selective_state_update),
