@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
@@ -67,6 +68,10 @@ class Reinterpreted:
     @property
     def shape(self) -> torch.Size:
         return self.base.shape
+
+    @functools.cached_property
+    def data(self) -> torch.Tensor:
+        return self.base.data
 
     def data_ptr(self) -> int:
         return self.base.data_ptr()
