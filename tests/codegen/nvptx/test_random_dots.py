@@ -40,9 +40,9 @@ def statements(chance, count, counters):
         target = name()
         match chance.choice(kinds + ["for"] * (not counters)):
             case "dot":
-                lines.append(f"{target} = tl.clamp(tl.dot({factor()}, {factor()}), -3.0, 3.0)")
+                lines.append(f"{target} = tl.clamp(tl.dot({factor()}, {factor()}, None, 'PRECISION'), -3.0, 3.0)")
             case "accumulate":
-                lines.append(f"total = tl.dot({factor()}, {factor()}, total)")
+                lines.append(f"total = tl.dot({factor()}, {factor()}, total, 'PRECISION')")
             case "add":
                 lines.append(f"{target} = tl.clamp({name()} + {loaded()}, -3.0, 3.0)")
             case "scale":
@@ -68,7 +68,7 @@ def statements(chance, count, counters):
 def check(device, seed):
     chance = random.Random(seed)
     size, num_warps = chance.choice([(16, 1), (16, 4), (32, 2), (64, 4), (64, 4), (64, 8)])
-    dtype, name = chance.choice([(torch.float16, "tl.float16")] * 2 + [(torch.float32, "tl.float32")])
+    dtype, name = chance.choice([(torch.float16, "tl.float16"), (torch.float32, "tl.float32")])
     lines = [
         "i = tl.arange(0, SIZE)",
         "at, turned = i[:, None] * SIZE + i, i[:, None] + i * SIZE",
@@ -77,7 +77,8 @@ def check(device, seed):
         *statements(chance, 6, []),
         "tl.store(out + at, total + x + 2 * y + 4 * z)",
     ]
-    lines = [line.replace("SIZE", str(size)).replace("TYPE", name) for line in lines]
+    precision = chance.choice(["tf32", "tf32x3", "ieee"]) if size < 64 else "tf32"
+    lines = [line.replace("PRECISION", precision).replace("SIZE", str(size)).replace("TYPE", name) for line in lines]
     kernel, generator = (
         make_kernel(["fixed", "changing", "signs", "out", "count"], lines),
         torch.Generator().manual_seed(seed),

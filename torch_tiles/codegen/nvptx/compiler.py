@@ -33,8 +33,8 @@ from torch_tiles.codegen.nvptx.passes.rewriting import copy_block
 from torch_tiles.codegen.nvptx.passes.specialize_warps import specialize_warps
 from torch_tiles.codegen.nvptx.passes.split_among_blocks import split_among_blocks
 from torch_tiles.codegen.nvptx.passes.stage_bulk_stores import stage_bulk_stores
-from torch_tiles.codegen.nvptx.passes.stage_invariants import stage_invariants
 from torch_tiles.codegen.nvptx.passes.stage_operands import accumulate_in_dots, stage_operands
+from torch_tiles.codegen.nvptx.passes.stage_rereads import stage_rereads
 from torch_tiles.errors import ResourceError
 from torch_tiles.ir import Function
 from torch_tiles.stages import Stages
@@ -46,7 +46,7 @@ PASSES = (
     accumulate_in_dots,
     carry_offsets,
     analyze_indices,
-    stage_invariants,
+    stage_rereads,
     stage_operands,
     pipeline_loops,
     specialize_warps,

@@ -203,7 +203,8 @@ def _fma_layout(cta: BlockShape, shape: tuple[int, ...]) -> Layout:
     """Each thread gets a patch as square as can be, since it reads one row of a and one column of b for each."""
     builder = LayoutBuilder(cta, shape)
     *batch, rows, columns = range(len(shape))
-    run = _FMA_RUN if shape[rows] * shape[columns] >= _FMA_RUN**2 * cta.block_threads else 1
+    share = shape[rows] * shape[columns] // cta.block_threads
+    run = max(run for run in (1, 2, _FMA_RUN) if run == 1 or run * run <= 2 * share)
     builder.add_registers(columns, run)
     for position in (*cta.lanes, *cta.warps):
         wide = builder.left(columns) > 1 and builder.left(columns) * run >= builder.left(rows)

@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
-from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, buffers_of, is_arithmetic, within
+from torch_tiles.codegen.nvptx.passes.rewriting import (
+    Writer,
+    blocks_of,
+    buffers_of,
+    is_arithmetic,
+    read_together,
+    within,
+)
 from torch_tiles.ir import OPS, Block, Effect, Op, make_op
 from torch_tiles.ir.nodes import iterations_of
 from torch_tiles.ir.ops import CONTROL_FLOW
@@ -59,7 +66,7 @@ def wait_for_copies(kernel: KernelIR) -> None:
         copying: list[_InFlight] = []
         for at, op in enumerate(ops):
             wait = Writer(kernel.facts, op.location)
-            needed = [each.group for each in copying if _needs(kernel, op, each.copy)]
+            needed = [c.group for c in copying if any(_needs(kernel, each, c.copy) for each in read_together(ops, at))]
             if needed and op.attributes.get("pipelined") and iterations_of(op):
                 copying = [each for each in copying if each.group > max(needed)]  # its first wait covers older copies
             elif needed:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 
 from torch_tiles.codegen.nvptx.passes.allocate_shared import BLOCK, CLUSTER, Barrier, Exchange, overlap
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
-from torch_tiles.codegen.nvptx.passes.rewriting import buffers_of
+from torch_tiles.codegen.nvptx.passes.rewriting import buffers_of, read_together, within
 from torch_tiles.ir import Block, Op, Value, effect_of, make_op
 from torch_tiles.ir.descriptors import offsets_of
 from torch_tiles.ir.ops import ACCESSES, FOLDS
@@ -102,9 +102,10 @@ class _Placer:
     def visit(self, block: Block, depth: int) -> None:
         ops, block.ops = block.ops, []
         self.depths.update(dict.fromkeys(block.arguments, depth))
-        for op in ops:
+        for at, op in enumerate(ops):
             self.depths.update(dict.fromkeys(op.results, depth))
-            for barrier in filter(None, map(self._before, self._accesses_of(op, depth))):
+            accesses = [access for each in read_together(ops, at) for access in self._accesses_of(each, depth)]
+            for barrier in filter(None, map(self._before, accesses)):
                 block.ops.append(make_op("barrier", [], op.location, **barrier._asdict()))
             block.ops.append(op)
             if op.opcode == "barrier":
@@ -133,6 +134,10 @@ class _Placer:
             yield MemoryAccess(op, kernel.buffers[buffer], True, keys=frozenset({(buffer, depth)}))
         elif op.opcode in ("wgmma", "read_shared", "gather_shared"):
             yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in buffers_of(op))
+        elif op.opcode in ("for", "while") and not op.attributes.get("pipelined"):
+            # What was written for a loop gets its barrier before it, and not in each iteration.
+            own = {inner.attributes["buffer"] for inner in within(op) if inner.opcode == "allocate"}
+            yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in buffers_of(op) - own)
         elif op.opcode == "descriptor_store":  # the engine keeps the order in which it is given its work
             keys = {(op, 0)} if _is_on_grid(kernel, op) else set()
             yield MemoryAccess(op, kernel.alias_groups[op.operands[0]], True, keys=frozenset(keys))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 from typing import Any
 
 from torch_tiles.codegen.analysis.facts import Fact, Facts, Runs
@@ -48,6 +49,12 @@ def is_arithmetic(op: Op) -> bool:
     """Whether each thread computes the op by itself, from registers, and so at any place after its operands."""
     is_pure = op.attributes.get("pure", True) and not OPS[op.opcode].effect
     return is_pure and (OPS[op.opcode].elementwise or op.opcode in VIEWS or not op.operands)
+
+
+def read_together(ops: Sequence[Op], at: int) -> list[Op]:
+    """An op, and if it reads a buffer, the reads that follow at once. They need one barrier."""
+    run = takewhile(lambda op: op.opcode in ("read_shared", "release") or is_arithmetic(op), islice(ops, at, None))
+    return [op for op in run if op.opcode == "read_shared"] if ops[at].opcode == "read_shared" else [ops[at]]
 
 
 def buffers_of(op: Op) -> set[SharedBuffer]:

@@ -231,13 +231,13 @@ class _Stager:
         return not self.kernel.alias_groups[load.operands[0]].isdisjoint(self.kernel.written_groups)
 
     def _copy_into_rings(self, loop: Op) -> None:
-        """For the loads that feed the tensor cores in an innermost loop, and can be made iterations ahead."""
+        """For the loads that feed dots in an innermost loop, and can be made iterations ahead."""
         (body,), stages = loop.regions, loop.attributes.get("num_stages")
         stages = self.kernel.function.options.num_stages if stages is None else stages
         stages = int(min(stages, self.kernel.max_slots, iterations_of(loop) or stages))
         if stages < 2 or any(op.opcode in ("for", "while", "gdc_wait") for op in body.walk()):
             return
-        dots = [op for op in body.walk() if op.opcode == "dot" and runs_on_tensor_cores(op, self.arch)]
+        dots = [op for op in body.walk() if op.opcode == "dot"]
         only_reads, copies = not effect_of(loop) & ~Effect.READ, []
         factors = set(_sources(body, [operand for dot in dots for operand in dot.operands[:2]]))
         for load in [op for op in body.ops if op.opcode == "load" and (op in factors or op.result.dtype.is_floating())]:

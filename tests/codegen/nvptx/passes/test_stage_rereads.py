@@ -1,4 +1,6 @@
-"""Loops that read tiles which they do not change."""
+"""Tiles that stay in shared memory for several reads."""
+
+import re
 
 import pytest
 import torch
@@ -25,7 +27,7 @@ def test_rows_columns_and_scattered_elements(ptx_device, shape, dtype):
     kernel = outer_products[(1,)](x, order, out, 4, *shape)
     expected = x[:, :4].float() @ x[:4].float() + sum(x.gather(0, (order.long() + j) % shape[0]) for j in range(4))
     assert torch.equal(out, expected)
-    assert "shared write by gather" not in kernel.ptx
+    assert not re.search("(write|read) by gather[a-z_]* on line [0-9]+ follows", kernel.ptx)
 
 
 @tt.jit
@@ -68,3 +70,21 @@ def test_few_queries_are_read_again_and_no_warp_repeats_a_product(ptx_device):
     assert torch.equal(out, (q.float() @ cache.float().T).clamp(-2, 2) @ cache.float())
     wide = few_queries.compile(q, cache, out, 64, 512, target="sm_90", num_stages=2)
     assert (wide.spills, wide.ptx.count("mma.sync")) == (0, 2 * 16 * 32 * 512 // (16 * 8 * 16) // 4)
+
+
+@tt.jit
+def powers(x, out):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    tiles = [tl.load(x + place * 256 + at).to(tl.float32) + 1 for place in [0, 1, 2, 3]]
+    total = tl.zeros([16, 16], tl.float32)
+    for left in tl.static_range(4):
+        for right in tl.static_range(4):
+            total = tl.dot(tiles[left], tl.trans(tiles[right]), total, input_precision="ieee")
+    tl.store(out + at, total)
+
+
+def test_exact_dots_do_not_hold_their_operands(ptx_device):
+    x, out = torch.randint(-3, 4, (4, 16, 16), device=ptx_device).half(), torch.empty(16, 16, device=ptx_device)
+    kernel = powers[(1,)](x, out, num_warps=1)
+    assert torch.equal(out, (x.float() + 1).sum(0) @ (x.float() + 1).sum(0).T)
+    assert kernel.spills == 0
