@@ -62,7 +62,7 @@ def measure(regions: bool, trains: bool, depth: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--layers", type=int, default=12)
     depth = parser.parse_args().layers
     print(
         f"{device_name()}, PyTorch {torch.__version__}\n\n"

@@ -39,7 +39,7 @@ def test_a_model_of_regions_gets_the_kernels_of_one_without(device):
 
 def test_more_copies_of_a_region_compile_nothing_more():
     reports = [tt.explain(model_of(nested_compile_region(layer)), *operands("cpu", layers)) for layers in (4, 6)]
-    few, many = ({kernel.source for kernel in report.kernels} for report in reports)
+    few, many = ({each for kernel in report.kernels for each in kernel.compile()} for report in reports)
     assert few == many
 
 

@@ -62,9 +62,8 @@ def test_the_public_function_and_its_gradients(reverse, gpu):
         ordered = [each.transpose(0, 1).flip(0) if reverse else each.transpose(0, 1) for each in (decay, x)]
         return (recurrence(*ordered).flip(0) if reverse else recurrence(*ordered)).transpose(0, 1)
 
-    args = [torch.rand(3, 70, 4, device=gpu, requires_grad=True) for _ in range(2)]
-    got, want = compiled(function)(*args), plain(*args)
+    decay, x = torch.rand(3, 70, 4, device=gpu), torch.rand(3, 70, 4, device=gpu, requires_grad=True)
+    got, want = compiled(function)(decay, x), plain(decay, x)
     torch.testing.assert_close(got, want)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.square().sum(), args) for y in (got, want)), rtol=1e-3, atol=1e-3
-    )
+    gradients = (torch.autograd.grad(y.square().sum(), x) for y in (got, want))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
