@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torch_tiles as tt
 from tests.kernels.test_ops import check, values_and_gradients
 from torch_tiles import kernels
-from torch_tiles.kernels import attention_op, attention_tiles, matmul_op, matmul_tiles
+from torch_tiles.kernels import attention_op, attention_tiles, matmul_hopper
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,22 @@ def test_matmul(device, m, n, k, dtype, activation):
         lambda a, b, bias: getattr(F, activation)(a @ b.T + bias),
         *(a, b * k**-0.5, bias),
     )
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+def test_matmul_with_a_residual(device, transposed):
+    a, b, r = (torch.randn(shape, device=device).half() for shape in [(72, 40), (40, 56), (72, 56)])
+    a, b = (each.T.contiguous().T if name == transposed else each for name, each in (("a", a), ("b", b / 6)))
+    check(lambda a, b, r: kernels.matmul(a, b, None, "silu", r), lambda a, b, r: F.silu(a @ b) + r, a, b, r)
+
+
+def test_a_long_sum_of_few_tiles_is_cut_into_parts(ptx_device):
+    assert matmul_hopper.choose_tiling(768, 768, 256, False, 132).parts > 1
+    a, b, r = (torch.randint(-2, 3, shape, device=ptx_device).half() for shape in [(70, 264), (264, 40), (70, 40)])
+    y, z = torch.empty(2, 70, 40, dtype=r.dtype, device=ptx_device)
+    matmul_hopper.launch(a, b, r[0], r, y, z, "relu", matmul_hopper.Tiling(64, 64, 4, parts=4))
+    assert torch.equal(z.float(), a.float() @ b.float() + r[0])
+    assert torch.equal(y, z.relu() + r)
 
 
 @pytest.mark.parametrize(("a", "b"), [((5,), (5, 3)), ((0, 4), (4, 3)), ((2, 0), (0, 3)), ((600, 4), (4, 130))])
@@ -86,15 +102,10 @@ def test_the_largest_tiles_fit_hopper_without_spilling():
     q, log = torch.empty(2, 2, 512, 128, dtype=torch.bfloat16), torch.empty(2, 2, 512)
     with tt.emulate():
         tiling = attention_op.choose_tiling("attention_forward", q)
-        widest = matmul_op.choose_tiling(4096, 4096, q.dtype, q.device)
     _, arguments, keywords = attention_op.launch_arguments(
         "attention_forward", (q, q, q, q.clone(), log), False, 1, tiling
     )
     assert attention_tiles.attention_forward.compile(*arguments, **keywords, target="sm_90").spills == 0
-    a = q.new_empty(1000, 1000)
-    _, arguments, keywords = matmul_op.launch_arguments(a, a, None, a.clone(), None, None, widest)
-    kernel = matmul_tiles.matmul_forward.compile(*arguments, **keywords, target="sm_90")
-    assert kernel.spills == 0 and kernel.ptx.count("m64n256k16") == 4 and "wait_group.sync.aligned 1" in kernel.ptx
 
 
 def test_both_compile_into_one_graph():

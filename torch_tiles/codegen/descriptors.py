@@ -51,7 +51,7 @@ def _assert_alignment(builder: Builder, descriptor: Descriptor, facts: Facts) ->
             number = builder.value("bitcast", field, to=int64) if is_base else field
             rest = builder.value("and", number, builder.constant((ALIGNMENT if is_base else elements) - 1, int64))
             is_aligned = builder.value("eq", rest, builder.constant(0, int64))
-            builder.op("assert", is_aligned, message=BASE_RULE if is_base else STRIDE_RULE)
+            builder.op("assert", is_aligned, message=BASE_RULE if is_base else STRIDE_RULE, may_trap=True)
 
 
 def _expand_access(builder: Builder, op: Op) -> None:

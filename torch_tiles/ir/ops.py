@@ -321,7 +321,7 @@ OPS: dict[str, OpInfo] = {
     "gdc_launch_dependents": OpInfo(_nothing, Effect.OTHER),
     # (pointer, count), both scalars: a hint that these elements will be read soon.
     "prefetch": OpInfo(_prefetch, Effect.OTHER),
-    # (condition), of any shape. Attribute: message.
+    # (condition), of any shape. Attribute: message. With may_trap, a GPU may leave that out to stay fast.
     "assert": OpInfo(_condition, Effect.OTHER),
     # (condition), which the compiler may take as true.
     "assume": OpInfo(_condition, Effect.OTHER),
@@ -346,12 +346,15 @@ OPS: dict[str, OpInfo] = {
     # (slot, indices). Attribute: axis. A gather from the buffer.
     "gather_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.operands[1].shape)]),
     # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.
-    # With the attribute waits, it is not asynchronous after all. With ping_pong, one warpgroup goes first.
+    # With the attribute waits, it is not asynchronous after all. Warpgroups take turns from awaits_turn to passes_turn.
     "wgmma": OpInfo(lambda op: [op.operands[2].type], traits=Trait.DOT),
     # Attribute: buffer, of a ring that the copy engine fills. These wait for its next slot to be empty, or full.
     **dict.fromkeys(("claim_slot", "take_slot"), OpInfo(lambda op: [TileType(int32)], Effect.OTHER)),
     # A descriptor_load with a claimed slot as its last operand; passing over a slot to take; and handing (slot) back.
     **dict.fromkeys(("fill_slot", "skip_slot", "free_slot"), OpInfo(_nothing, Effect.OTHER)),
+    # A producer leases room for the tensor maps that the host cannot make, and updates one with a descriptor_load's
+    # operands before it fills a slot from that.
+    **dict.fromkeys(("lease_maps", "update_map", "return_maps"), OpInfo(_nothing, Effect.OTHER)),
     # The first sets up all rings. The second waits until all slots of its buffer are empty.
     **dict.fromkeys(("start_rings", "drain_ring"), OpInfo(_nothing, Effect.OTHER)),
     # The number of a warp's consumer, or more for the producer; and whether this is the one chosen thread of `warp`.

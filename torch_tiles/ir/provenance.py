@@ -50,6 +50,15 @@ def pointer_origins(function: Function) -> dict[Value, frozenset[int]]:
     return origins
 
 
+def forges_pointers(function: Function) -> bool:
+    """Whether it makes a pointer from a number, which could then point anywhere."""
+    return any(
+        any(result.element.is_ptr() for result in op.results) and not any(o.element.is_ptr() for o in op.operands)
+        for op in function.body.walk()
+        if not op.regions
+    )
+
+
 def alias_groups(function: Function) -> dict[Value, frozenset[int]]:
     """Pointers that have no group in common touch no memory in common."""
     groups = [i if parameter.distinct else _MAY_ALIAS for i, parameter in enumerate(function.parameters)]

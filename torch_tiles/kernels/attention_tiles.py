@@ -32,7 +32,7 @@ def _inside(start: Any, stop: Any, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM:
 
 
 @jit
-def _key_ranges(first: Any, keys: Any, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> Any:
+def key_ranges(first: Any, keys: Any, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> Any:
     """For a tile of queries: where the tiles of keys that they all see end, and where those that any sees do."""
     seen_by_all, seen = keys, keys
     if CAUSAL:
@@ -41,7 +41,7 @@ def _key_ranges(first: Any, keys: Any, CAUSAL: tl.constexpr, QUERIES: tl.constex
 
 
 @jit
-def _hide(scores: Any, rows: Any, columns: Any, keys: Any, CAUSAL: tl.constexpr) -> Any:
+def hide(scores: Any, rows: Any, columns: Any, keys: Any, CAUSAL: tl.constexpr) -> Any:
     last = keys - 1
     if CAUSAL:
         last = tl.minimum(rows, last)[:, None]
@@ -64,7 +64,7 @@ def attention_forward(
     v_ptrs = _tile(_head(v_ptr, (v_batch, v_head), head // GROUP), v_row, 0, KEYS, WIDTH)
     peak, mass = tl.full([QUERIES], float("-inf"), tl.float32), tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, WIDTH], tl.float32)
-    ends = _key_ranges(first, keys, CAUSAL, QUERIES, KEYS)
+    ends = key_ranges(first, keys, CAUSAL, QUERIES, KEYS)
     for masked in tl.static_range(1 + EDGES):
         for start in range(ends[0] if masked else 0, ends[masked], KEYS):
             present = _inside(start, keys, KEYS, WIDTH, DIM) if masked else tl.arange(0, WIDTH)[None, :] < DIM
@@ -72,7 +72,7 @@ def attention_forward(
                 q, tl.trans(tl.load(k_ptrs + tl.cast(start, tl.int64) * k_row, present, 0.0)), input_precision=PRECISION
             )
             if masked:
-                scores = _hide(scores, rows, start + tl.arange(0, KEYS), keys, CAUSAL)
+                scores = hide(scores, rows, start + tl.arange(0, KEYS), keys, CAUSAL)
             higher = tl.maximum(peak, tl.max(scores, 1) * scale2)
             weights, decay = tl.exp2(scores * scale2 - higher[:, None]), tl.exp2(peak - higher)
             peak, mass = higher, mass * decay + tl.sum(weights, 1)
@@ -105,7 +105,7 @@ def attention_backward_queries(
     k_ptrs = _tile(_head(k_ptr, (k_batch, k_head), head // GROUP), k_row, 0, KEYS, WIDTH)
     v_ptrs = _tile(_head(v_ptr, (v_batch, v_head), head // GROUP), v_row, 0, KEYS, WIDTH)
     dq = tl.zeros([QUERIES, WIDTH], tl.float32)
-    ends = _key_ranges(first, keys, CAUSAL, QUERIES, KEYS)
+    ends = key_ranges(first, keys, CAUSAL, QUERIES, KEYS)
     for masked in tl.static_range(1 + EDGES):
         for start in range(ends[0] if masked else 0, ends[masked], KEYS):
             present = _inside(start, keys, KEYS, WIDTH, DIM) if masked else tl.arange(0, WIDTH)[None, :] < DIM
@@ -116,7 +116,7 @@ def attention_backward_queries(
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
             dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
             if masked:
-                scores = _hide(scores, rows, start + tl.arange(0, KEYS), keys, CAUSAL)
+                scores = hide(scores, rows, start + tl.arange(0, KEYS), keys, CAUSAL)
             dscores = tl.exp2(scores * scale2 - log[:, None]) * (dweights - offset[:, None])
             dq = tl.dot(dscores.to(k.dtype), k, dq, input_precision=PRECISION)
     dq *= scale2 * 0.6931471805599453

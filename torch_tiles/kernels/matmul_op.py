@@ -1,4 +1,4 @@
-"""A matrix product with a bias and an activation in its epilogue."""
+"""A matrix product with a bias, an activation and a residual in its epilogue."""
 
 from __future__ import annotations
 
@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torch_tiles.kernels.common import FLAT_BLOCK, check_float, check_shape, device_limits, dot_precision, flat_grid
+from torch_tiles.kernels import matmul_hopper
+from torch_tiles.kernels.common import (
+    FLAT_BLOCK,
+    check_float,
+    check_shape,
+    device_limits,
+    dot_precision,
+    flat_grid,
+    has_aligned_rows,
+    whole_on_hopper,
+)
 from torch_tiles.kernels.matmul_tiles import activation_backward, matmul_forward
 from torch_tiles.runtime import cdiv
 
@@ -50,50 +60,77 @@ def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> T
     return Tiling(rows, columns, step // dtype.itemsize, 8 if rows * columns >= 128 * 128 else 4, stages)
 
 
-def launch_arguments(
-    a: Tensor, b: Tensor, bias: Tensor | None, y: Tensor, z: Tensor | None, activation: str | None, tiling: Tiling
-) -> tuple[tuple[int], tuple[Any, ...], dict[str, int]]:
-    """The grid, the arguments and the keywords of `matmul_forward`."""
-    (m, k), n, (rows, columns, depth, num_warps, num_stages) = a.shape, b.shape[1], tiling
+def launch(
+    a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, y: Tensor, z: Tensor | None,
+    activation: str | None,
+) -> None:  # fmt: skip
+    """`z = a @ b + bias` and `y = activation(z) + residual`, for matrices of which the last three are contiguous."""
+    if matmul_hopper.suits(a, b, y) and (residual is None or has_aligned_rows(residual)):
+        return matmul_hopper.launch(a, b, bias, residual, y, z, activation)
+    (m, k), n = a.shape, b.shape[1]
+    rows, columns, depth, num_warps, num_stages = choose_tiling(m, n, a.dtype, a.device)
     numbers = (m, n, k, *a.stride(), *b.stride())
     units = tuple(8 if number % 16 == 8 else 1 for number in numbers)
     constants = (activation, dot_precision(a.dtype), k % depth == 0, units, rows, columns, depth)
-    arguments = (a, b, bias, y, z, *numbers, *constants)
-    return (cdiv(m, rows) * cdiv(n, columns),), arguments, {"num_warps": num_warps, "num_stages": num_stages}
+    matmul_forward[(cdiv(m, rows) * cdiv(n, columns),)](
+        a, b, bias, residual, y, z, *numbers, *constants, num_warps=num_warps, num_stages=num_stages
+    )
 
 
-def _product(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None, z: Tensor | None = None
-) -> Tensor:
-    y = a.new_empty(a.shape[0], b.shape[1])
-    tiling = choose_tiling(a.shape[0], b.shape[1], a.dtype, a.device)
-    grid, arguments, keywords = launch_arguments(a, b, bias, y, z, activation, tiling)
-    matmul_forward[grid](*arguments, **keywords)
-    return y
+def _allocate(
+    a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None, saves: bool
+) -> list[Tensor]:
+    return [a.new_empty(a.shape[0], b.shape[1]) for _ in range(1 + saves)]
+
+
+@whole_on_hopper(
+    "matmul(Tensor a, Tensor b, Tensor? bias, Tensor? residual, str? activation, bool saves) -> Tensor[]", _allocate
+)
+def _multiply(
+    a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None, saves: bool
+) -> list[Tensor]:
+    """`y`, and with `saves` also `z`."""
+    results = _allocate(a, b, bias, residual, activation, saves)
+    bias, residual = (None if each is None else each.contiguous() for each in (bias, residual))
+    launch(a, b, bias, residual, results[0], results[1] if saves else None, activation)
+    return results
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return _multiply(a, b, None, None, None, False)[0]
 
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, saves: bool) -> Tensor:
-        z = a.new_empty(a.shape[0], b.shape[1]) if activation and saves else None
-        ctx.activation = activation
-        ctx.save_for_backward(a, b, z)
-        return _product(a, b, bias, activation, z)
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None
+    ) -> Tensor:
+        y, *z = _multiply(a, b, bias, residual, activation, activation is not None)
+        ctx.activation, ctx.b_by_columns = activation, b.stride(0) == 1
+        ctx.save_for_backward(a, b, z[0] if z else None)
+        return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, z), dz, needs = ctx.saved_tensors, dy.contiguous(), ctx.needs_input_grad
+        (a, b, z), needs = ctx.saved_tensors, ctx.needs_input_grad
+        dz = dy = dy.contiguous()
         if z is not None:
-            dy, dz = dz, torch.empty_like(z)
+            dz = torch.empty_like(z)
             activation_backward[flat_grid(z)](z, dy, dz, z.numel(), ctx.activation, FLAT_BLOCK)
-        da = _product(dz, b.T) if needs[0] else None
-        db = _product(a.T, dz) if needs[1] else None
-        return da, db, dz.sum(0, dtype=torch.float32) if needs[2] else None, None, None
+        da, db = _product(dz, b.T) if needs[0] else None, None
+        if needs[1]:  # in the layout of b, or autograd would copy it
+            db = _product(dz.T, a).T if ctx.b_by_columns else _product(a.T, dz)
+        return da, db, dz.sum(0, dtype=torch.float32) if needs[2] else None, dy if needs[3] else None, None
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """`activation(a @ b + bias)` for `[..., K]`, `[K, N]` and `[N]`. The activations are "relu", "gelu" and "silu"."""
+def matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """`activation(a @ b + bias) + residual` for `[..., K]`, `[K, N]`, `[N]` and `[..., N]`.
+
+    The activations are "relu", "gelu" and "silu".
+    """
     check_float("a", a)
     if b.dtype != a.dtype:
         raise TypeError(f"b must be {a.dtype} like a, not {b.dtype}")
@@ -104,7 +141,13 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | N
     if bias is not None:
         check_float("bias", bias)
         check_shape("bias", bias, (b.shape[1],))
-        bias = bias.contiguous()
-    saves = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (a, b, bias))
-    y = _Matmul.apply(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b, bias, activation, saves)
+    rows = math.prod(a.shape[:-1])
+    if residual is not None:
+        if residual.dtype != a.dtype:
+            raise TypeError(f"residual must be {a.dtype} like a, not {residual.dtype}")
+        check_shape("residual", residual, (*a.shape[:-1], b.shape[1]))
+        residual = residual.reshape(rows, b.shape[1])
+    operands = (a.reshape(rows, a.shape[-1]), b, bias, residual)
+    is_recorded = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
+    y = _Matmul.apply(*operands, activation) if is_recorded else _multiply(*operands, activation, False)[0]
     return y.view(*a.shape[:-1], b.shape[1])

@@ -9,34 +9,43 @@ from torch_tiles.runtime import jit
 
 
 @jit
-def _activate(z: Any, ACTIVATION: tl.constexpr) -> Any:
+def tile_corner(tile: Any, M: Any, N: Any, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Any:
+    """Tiles go through bands of 8 column by column, so that those which run together share data in L2."""
+    in_band = 8 * tl.cdiv(N, BLOCK_N)
+    top, place = tile // in_band * 8, tile % in_band
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, 8)
+    return (top + place % height) * BLOCK_M, place // height * BLOCK_N
+
+
+@jit
+def finish(total: Any, bias_ptr: Any, columns: Any, N: Any, ACTIVATION: tl.constexpr) -> Any:
+    """The sums with their bias, before and after the activation."""
+    z = total if bias_ptr is None else total + tl.load(bias_ptr + columns, mask=columns < N).to(tl.float32)
     if ACTIVATION == "relu":
-        z = tl.where(z < 0.0, 0.0, z)
+        y = tl.where(z < 0.0, 0.0, z)
     elif ACTIVATION == "gelu":
-        z = 0.5 * z * (1.0 + tl.erf(z * 0.7071067811865476))
+        y = 0.5 * z * (1.0 + tl.erf(z * 0.7071067811865476))
     elif ACTIVATION == "silu":
-        z = z * tl.sigmoid(z)
-    return z
+        y = z * tl.sigmoid(z)
+    else:
+        y = z
+    return z, y
 
 
 @jit
 def matmul_forward(
-    a_ptr: Any, b_ptr: Any, bias_ptr: Any, y_ptr: Any, z_ptr: Any, M: Any, N: Any, K: Any,
+    a_ptr: Any, b_ptr: Any, bias_ptr: Any, residual_ptr: Any, y_ptr: Any, z_ptr: Any, M: Any, N: Any, K: Any,
     a_row: Any, a_column: Any, b_row: Any, b_column: Any,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, WHOLE_K: tl.constexpr, UNITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`z = a @ b + bias` and `y = activation(z)`. `bias_ptr` and `z_ptr` may be None."""
+    """`z = a @ b + bias` and `y = activation(z) + residual`. The bias, the residual and `z` may be None."""
     # A launch notes only which integers 16 divides. `UNITS` divide these, and so allow wide copies for 1,000 too.
     M, N, K = M // UNITS[0] * UNITS[0], N // UNITS[1] * UNITS[1], K // UNITS[2] * UNITS[2]
     a_row, a_column = a_row // UNITS[3] * UNITS[3], a_column // UNITS[4] * UNITS[4]
     b_row, b_column = b_row // UNITS[5] * UNITS[5], b_column // UNITS[6] * UNITS[6]
-    # Programs go through bands of 8 tiles column by column, so that those which run together share data in L2.
-    in_band = 8 * tl.cdiv(N, BLOCK_N)
-    top, place = tl.program_id(0) // in_band * 8, tl.program_id(0) % in_band
-    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, 8)
-    rows = (top + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    row, column = tile_corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N)
+    rows, columns = row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
     inner = tl.arange(0, BLOCK_K)
     a_ptrs = a_ptr + rows.to(tl.int64)[:, None] * a_row + inner.to(tl.int64)[None, :] * a_column
     b_ptrs = b_ptr + inner.to(tl.int64)[:, None] * b_row + columns.to(tl.int64)[None, :] * b_column
@@ -50,13 +59,14 @@ def matmul_forward(
         total = tl.dot(a, b, total, input_precision=PRECISION)
         a_ptrs += tl.cast(a_column, tl.int64) * BLOCK_K
         b_ptrs += tl.cast(b_row, tl.int64) * BLOCK_K
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + columns, mask=columns < N).to(tl.float32)[None, :]
+    z, y = finish(total, bias_ptr, columns, N, ACTIVATION)
     at = rows.to(tl.int64)[:, None] * N + columns[None, :]
     inside = (rows[:, None] < M) & (columns[None, :] < N)
     if z_ptr is not None:
-        tl.store(z_ptr + at, total.to(z_ptr.dtype.element_ty), mask=inside)
-    tl.store(y_ptr + at, _activate(total, ACTIVATION).to(y_ptr.dtype.element_ty), mask=inside)
+        tl.store(z_ptr + at, z, mask=inside)
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + at, mask=inside)
+    tl.store(y_ptr + at, y, mask=inside)
 
 
 @jit

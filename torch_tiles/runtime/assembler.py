@@ -14,6 +14,13 @@ from torch_tiles.devices import MAX_REGISTERS, MULTIPROCESSOR_REGISTERS
 from torch_tiles.errors import CompilationError
 from torch_tiles.runtime import cache
 
+_NVVM_MODULE = b"""target triple = "nvptx64-nvidia-cuda"
+target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
+module asm "%s"
+!nvvmir.version = !{!0}
+!0 = !{i32 2, i32 0}
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Cubin:
@@ -96,12 +103,35 @@ def _without_block_size(ptx: str) -> str:
     return ptx[: size.start()] + ptx[size.end() :]
 
 
+def _as_whole_program(ptx: str, arch: str) -> bytes:
+    """nvJitLink assembles PTX as one unit among others, and there the assembler ignores `setmaxnreg`.
+
+    It takes the result of link-time optimisation as the whole program. So the PTX goes in as the assembly of an
+    otherwise empty module of NVVM IR, which supplies the header.
+    """
+    from cuda.bindings import nvvm
+
+    body = re.sub(r"^\.(version|target|address_size) .*", "", ptx, flags=re.MULTILINE).encode()
+    quoted = re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%02X" % byte[0][0], body)
+    module, program = _NVVM_MODULE % quoted, nvvm.create_program()
+    try:
+        nvvm.add_module_to_program(program, module, len(module), "kernel")
+        nvvm.compile_program(program, 2, [f"-arch={arch.replace('sm', 'compute')}", "-gen-lto"])
+        nvvm.get_compiled_result(program, result := bytearray(nvvm.get_compiled_result_size(program)))
+    finally:
+        nvvm.destroy_program(program)
+    return bytes(result)
+
+
 def _assemble(ptx: str, name: str) -> Cubin:
     ptx = _without_block_size(ptx)
     nvjitlink = _nvjitlink()
     (arch,) = re.findall(r"^\.target\s+(\w+)", ptx, re.MULTILINE)
     # A hit in nvJitLink's own cache would leave out the report of registers and spills.
     options = [f"-arch={arch}", "-lineinfo", "-no-cache", "-Xptxas=-v"]
+    source, kind = ptx.encode(), nvjitlink.InputType.PTX
+    if "setmaxnreg." in ptx:
+        source, kind, options = _as_whole_program(ptx, arch), nvjitlink.InputType.LTOIR, [*options, "-lto"]
     handle = nvjitlink.create(len(options), options)
 
     def output(what: str) -> bytes:
@@ -113,8 +143,7 @@ def _assemble(ptx: str, name: str) -> Cubin:
         return output(what).decode(errors="replace").strip("\0\n")
 
     try:
-        source = ptx.encode()
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), name)
+        nvjitlink.add_data(handle, kind, source, len(source), name)
         nvjitlink.complete(handle)
         image, report = output("linked_cubin"), log("info_log")
     except nvjitlink.nvJitLinkError as error:

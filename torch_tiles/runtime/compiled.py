@@ -16,10 +16,10 @@ import torch
 
 from torch_tiles import ir
 from torch_tiles.errors import CompilationError, LaunchError, Location, ResourceError
+from torch_tiles.ir.provenance import forges_pointers
 from torch_tiles.runtime import cache, workers
 from torch_tiles.runtime.assembler import AssemblyError, Cubin, assemble_later, cubin_key
 from torch_tiles.runtime.launch import launchers
-from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 from torch_tiles.runtime.triton_kernel import TritonKernel
 

@@ -14,7 +14,7 @@ import torch
 
 from torch_tiles import ir
 from torch_tiles.ir.passes import optimize
-from torch_tiles.ir.provenance import accessed_parameters
+from torch_tiles.ir.provenance import accessed_parameters, forges_pointers
 from torch_tiles.language.frontend import Built, KnownInteger, build_ir
 from torch_tiles.language.frontend.dependencies import Dependencies
 from torch_tiles.language.function import DSLFunction
@@ -23,7 +23,6 @@ from torch_tiles.runtime.arguments import constant_key, flattened, tensors_among
 from torch_tiles.runtime.compiled import CompiledKernel, generate_ahead
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.launchers import Launcher
-from torch_tiles.runtime.launch.pointer_tables import forges_pointers
 from torch_tiles.runtime.target import Target
 
 

@@ -93,7 +93,7 @@ def compile_function(function: Function, arch: int) -> PtxKernel:
     name = f"kernel_{name}" if name in _RESERVED_NAMES else name
     emitted = emit_kernel(kernel, name)
     machine, context = (
-        _target_machine(kernel.arch, kernel.uses_wgmma or (kernel.cluster > 1 and kernel.arch.has_wgmma)),
+        _target_machine(kernel.arch, kernel.uses_wgmma or kernel.cluster > 1 or bool(kernel.made_maps)),
         binding.create_context(),
     )
     source, calls = emitted.builder.module, emitted.arithmetic.library_calls

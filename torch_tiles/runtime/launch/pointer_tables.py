@@ -19,15 +19,6 @@ _ADDRESS_TYPES = (
 )
 
 
-def forges_pointers(function: ir.Function) -> bool:
-    """Whether it makes a pointer from a number, which could then point anywhere."""
-    return any(
-        any(result.element.is_ptr() for result in op.results) and not any(o.element.is_ptr() for o in op.operands)
-        for op in function.body.walk()
-        if not op.regions
-    )
-
-
 def listed_storages(arguments: Iterable[tuple[ir.Parameter, Any]]) -> Iterator[tuple[str, torch.UntypedStorage]]:
     """The storages of live CPU tensors that integers among the arguments point into, each with a name."""
     storages = _live_storages()

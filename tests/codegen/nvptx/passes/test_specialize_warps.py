@@ -1,5 +1,6 @@
 """Producers, consumers and their rings: the results, what is asked for and not given, and every wait and fence."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -77,6 +78,11 @@ def test_rings_run_on_across_ragged_tiles(ptx_device, block, options, epilogue, 
         assert ("setmaxnreg" in kernel.ptx) == (threads == 384)
 
 
+def test_consumers_get_the_producers_registers():
+    kernel = product.compile(*operands(256, 256, 64), 256, 256, 64, (128, 192, 64), num_stages=4, target="sm_90")
+    assert (kernel.registers, kernel.spills) == (168, 0)  # at the start, and 192 accumulators fit later
+
+
 def test_two_consumers_reduce_in_scratch_of_their_own(ptx_device):
     a, b, y, r = operands(256, 32, 32, ptx_device)
     product[(1,)](a, b, y, r, 256, 32, 32, (64, 32, 32), "centred")
@@ -145,3 +151,50 @@ def test_each_wait_and_fence_is_missed(pattern):
     for match in matches:
         with pytest.raises(tt.KernelFault):
             run(kernel.ptx[: match.start()] + kernel.ptx[match.end() :])
+
+
+@tt.jit
+def grouped(a, b, y, starts, groups, K, FROM_TABLE: tl.constexpr):
+    for group in tl.range(tl.program_id(0), groups, tl.num_programs(0), warp_specialize=True):
+        start, stop = tl.load(starts + group), tl.load(starts + group + 1)
+        weights = tl.load(b + group).to(a.dtype) if FROM_TABLE else b + group * K * 32
+        left = tl.make_tensor_descriptor(a + start * K, [stop - start, K], [K, 1], [64, 16])
+        right = tl.make_tensor_descriptor(weights, [K, 32], [32, 1], [16, 32])
+        total = tl.zeros([64, 32], tl.float32)
+        for k in range(0, K, 16):
+            total = tl.dot(left.load([0, k]), right.load([k, 0]), total)
+        tl.make_tensor_descriptor(y + start * 32, [stop - start, 32], [32, 1], [64, 32]).store([0, 0], total)
+
+
+@pytest.mark.parametrize("from_table", [False, True])
+def test_a_producer_makes_the_maps_that_the_host_cannot(ptx_device, from_table):
+    starts = [0, 50, 50, 114, 117, 140]
+    a, b, y, _ = operands(140, 32, 40, ptx_device)
+    weights = torch.stack([b.roll(group, 0) for group in range(5)])
+    table = torch.tensor([each.data_ptr() for each in weights], device=ptx_device)
+    bounds = torch.tensor(starts, dtype=torch.int32, device=ptx_device)
+    for _ in range(2):
+        kernel = grouped[(2,)](a, table if from_table else weights, y.fill_(torch.nan), bounds, 5, 40, from_table)
+        parts = [
+            a[start:stop].float() @ w.float()
+            for (start, stop), w in zip(itertools.pairwise(starts), weights, strict=True)
+        ]
+        assert torch.equal(y, torch.cat(parts).half())
+    assert ("tensormap.replace" in kernel.ptx) == (kernel.target.arch == 90)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_int8_runs_on_wgmma(ptx_device, transposed):
+    @tt.jit
+    def kernel(a, b, y, TRANSPOSED: tl.constexpr):
+        left, right = (tl.make_tensor_descriptor(each, [128, 128], [128, 1], [64, 64]) for each in (a, b))
+        total = tl.zeros([64, 64], tl.int32)
+        for k in range(0, 128, 64):
+            total += tl.dot(left.load([0, k]), right.load([0, k]).T if TRANSPOSED else right.load([k, 0]))
+        tl.make_tensor_descriptor(y, [64, 64], [64, 1], [64, 64]).store([0, 0], total)
+
+    a, b = torch.randint(-128, 128, (2, 128, 128), dtype=torch.int8, device=ptx_device)
+    y = torch.empty(64, 64, dtype=torch.int32, device=ptx_device)
+    compiled = kernel[(1,)](a, b, y, transposed)
+    assert torch.equal(y.double(), (a.double() @ (b.T if transposed else b).double())[:64, :64])
+    assert ("m64n64k32.s32.s8.s8" in compiled.ptx) == (compiled.target.arch == 90)

@@ -105,6 +105,12 @@ def emit_while(context: Context, op: Op) -> None:
 def emit_for(context: Context, op: Op) -> None:
     builder, arithmetic, registers, (body,) = context.builder, context.arithmetic, context.registers, op.regions
     loaded = {values[place] for place in op.attributes.get("loaded", ()) for values in (op.operands[3:], body.yielded)}
+    if context.kernel.rings:  # these are operands of the next iteration's dots
+        loaded.update(
+            value
+            for value in (*op.operands, *body.yielded)
+            if value.shape and value.element.itemsize < 4 and value.dtype.is_floating()
+        )
     (start,), (stop,), (step,), *initial = _read(context, op.operands, loaded)
     dtype = op.operands[0].dtype
 

@@ -10,7 +10,7 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import to_bits
-from torch_tiles.codegen.nvptx.emit.ptx import known
+from torch_tiles.codegen.nvptx.emit.ptx import guarded, known
 from torch_tiles.errors import Location
 from torch_tiles.ir import DType, ElementType, Op
 from torch_tiles.ir.types import float64
@@ -33,6 +33,9 @@ def emit_assert(context: Context, op: Op) -> None:
     )
     fails = arithmetic.all_of(arithmetic.any_of(*failures), context.thread.is_first(layout.positions(None)))
     if known(fails) == 0:
+        return
+    if op.attributes.get("may_trap") and context.kernel.uses_wgmma:  # any call makes the assembler serialise dots
+        guarded(builder, f"trap; // {op.attributes['message']}", [], fails)
         return
     with builder.if_then(fails, likely=False):
         message, file, function = (_text(context, t) for t in (op.attributes["message"], where.file, where.function))

@@ -21,7 +21,7 @@ from torch_tiles.codegen.nvptx.emit import (
     scan,
     wgmma,
 )
-from torch_tiles.codegen.nvptx.emit.asynchronous import rings, roles, stores
+from torch_tiles.codegen.nvptx.emit.asynchronous import maps, rings, roles, stores
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import from_bits
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
@@ -44,7 +44,7 @@ _FILES: tuple[ModuleType, ...] = (
     scan,
     wgmma,
 )
-_FILES += (rings, roles, stores)
+_FILES += (maps, rings, roles, stores)
 _EMITTERS = {opcode: emit for file in _FILES for opcode in OPS if (emit := getattr(file, f"emit_{opcode}", None))}
 _AMPLE_REGISTERS = 168  # of a thread: the last step in occupancy before the most, and more than most kernels take
 

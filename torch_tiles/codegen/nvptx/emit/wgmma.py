@@ -13,8 +13,6 @@ accumulators pass through. LLVM can therefore move no use of them in between.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 
 from llvmlite import ir as ll
 
@@ -26,6 +24,7 @@ from torch_tiles.codegen.nvptx.emit.packing import pack
 from torch_tiles.codegen.nvptx.emit.shared import FIRST_TURN_BARRIER
 from torch_tiles.codegen.nvptx.layouts.mma import DEPTH_BYTES, WARPGROUP_POSITION, WGMMA_ROWS, is_zero, wgmma_columns
 from torch_tiles.codegen.nvptx.layouts.shared import PERIOD_ROWS, Factor
+from torch_tiles.devices import WARPGROUP_SIZE
 from torch_tiles.ir import Op
 
 _UNIT_SHIFT = 4
@@ -74,6 +73,7 @@ def emit_wgmma(context: Context, op: Op) -> None:
         words = [[plan.a.register_at[r, at + i] for i in range(step // 8)] for r, at in places]
         return [pack(builder, [registers.get(op.operands[0], register) for register in word])[0] for word in words]
 
+    signs = "" if b.buffer.dtype.is_int() else ", 1, 1"
     transposes = "".join(f", {_is_transposed(factor)}" for factor in (a, b) if factor and itemsize == 2)
     corners = [(row, column) for row, column in plan.total.offsets if row % WGMMA_ROWS == 0 and column % columns == 0]
     lines = ["wgmma.fence.sync.aligned;"]
@@ -82,23 +82,45 @@ def emit_wgmma(context: Context, op: Op) -> None:
         totals = ", ".join(f"${plan.total.register_at[place]}" for place in places)
         first = named(left.at(row, k)) if left else named(*fragment(row, k))
         second, adds = named(right.at(column, k)), int(k > 0 or not fresh)
-        lines.append(f"{plan.instruction} {{{totals}}}, {first}, {second}, {adds}, 1, 1{transposes};")
+        lines.append(f"{plan.instruction} {{{totals}}}, {first}, {second}, {adds}{signs}{transposes};")
     lines.append("wgmma.commit_group.sync.aligned;")
     if op.attributes.get("waits"):
         lines.append("wgmma.wait_group.sync.aligned 0;")
-    ping_pong = op.attributes.get("ping_pong") and context.cta.num_warps == 8
-    with _one_warpgroup_first(context) if ping_pong else nullcontext():
-        registers.define(op.result, _updating(builder, "\n\t".join(lines), count, operands, sums))
+    if op.attributes.get("awaits_turn"):
+        _await_turn(context)
+    registers.define(
+        op.result, _updating(builder, "\n\t".join(lines), [context.type_of(op.result)] * count, operands, sums)
+    )
+    if op.attributes.get("passes_turn" if context.kernel.roles else "awaits_turn"):
+        _pass_turn(context)
 
 
-@contextmanager
-def _one_warpgroup_first(context: Context) -> Iterator[None]:
-    """The second warpgroup starts once the first has issued its own."""
-    group, index = context.thread.uniform([(WARPGROUP_POSITION, 1)]), context.arithmetic.index
-    operands = f"{FIRST_TURN_BARRIER}, {context.cta.block_threads}; // place_waits: ping-pong"
-    ptx.guarded(context.builder, f"bar.sync {operands}", [], index("eq", group, 1))
-    yield
-    ptx.guarded(context.builder, f"bar.arrive {operands}", [], index("eq", group, 0))
+def _takes_turns(context: Context) -> bool:
+    return context.cta.num_warps in ((8, 12) if context.kernel.roles else (8,))
+
+
+def _at_turn(context: Context, verb: str, group: ll.Value, when: ll.Value) -> None:
+    text = f"bar.{verb} $0, {2 * WARPGROUP_SIZE}; // place_waits: ping-pong"
+    ptx.guarded(context.builder, text, [context.arithmetic.index("add", group, FIRST_TURN_BARRIER)], when)
+
+
+def _await_turn(context: Context) -> None:
+    """With no producer, a barrier starts each iteration, and the first warpgroup then needs no other's leave."""
+    if _takes_turns(context):
+        builder, group = context.builder, context.thread.uniform([(WARPGROUP_POSITION, 1)])
+        waits = context.arithmetic.index("gt", group, 0)
+        if context.kernel.roles:
+            has_started = context.variable("turns", ptx.FALSE)
+            waits = builder.or_(waits, builder.load(has_started))
+            builder.store(ptx.TRUE, has_started)
+        _at_turn(context, "sync", group, waits)
+
+
+def _pass_turn(context: Context) -> None:
+    if _takes_turns(context):
+        index, group = context.arithmetic.index, context.thread.uniform([(WARPGROUP_POSITION, 1)])
+        following = index("rem", index("add", group, 1), context.cta.num_warps // 4)
+        _at_turn(context, "arrive", following, ptx.TRUE if context.kernel.roles else index("eq", group, 0))
 
 
 def emit_wait_dots(context: Context, op: Op) -> None:
@@ -109,14 +131,18 @@ def emit_wait_dots(context: Context, op: Op) -> None:
 
 def wait_for(builder: ll.IRBuilder, tiles: list[list[ll.Value]], pending: int) -> list[list[ll.Value]]:
     sums = [register for tile in tiles for register in tile]
-    finished = iter(_updating(builder, f"wgmma.wait_group.sync.aligned {pending};", len(sums), [], sums))
+    finished = iter(
+        _updating(builder, f"wgmma.wait_group.sync.aligned {pending};", [each.type for each in sums], [], sums)
+    )
     return [list(itertools.islice(finished, len(tile))) for tile in tiles]
 
 
 def _updating(
-    builder: ll.IRBuilder, text: str, count: int, operands: list[ll.Value], before: list[ll.Value]
+    builder: ll.IRBuilder, text: str, types: list[ll.Type], operands: list[ll.Value], before: list[ll.Value]
 ) -> list[ll.Value]:
-    """Assembly with `count` float results, which start as `before` unless that is empty."""
+    """Assembly whose results start as `before` unless that is empty."""
     letters = ["l" if operand.type == I64 else "r" for operand in operands]
-    constraints = ",".join([*["=f"] * count, *letters, *map(str, range(len(before)))])
-    return ptx.assembly(builder, text, [F32] * count, [*operands, *before], pure=False, constraints=constraints)
+    constraints = ",".join(
+        [*("=f" if type_ == F32 else "=r" for type_ in types), *letters, *map(str, range(len(before)))]
+    )
+    return ptx.assembly(builder, text, types, [*operands, *before], pure=False, constraints=constraints)

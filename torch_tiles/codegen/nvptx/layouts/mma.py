@@ -84,7 +84,9 @@ def suits_wgmma(op: Op, cta: BlockShape, arch: Architecture) -> bool:
     if not arch.has_wgmma or cta.num_warps % 4 or len(shape) != 2 or not runs_on_tensor_cores(op, arch):
         return False
     whole = shape[0] % WGMMA_ROWS == shape[1] % _WGMMA_COLUMNS[-1] == a.shape[1] * a.dtype.itemsize % DEPTH_BYTES == 0
-    return whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype == float32 and not is_split(op)
+    return (
+        whole and a.dtype == b.dtype and a.dtype in _MMA_TYPES and total.dtype in (float32, int32) and not is_split(op)
+    )
 
 
 def _split_among_warpgroups(cta: BlockShape, shape: Shape) -> tuple[list[int], list[int]]:
@@ -135,7 +137,8 @@ def plan_wgmma(op: Op, cta: BlockShape) -> DotPlan:
     dtype, name = buffer.dtype, _MMA_TYPES[buffer.dtype]
     size = f"m64n{wgmma_columns(cta, op.result.shape)}k{DEPTH_BYTES // dtype.itemsize}"
     a = slot if "a" in op.attributes else _operand_layout(op, 0, layout, 32 // dtype.bits)
-    return DotPlan(a, slot, layout, (dtype, dtype, float32), f"wgmma.mma_async.sync.aligned.{size}.f32.{name}.{name}")
+    instruction = f"wgmma.mma_async.sync.aligned.{size}.{'s32' if dtype.is_int() else 'f32'}.{name}.{name}"
+    return DotPlan(a, slot, layout, (dtype, dtype, op.result.dtype), instruction)
 
 
 def plan_dot(op: Op, cta: BlockShape, arch: Architecture, whole_rows: bool) -> DotPlan:

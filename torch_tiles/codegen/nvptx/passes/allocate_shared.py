@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout
 from torch_tiles.codegen.nvptx.layouts.shared import ALIGNMENT, BANK_ROW_BYTES, SharedBuffer
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
 from torch_tiles.codegen.nvptx.layouts.transfers import ROUND_BYTES, plan_transfer
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.errors import Location, ResourceError
@@ -161,11 +162,12 @@ def check_shared_bytes(kernel: KernelIR, blamed: Location | None) -> None:
 
 
 def _place_rings(kernel: KernelIR) -> int:
-    """The copy engine's rings and their mbarriers come first, and stay. Gives where they end."""
+    """The copy engine's rings come first, and stay. Then come room to draft a tensor map, and their mbarriers."""
     size = 0
     for buffer in kernel.rings:
         kernel.buffers[buffer] = range(size, size + buffer.slots * buffer.slot_bytes)
         size = round_up(kernel.buffers[buffer].stop, ALIGNMENT)
+    kernel.draft_map, size = size, size + (TENSOR_MAP_BYTES if kernel.rings else 0)
     for ring in dict.fromkeys(kernel.rings.values()):
         ring.mbarriers, size = size, size + 2 * ring.buffers[0].slots * MBARRIER_BYTES
     return round_up(size, ALIGNMENT)

@@ -24,7 +24,7 @@ from torch_tiles.ir import OPS, Effect, Op, TileType, Value, effect_of, make_op
 from torch_tiles.ir.descriptors import ACCESSES, ALIGNMENT, Descriptor
 from torch_tiles.ir.ops import CONTROL_FLOW
 from torch_tiles.ir.passes import remove_dead_code
-from torch_tiles.ir.provenance import alias_groups, written_groups
+from torch_tiles.ir.provenance import alias_groups, forges_pointers, written_groups
 
 # Of shared memory. Outside the loops of dots the engine saves little, and more than this would cost occupancy.
 _MOST_PLAIN_BYTES = 96 * 1024
@@ -58,6 +58,8 @@ def plan_boxes(kernel: KernelIR) -> None:
         box = op.attributes["box"] = box_format(block, buffer, rows, op.attributes.get("padding") == "nan")
         if (array := op.attributes["array"]) and TensorMap(array, box) not in kernel.tensor_maps:
             kernel.tensor_maps.append(TensorMap(array, box))
+        elif not array:
+            kernel.made_maps.setdefault((Descriptor.of(op), box), set()).add(buffer)
         if len(kernel.tensor_maps) > MAX_TENSOR_MAPS:
             message = f"the kernel uses more than the limit of {MAX_TENSOR_MAPS} different tensor descriptors"
             raise ResourceError(
@@ -78,6 +80,7 @@ class _Chooser:
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel, self.ops, self.dependences = kernel, list(kernel.body.walk()), Dependences(kernel.body)
         self.groups, self.written = alias_groups(kernel.function), written_groups(kernel.function)
+        self.forges_pointers = forges_pointers(kernel.function)
         self.uses, self.facts = kernel.body.use_counts(), analyze(kernel.function)
 
     def choose(self) -> set[Op]:
@@ -123,6 +126,10 @@ class _Chooser:
         return None
 
     def _is_written(self, load: Op) -> bool:
+        """A pointer made from a number may point anywhere. Then, as in Triton, only a write above the load counts."""
+        writes = (op for op in self.ops[: self.ops.index(load)] if OPS[op.opcode].effect & Effect.WRITE)
+        if self.forges_pointers:
+            return any(writes)
         return not self.groups[load.operands[0]].isdisjoint(self.written)
 
     def _obstacles(self, load: Op) -> Iterator[str]:
@@ -131,8 +138,8 @@ class _Chooser:
             yield misfit
         if self._is_written(load):
             yield "the kernel may write the tensor that it loads"
-        if not load.attributes["array"]:
-            yield "its descriptor is not made from the kernel's arguments alone"
+        if not load.attributes["array"] and not self.kernel.arch.has_wgmma:  # that takes code for one GPU alone
+            yield f"on {self.kernel.arch}, a descriptor must be made from the kernel's arguments alone"
         if self.kernel.cta.block_threads + WARPGROUP_SIZE > MAX_THREADS:
             yield f"num_warps={self.kernel.cta.num_warps} leaves no room for a producer"
         for op in filter(self._may_wait_for_others, self.ops):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.analysis.facts import Facts, analyze
@@ -56,6 +56,8 @@ class KernelIR:
     roles: Roles | None = None  # from choose_bulk_copies, and filled in by specialize_warps
     rings: dict[SharedBuffer, Ring] = field(default_factory=dict)  # from stage_operands
     tensor_maps: list[TensorMap] = field(default_factory=list)  # from plan_boxes
+    made_maps: dict[Hashable, set[SharedBuffer]] = field(default_factory=dict)  # by the producer: what each fills
+    draft_map: int = 0  # where it drafts one in shared memory
     cluster: int = 1  # blocks that each compute a part of the program's tiles, and know nothing of the others
     notes: list[str] = field(default_factory=list)
     _numbers: Iterator[int] = field(default_factory=itertools.count)

@@ -14,6 +14,7 @@ A slot that the copy engine filled is freed at the first wait that ends the dots
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -61,10 +62,12 @@ def _takes_slots(loop: Op) -> bool:
 
 
 def _ping_pong(body: Block) -> None:
-    """Where one dot feeds another, a warpgroup that gets ahead at the first computes during the other's dots."""
+    """Where one dot feeds another, warpgroups take turns at the first dots, and compute during each other's."""
     dots = [op for op in body.ops if op.opcode == "wgmma"]
     if any("a" not in dot.attributes for dot in dots[1:]):
-        dots[0].attributes["ping_pong"] = True
+        together = itertools.takewhile(lambda op: op.opcode != "wait_dots", body.ops[body.ops.index(dots[0]) :])
+        dots[0].attributes["awaits_turn"] = True
+        [op for op in together if op.opcode == "wgmma"][-1].attributes["passes_turn"] = True
 
 
 def _is_crowded(body: Block, threads: int) -> bool:

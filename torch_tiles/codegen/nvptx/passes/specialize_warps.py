@@ -29,9 +29,10 @@ from torch_tiles.ir.passes import remove_dead_code
 from torch_tiles.ir.types import int32
 
 PRODUCTS, EPILOGUE = 0, 1  # the parts of an iteration, which only one consumer is in at a time
-_FILLING = ("claim_slot", "fill_slot")
+_FILLING = ("update_map", "claim_slot", "fill_slot")
 _REPEATABLE = ("assert", "assume", "prefetch", "gdc_wait", "gdc_launch_dependents")  # each consumer may do these
 _PRODUCER_REGISTERS = 40  # enough to divide by run-time values, as in finding a tile's place
+_MAPPING_REGISTERS = 72  # and to keep the fields of the tensor maps that it makes
 _FEWEST_REGISTERS = 24  # that setmaxnreg allows
 _MOST_EASY_ACCUMULATORS = 128  # of a thread. With more, the consumers get every register that can be spared
 
@@ -46,7 +47,7 @@ def specialize_warps(kernel: KernelIR) -> None:
         _fill_in_line(kernel)
         head.insert(body, 0)
         return
-    fills = [op for op in body.walk() if op.opcode == "fill_slot"]
+    fills = [op for op in body.walk() if op.opcode in _FILLING]
     leads = [op for op in body.walk() if op.opcode == "gdc_wait"]
     filling = Dependences(body).slice([*fills, *leads]).copy(body.ops, kernel.facts, {})
     for block in blocks_of(body):
@@ -55,7 +56,8 @@ def specialize_warps(kernel: KernelIR) -> None:
     role, loop = head.value("warp_role"), _loop_to_alternate(kernel)
     if loop:
         _alternate(kernel, loop, role)
-    kernel.roles = roles = _share_registers(kernel, Roles(consumers=2 if loop else 1))
+    makes_maps = any(op.opcode == "update_map" for op in fills)
+    kernel.roles = roles = _share_registers(kernel, Roles(consumers=2 if loop else 1), makes_maps)
 
     producer, consumer = Writer(kernel.facts, head.location), Writer(kernel.facts, head.location)
     if roles.launch_registers:
@@ -63,6 +65,8 @@ def specialize_warps(kernel: KernelIR) -> None:
         consumer.op("set_registers", count=roles.consumer_registers)
     drained = [ring.buffers[0] for ring in dict.fromkeys(kernel.rings.values()) if ring.multicast]
     filling += [make_op("drain_ring", [], head.location, buffer=buffer) for buffer in drained]
+    if makes_maps:
+        filling = [make_op("lease_maps", [], head.location), *filling, make_op("return_maps", [], head.location)]
     _branch(producer, producer.value("elect", warp=roles.consumers * kernel.cta.num_warps), filling)
     is_producer = head.value("ge", role, head.constant(roles.consumers, int32))
     _branch(head, is_producer, producer.ops, [*consumer.ops, *body.ops])
@@ -87,7 +91,7 @@ def _fill_in_line(kernel: KernelIR) -> None:
             block.ops += ops
 
 
-def _share_registers(kernel: KernelIR, roles: Roles) -> Roles:
+def _share_registers(kernel: KernelIR, roles: Roles, makes_maps: bool) -> Roles:
     """Registers move between whole warpgroups. One consuming warpgroup can have all that it can name without that."""
     threads = roles.consumers * kernel.cta.block_threads
     shapes = [op.result.type.numel for op in kernel.body.walk() if op.opcode == "wgmma"]
@@ -96,7 +100,7 @@ def _share_registers(kernel: KernelIR, roles: Roles) -> Roles:
     launch = MULTIPROCESSOR_REGISTERS // (threads + WARPGROUP_SIZE) // 8 * 8
     launch = min(launch, (kernel.function.options.maxnreg or MAX_REGISTERS) // 8 * 8)
     is_easy = sum(shapes) // kernel.cta.block_threads <= _MOST_EASY_ACCUMULATORS
-    kept = min(launch, _PRODUCER_REGISTERS if is_easy else _FEWEST_REGISTERS)
+    kept = min(launch, _FEWEST_REGISTERS if not is_easy else _MAPPING_REGISTERS if makes_maps else _PRODUCER_REGISTERS)
     gained = (launch - kept) * WARPGROUP_SIZE // threads // 8 * 8
     producer = launch - gained * threads // WARPGROUP_SIZE
     return replace(roles, launch_registers=launch, producer_registers=producer, consumer_registers=launch + gained)

@@ -75,6 +75,9 @@ def stage_bulk_loads(
         for site in group:
             last = site.loads[-1].op
             writer, pairs = Writer(kernel.facts, last.location), list(zip(site.loads, buffers, strict=True))
+            for (op, *_), buffer in pairs:
+                if not op.attributes["array"]:
+                    writer.op("update_map", *op.operands, **op.attributes, buffer=buffer).location = op.location
             empty = writer.value("claim_slot", buffer=buffers[0])
             for (op, *_), buffer in pairs:
                 writer.op("fill_slot", *op.operands, empty, **op.attributes, buffer=buffer).location = op.location

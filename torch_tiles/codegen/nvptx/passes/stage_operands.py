@@ -31,6 +31,7 @@ from torch_tiles.codegen.nvptx.layouts.shared import Factor, SharedBuffer
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.pipeline import Slice
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, within
+from torch_tiles.codegen.nvptx.passes.slicing import Dependences
 from torch_tiles.codegen.nvptx.passes.stage_bulk_loads import Readers, stage_bulk_loads
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import OPS, Block, Effect, Op, Value, effect_of, make_op
@@ -152,6 +153,7 @@ class _Stager:
         self.kernel, self.facts, self.cta, self.arch = kernel, kernel.facts, kernel.cta, kernel.arch
         self.uses = kernel.body.use_counts()
         self.leading: set[Op] = set()  # what gives the addresses and masks of copies into rings: its loads must stay
+        self.flows = Dependences(kernel.body)
         self.readers: dict[Value, list[_Reader]] = defaultdict(list)
         self.factors: dict[Op, dict[int, tuple[Factor, Value]]] = {}  # by operand, with the slot
         self.contiguous: dict[Value, int] = {}  # for loads, the dimension
@@ -180,11 +182,28 @@ class _Stager:
         self.factors[dot] = {}
         for position, span in enumerate((WGMMA_ROWS, wgmma_columns(self.cta, dot.result.shape))):
             source, k = dot.operands[position], 1 - position
-            if position == 0 and (_follows(self.factors, block, source) or self._is_better_in_registers(block, dot)):
+            is_fragment = _follows(self.factors, block, source) or self._is_carried_result(source, set())
+            if position == 0 and (is_fragment or self._is_better_in_registers(block, dot)):
                 continue
             while (view := source.producer) is not None and view.opcode == "permute":
                 source, k = view.operands[0], view.attributes["order"][k]
             self.readers[source].append(_Reader(dot, position, k, span))
+
+    def _is_carried_result(self, value: Value, seen: set[Value]) -> bool:
+        """Whether a loop hands the value on from a `wgmma` of its last iteration, as a skewed loop does."""
+        seen.add(value)
+        for source in (source for source in self.flows.sources[value] if source not in seen):
+            block = next((block for block in blocks_of(self.kernel.body) if source.producer in block.ops), None)
+            if block and source.producer and OPS[source.producer.opcode].elementwise:
+                if _follows(
+                    [op for op in block.ops if op.opcode == "dot" and suits_wgmma(op, self.cta, self.arch)],
+                    block,
+                    source,
+                ):
+                    return True
+            elif self._is_carried_result(source, seen):
+                return True
+        return False
 
     def _is_better_in_registers(self, block: Block, dot: Op) -> bool:
         """A first operand that is computed for this dot alone need not go back to shared memory.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen.llvm import I32
+from torch_tiles.codegen.llvm import I32, I64
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.layouts.boxes import row_dim
-from torch_tiles.codegen.nvptx.layouts.tensor_maps import TensorMap
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES, TensorMap
 from torch_tiles.ir import Op
 from torch_tiles.ir.descriptors import Descriptor, offsets_of
 
@@ -16,13 +16,19 @@ _FAR_OUTSIDE = 1 << 30
 _OWN_SPACE_VERSION = 86  # of PTX. Before it a copy's target is named as the cluster's, which some GPUs do slowly
 
 
+def made_map(context: Context, op: Op) -> ll.Value:
+    """The address of a map that `maps.py` makes."""
+    number = list(context.kernel.made_maps).index((Descriptor.of(op), op.attributes["box"]))
+    return context.builder.add(
+        context.builder.load(context.variable("leased maps", I64(0))), I64(number * TENSOR_MAP_BYTES)
+    )
+
+
 class Copier:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op, builder, scalar = context, op, context.builder, context.registers.scalar
-        self.map, self.corner = (
-            context.tensor_maps[TensorMap(op.attributes["array"], op.attributes["box"])],
-            [scalar(each) for each in offsets_of(op)],
-        )
+        array, self.corner = op.attributes["array"], [scalar(each) for each in offsets_of(op)]
+        self.map = context.tensor_maps[TensorMap(array, op.attributes["box"])] if array else made_map(context, op)
         # A map has at least one element along each dimension, so for an empty array the box goes where that is not.
         sizes = (builder.icmp_signed(">", scalar(size), I32(0)) for size in Descriptor.of(op).sizes)
         self.corner[0] = context.arithmetic.choose(context.arithmetic.all_of(*sizes), self.corner[0], I32(_FAR_OUTSIDE))

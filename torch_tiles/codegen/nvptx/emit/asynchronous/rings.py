@@ -34,10 +34,15 @@ def _mbarrier(
     return context.shared.base(context.shared.common(offset), block)
 
 
+def _place(context: Context, buffer: SharedBuffer, side: int) -> tuple[ll.Value, ll.Value]:
+    """Variables for the slot and the parity that this side waits for next. An unused slot counts as emptied."""
+    ring = context.kernel.rings[buffer]
+    return context.variable((ring, side, "slot"), I32(0)), context.variable((ring, side, "parity"), I32(side))
+
+
 def _advance(context: Context, buffer: SharedBuffer, side: int) -> tuple[ll.Value, ll.Value]:
-    """Give the slot and the parity that this side waits for next, and move on. An unused slot counts as emptied."""
-    builder = context.builder
-    slots, parities = context.variable((buffer, side, "slot"), I32(0)), context.variable((buffer, side), I32(side))
+    """Give that slot and parity, and move on."""
+    builder, (slots, parities) = context.builder, _place(context, buffer, side)
     slot, parity = builder.load(slots) if buffer.slots > 1 else I32(0), builder.load(parities)
     wraps = builder.icmp_unsigned("==", slot, I32(buffer.slots - 1))
     builder.store(builder.select(wraps, I32(0), builder.add(slot, I32(1))), slots)
@@ -49,6 +54,15 @@ def _wait(context: Context, buffer: SharedBuffer, side: int) -> ll.Value:
     slot, parity = _advance(context, buffer, side)
     ptx.assembly(context.builder, _WAIT, [], [_mbarrier(context, buffer, side, slot), parity], pure=False)
     return slot
+
+
+def wait_until_filled(context: Context, buffer: SharedBuffer) -> None:
+    """For the side that fills: all the copies that it has started have arrived."""
+    builder, (slots, parities) = context.builder, _place(context, buffer, _EMPTY)
+    for slot in map(I32, range(buffer.slots)):
+        in_this_lap = builder.zext(builder.icmp_unsigned("<", slot, builder.load(slots)), I32)
+        parity = builder.xor(builder.load(parities), in_this_lap)
+        ptx.assembly(builder, _WAIT, [], [_mbarrier(context, buffer, _FULL, slot), parity], pure=False)
 
 
 def emit_start_rings(context: Context, op: Op) -> None:
