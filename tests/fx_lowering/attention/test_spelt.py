@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.fx_lowering.attention.accuracy import check, fused, randn, results, steps_of
+from tests.fx_lowering.attention.accuracy import assert_accurate, check, fused, randn, results, steps_of
 from tests.fx_lowering.harness import compiled, programs_of
 
 HEADS, QUERIES, KEYS, SIZE = 2, 40, 72, 16
@@ -152,6 +152,20 @@ def over_the_queries(q, k, v):
 @pytest.mark.parametrize("function", [returns_weights, squares_weights, stops_a_gradient, over_the_queries])
 def test_what_only_looks_like_attention_is_left_alone(function):
     check(function, *tensors("cpu"), fuses=False)
+
+
+def test_a_gradient_that_the_user_clips():
+    class Clipped(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: grad.clamp(-0.01, 0.01))
+
+    def function(q, k, v):
+        return Clipped.apply(q @ k.mT / 4).softmax(-1) @ v
+
+    inputs = tensors("cpu")
+    assert_accurate(
+        *(results(f, inputs) for f in (compiled(function), function)), results(function, inputs, torch.float64)
+    )
 
 
 @pytest.mark.parametrize("trained", [0, 1])

@@ -29,6 +29,7 @@ from torch_tiles.fx_lowering.loops.expr import (
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Store
 from torch_tiles.fx_lowering.loops.sizes import Size
+from torch_tiles.fx_lowering.lowering.registry import Unsupported
 
 LOG2_E = math.log2(math.e)
 
@@ -119,6 +120,8 @@ def make_hooks(
         one = constant(1, torch.float32)
         weight = Rewriter(visit=lambda part: one if part.op == "variable" else _folded(part))(simplify(weight))
     gradient, gradient_gain = (None, 1.0) if gradient is None else _split_factor(where_visible(gradient))
+    if gradient is not None and not _is_linear(gradient, axes.variable("grad")):
+        raise Unsupported("the scores' gradient is not linear in that of the softmax's input")
     return Hooks(
         gain * LOG2_E,
         bounded,
@@ -134,6 +137,31 @@ def make_hooks(
 
 def depends_on_scores(expr: Expr) -> bool:
     return any(part.op == "variable" for part in postorder([expr]))
+
+
+def _is_linear(root: Expr, variable: Expr) -> bool:
+    """Autograd's formulas are, but a user's own may clip."""
+    free: set[Expr] = set()
+    linear: set[Expr] = set()
+    for expr in postorder([root]):
+        parts = expr.operands
+        if expr is not variable and free.issuperset(expr.children):
+            free.add(expr)
+        scales = len(parts) > 1 and any(a in linear and b in free for a, b in (parts[:2], parts[1::-1]))
+        match expr.op if expr.op != "call" else expr.detail:
+            case "add" | "sub" | "neg" | "cast":
+                holds = linear.issuperset(parts)
+            case "mul" | "tl.fma":
+                holds = scales and linear.issuperset(parts[2:])
+            case "div" | "divide":
+                holds = parts[0] in linear and parts[1] in free
+            case "where":
+                holds = parts[0] in free and linear.issuperset(parts[1:])
+            case _:
+                holds = expr is variable
+        if holds or _number(expr) == 0:
+            linear.add(expr)
+    return root in linear
 
 
 def _number(expr: Expr) -> float | None:

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torch_tiles.devices import WARP_SIZE
 from torch_tiles.fx_lowering.attention.problem import Blocks, Problem
-from torch_tiles.fx_lowering.loops.expr import postorder
+from torch_tiles.fx_lowering.loops.expr import Expr, postorder
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
@@ -18,6 +17,7 @@ _MMA_SIDE = 16
 _MOST_PACKED_ROWS = 64
 _MOST_PARTS = 64  # the program that merges them holds them all
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # of a split kernel, so that one's loads hide the other's arithmetic
+_LARGEST_SECTION = 32  # more heads balance no better, and each value would be another kernel under dynamic sizes
 _L2_SHARE = 0.5  # an H100's L2 is two halves, each with a copy of what its multiprocessors read
 
 
@@ -37,12 +37,12 @@ _SQUARE = Tiles(64, 64)  # small enough that programs share a multiprocessor and
 # For 16-bit types under `wgmma`, by the widest head that each serves, best first.
 _HOPPER: dict[Kernel, dict[int, tuple[Tiles, ...]]] = {
     "forward": {
-        64: (_SQUARE,),
-        128: (Tiles(128, 64, 8, maxnreg=128), _SQUARE),
+        64: (Tiles(64, 64, maxnreg=128), _SQUARE),
+        128: (Tiles(128, 64, 8, maxnreg=128), Tiles(128, 128, 8), _SQUARE),
         256: (Tiles(128, 64, 8), Tiles(64, 32)),
     },
     "backward_queries": {128: (_SQUARE,), 256: (Tiles(128, 32, 8), _SQUARE)},
-    "backward_keys": {64: (Tiles(64, 64, 4, 3),), 128: (_SQUARE,), 256: (Tiles(64, 64, 8),)},
+    "backward_keys": {64: (Tiles(64, 64, 4, 3), _SQUARE), 128: (_SQUARE,), 256: (Tiles(64, 64, 8),)},
 }
 # For other tensor cores, whose operands pass through registers.
 _MMA = {64: (_SQUARE,), 128: (Tiles(64, 32),), 256: (Tiles(32, 32),)}
@@ -56,29 +56,39 @@ def tile_width(size: int) -> int:
 
 def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target: Target, sizes: SizeValues) -> Tiles:
     queries, keys = sizes(problem.axes.query.size), sizes(problem.axes.key.size)
+    own, walked = (keys, queries) if kernel == "backward_keys" else (queries, keys)
     if not target.is_gpu:
-        return _within_blocks(
-            replace(_CPU, own=min(_CPU.own, next_power_of_2(keys if kernel == "backward_keys" else queries))), blocks
-        )
-    if kernel == "forward" and queries <= min(FEW_QUERIES, blocks.own_size if blocks else queries):
+        return _within_blocks(replace(_CPU, own=min(_CPU.own, next_power_of_2(own))), blocks)
+    if kernel == "forward" and queries <= FEW_QUERIES and (blocks is None or queries <= blocks.own_size):
         return _split(problem, blocks, target, sizes)
-    candidates: tuple[Tiles, ...] = _SMALL
-    if problem.dtype.itemsize == 2:
-        table = _HOPPER[kernel] if target.architecture.has_wgmma else _MMA
-        candidates = (*next(found for widest, found in table.items() if _widest(problem) <= widest), *_SMALL)
-    suited = [each for each in candidates if _within_blocks(each, blocks) == each] or [
-        _within_blocks(_SMALL[-1], blocks)
-    ]
-    fitting = (each for each in suited if _shared_bytes(kernel, problem, each) <= target.shared_bytes)
-    walked_bytes = (queries if kernel == "backward_keys" else keys) * _row_bytes(problem)
-    section = next_power_of_2(int(target.l2_bytes * _L2_SHARE // walked_bytes) + 1) // 2
-    sharing = problem.k.shared
-    section = section // sharing if kernel == "backward_keys" else section * sharing
-    pairs = sizes(problem.axes.batch.size * problem.axes.head.size)
-    return replace(next(fitting, suited[-1]), section=max(1, min(section, _LARGEST_SECTION, next_power_of_2(pairs))))
+    fitting = (
+        tiles
+        for tiles in _candidates(kernel, problem, target)
+        if _within_blocks(tiles, blocks) == tiles and _shared_bytes(kernel, problem, tiles) <= target.shared_bytes
+    )
+    cached = int(target.l2_bytes * _L2_SHARE) // (walked * _row_bytes(problem))  # heads
+    cached = cached // problem.k.shared if kernel == "backward_keys" else cached * problem.k.shared
+    pairs = next_power_of_2(sizes(problem.axes.batch.size * problem.axes.head.size))
+    section = min(_power_of_2_in(cached), _LARGEST_SECTION, pairs)
+    return replace(next(fitting, _within_blocks(_SMALL[-1], blocks)), section=section)
 
 
-_LARGEST_SECTION = 32  # more heads balance no better, and each value would be another kernel under dynamic sizes
+def _candidates(kernel: Kernel, problem: Problem, target: Target) -> list[Tiles]:
+    if problem.dtype.itemsize > 2:
+        return [*_SMALL] if problem.precision == "ieee" or _widest(problem) > 128 else [Tiles(64, 32), *_SMALL]
+    table = _HOPPER[kernel] if target.architecture.has_wgmma else _MMA
+    found = next(found for widest, found in table.items() if _widest(problem) <= widest)
+    # What a hook loads or draws would not fit under a limit on registers.
+    is_heavy = problem.hooks.weight is not None or any(problem.axes.key in load.axes for load in _loads(problem))
+    return [*(tiles for tiles in found if not (tiles.maxnreg and is_heavy)), *_SMALL]
+
+
+def _loads(problem: Problem) -> list[Expr]:
+    return [expr for expr in postorder(problem.hooks.roots()) if expr.op == "load"]
+
+
+def _power_of_2_in(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
 
 
 def _widest(problem: Problem) -> int:
@@ -93,7 +103,7 @@ def _row_bytes(problem: Problem) -> int:
 def _shared_bytes(kernel: Kernel, problem: Problem, tiles: Tiles) -> int:
     """An upper bound. What the hooks load on the way to a dot is pipelined with the dot's operands."""
     query, key = problem.axes.query, problem.axes.key
-    loads = [expr for expr in postorder(problem.hooks.roots()) if expr.op == "load"]
+    loads = _loads(problem)
     per_score = sum(load.dtype.itemsize for load in loads if {query, key} <= load.axes)
     per_position = 8 * (len(loads) + 2)  # with the statistics
     stage = tiles.walked * (_row_bytes(problem) + per_position + tiles.own * per_score)
@@ -124,8 +134,8 @@ def _split(problem: Problem, blocks: Blocks | None, target: Target, sizes: SizeV
     walked = 64 if _row_bytes(problem) <= 512 else 32
     walked = _divisor(blocks.size, walked) if blocks else walked
     wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // (batch * heads // packed)
-    parts = min(next_power_of_2(wanted + 1) // 2 or 1, next_power_of_2(cdiv(keys, walked)), _MOST_PARTS)
-    tiles = Tiles(max(rows, _MMA_SIDE) if is_half else rows, walked, 128 // WARP_SIZE, 3, packed=packed, parts=parts)
+    parts = min(_power_of_2_in(wanted), next_power_of_2(cdiv(keys, walked)), _MOST_PARTS)
+    tiles = Tiles(max(rows, _MMA_SIDE) if is_half else rows, walked, num_stages=3, packed=packed, parts=parts)
     stages = (
         n for n in (3, 2) if _shared_bytes("forward", problem, replace(tiles, num_stages=n)) <= target.shared_bytes
     )

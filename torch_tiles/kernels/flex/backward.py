@@ -12,6 +12,7 @@ import torch_tiles.language as tl
 from torch_tiles.kernels.flex.parts import (
     hide,
     load_rows,
+    load_tile,
     own_tile,
     pointers,
     row_numbers,
@@ -35,10 +36,11 @@ def _weights(products: Any, log: Any, shift: Any, at: Any, hooks: Any) -> Any:
 
 
 @jit
-def _product_gradient(products: Any, dscores: Any, visible: Any, at: Any, hooks: Any) -> Any:
+def _slopes(products: Any, weights: Any, visible: Any, at: Any, hooks: Any) -> Any:
+    """The gradient of the products, but for its last factor. So far it can be made while that factor's dot runs."""
     if hooks.gradient is not None:
-        dscores = tl.broadcast_to(hooks.gradient(products, dscores, *at), products.shape)
-    return hide(dscores, visible, 0.0)
+        weights = tl.broadcast_to(hooks.gradient(products, weights, *at), products.shape)
+    return hide(weights, visible, 0.0)
 
 
 @jit
@@ -59,7 +61,8 @@ def backward_queries(
     if dlog is not None:
         offset -= tl.load(dlog + numbers, inside)
     log = tl.load(statistics.log + numbers, inside)
-    log = tl.where(log == float("-inf"), float("inf"), log)  # a query that sees no key gives each a weight of zero
+    is_blind = log == float("-inf")  # a query that sees no key gives each a weight of zero, even if its result is NaN
+    log, offset = tl.where(is_blind, float("inf"), log), tl.where(is_blind, 0.0, offset)
     shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, inside)
     if shift is not None and hooks.bounded:  # the forward pass may not have known that
         log += shift * _LOG2_E
@@ -78,14 +81,14 @@ def backward_queries(
             products = tl.dot(queries, tl.trans(keys), input_precision=tiling.precision)
             dweights = tl.dot(grads, tl.trans(values), input_precision=tiling.precision)
             at = (*rows, start + lanes[None, :], hooks.captured)
-            visible = visible_in(run, hooks, at, within(lanes[None, :], tiling.keys - start, run.ragged))
-            weights = _weights(products, log, shift, at, hooks)
+            columns = within(lanes[None, :], tiling.keys - start, run.ragged)
+            visible, weights = visible_in(run, hooks, at, columns), _weights(products, log, shift, at, hooks)
+            slopes = _slopes(products, weights, visible, at, hooks)
             if hooks.weight is not None:
-                dweights *= hooks.weight(*at)
-            dscores = weights * (dweights - offset)
+                dweights *= hide(hooks.weight(*at), columns, 0.0)
             if hooks.accumulate is not None:
-                hooks.accumulate(products, dscores, True if visible is None else visible, *at)
-            dproducts = _product_gradient(products, dscores, visible, at, hooks)
+                hooks.accumulate(products, weights * (dweights - offset), True if visible is None else visible, *at)
+            dproducts = slopes * (dweights - offset)
             total = tl.dot(dproducts.to(keys.dtype), keys, total, input_precision=tiling.precision)
     store_rows(dq, pointers(dq, *rows), total * hooks.gradient_gain, inside)
 
@@ -114,9 +117,8 @@ def backward_keys(
                 head = first_head + step % tiling.packed
                 start = start_of(run, step // tiling.packed, tiling.queries, tiling.query_tile)
                 present = within(lanes[:, None], tiling.queries - start, run.ragged)
-                q_ptrs = pointers(q, batch, head, lanes[:, None]) + start.to(tl.int64) * q.strides[2]
-                dout_ptrs = pointers(dout, batch, head, lanes[:, None]) + start.to(tl.int64) * dout.strides[2]
-                queries, grads = load_rows(q, q_ptrs, present), load_rows(dout, dout_ptrs, present)
+                queries = load_tile(q, batch, head, start, tiling.query_tile, present)
+                grads = load_tile(dout, batch, head, start, tiling.query_tile, present)
                 products = tl.dot(keys, tl.trans(queries), input_precision=tiling.precision)
                 dweights = tl.dot(values, tl.trans(grads), input_precision=tiling.precision)
                 at = (batch, head, start + lanes[None, :], rows[2], hooks.captured)
@@ -124,13 +126,12 @@ def backward_keys(
                 numbers = row_numbers(tiling, *at[:3])
                 log = tl.load(logs + numbers, columns)
                 shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, columns)
-                visible = visible_in(run, hooks, at, columns)
-                weights = applied = hide(_weights(products, log, shift, at, hooks), visible, 0.0)
+                visible, weights = visible_in(run, hooks, at, columns), _weights(products, log, shift, at, hooks)
+                slopes, applied = _slopes(products, weights, visible, at, hooks), hide(weights, visible, 0.0)
                 if hooks.weight is not None:
-                    factors = hooks.weight(*at)
-                    applied, dweights = hide(weights * factors, columns, 0.0), dweights * factors
-                offset = tl.load(offsets + numbers, columns)  # no sooner, since registers are scarce
-                dproducts = _product_gradient(products, weights * (dweights - offset), visible, at, hooks)
+                    factors = hide(hooks.weight(*at), columns, 0.0)
+                    applied, dweights = applied * factors, dweights * factors
+                dproducts = slopes * (dweights - tl.load(offsets + numbers, columns))  # no sooner, to spare registers
                 value_total = tl.dot(applied.to(keys.dtype), grads, value_total, input_precision=tiling.precision)
                 key_total = tl.dot(dproducts.to(keys.dtype), queries, key_total, input_precision=tiling.precision)
     store_rows(dk, pointers(dk, *rows), key_total * hooks.gradient_gain, inside)

@@ -43,7 +43,7 @@ class Hooks(NamedTuple):
     score: Any = None  # (product, ...)
     mask: Any = None  # (...): whether the query sees the key
     weight: Any = None  # (...): a factor after the softmax, as for dropout
-    gradient: Any = None  # (product, grad, ...): from the gradient of the softmax's input to that of the product
+    gradient: Any = None  # (product, grad, ...): the product's gradient, linear in that of the softmax's input
     gradient_gain: float = 1.0  # a factor of that, left until the end
     accumulate: Any = None  # (product, grad, visible, ...): adds to the gradients of captured tensors
     hidden_row: float = 0.0  # the result for a query that sees no key
@@ -113,6 +113,14 @@ def pointers(x: Any, batch: Any, head: Any, positions: Any) -> Any:
     """`positions` is a column, and `head` is one too or a scalar."""
     start = head_start(x, batch, head)
     return start + positions.to(tl.int64) * x.strides[2] + tl.arange(0, x.width).to(tl.int64)[None, :] * x.strides[3]
+
+
+@jit
+def load_tile(x: Any, batch: Any, head: Any, start: Any, ROWS: tl.constexpr, present: Any) -> Any:
+    """Rows from `start` on. What changes from one tile to the next is a scalar, so a loop keeps one address."""
+    first = head_start(x, batch, head) + start.to(tl.int64) * x.strides[2]
+    rows, columns = tl.arange(0, ROWS).to(tl.int64)[:, None], tl.arange(0, x.width).to(tl.int64)[None, :]
+    return load_rows(x, first + (rows * x.strides[2] + columns * x.strides[3]), present)
 
 
 @jit
