@@ -12,7 +12,7 @@ from tests.runtime.fake_driver import STATUS
 from tests.runtime.launch.test_driver import fake  # noqa: F401
 from tests.runtime.samples import increment
 from torch_tiles.runtime.launch import call_list
-from torch_tiles.runtime.launch.call_list import MISALIGNED, STREAM, CallList, in_tensor
+from torch_tiles.runtime.launch.call_list import OTHER_ALIGNMENT, STREAM, CallList, in_tensor
 
 
 @pytest.fixture
@@ -40,9 +40,10 @@ def test_each_launch_gets_its_address_and_the_stream_of_this_call(driver):
         assert seen == [(1, stream, y.data_ptr() + 8), (2, stream, x.data_ptr())]
 
 
-def test_nothing_starts_if_a_tensor_is_less_aligned_than_promised(driver):
+def test_nothing_starts_if_a_tensor_is_aligned_otherwise_than_promised(driver):
     x = torch.zeros(8)
-    assert launches(in_tensor(1)).issuer()(0, x[1:], x) == MISALIGNED and not driver.launches
+    issue = launches(in_tensor(1)).issuer()
+    assert issue(0, x[1:], x[1:]) == issue(0, x, x) == OTHER_ALIGNMENT and not driver.launches
 
 
 def test_a_failure_ends_the_list_and_names_its_call(driver):
@@ -52,7 +53,7 @@ def test_a_failure_ends_the_list_and_names_its_call(driver):
         driver.launch_status = STATUS.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
         return 0
 
-    seen, x, calls = [], torch.zeros(8), CallList([16, 4])
+    seen, x, calls = [], torch.zeros(8), CallList([16, 0])
     function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64), ctypes.c_uint64)(library)
     calls.call(ctypes.cast(function, ctypes.c_void_p).value, [calls.data([7, in_tensor(1, 4)]), STREAM], RuntimeError)
     packet = tt.jit(increment.fn).compile(x, 1, 4, target="sm_90").packet(torch.device("cuda:0"), 1, 1, 1, 0)

@@ -1,9 +1,9 @@
 """Replaces each run of launches and matrix products in a program by one call. Other steps stay between the runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import sympy
@@ -72,63 +72,94 @@ def _operands_of_product(call: Call) -> list[View] | None:
     return [result, left, right, *bias]
 
 
-class _Grouping:
+def _touched(steps: Iterable[Step]) -> list[Buffer]:
+    return [buffer for step in steps for buffer in (*step.reads(), *step.writes())]
+
+
+class _Memories:
     """A buffer that a kernel overwrites in place, and the one that it becomes, are one memory, named by the first."""
 
-    def __init__(
-        self, program: Program, schedules: Mapping[Nest, Any], settings: launching.CublasSettings, symbols: list[Any]
-    ) -> None:
-        self.program, self.schedules, self.settings, self.symbols = program, schedules, settings, symbols
-        first_uses = {b: place for place, step in [*enumerate(program.steps)][::-1] for b in step.writes()}
-        # Other reuse only saves allocations, which an arena does better.
-        self.renamed_at = {
-            b: first_uses[b] for b in program.reused if b in first_uses and b in program.steps[first_uses[b]].reads()
-        }
-        self.in_place = {buffer: program.reused[buffer] for buffer in self.renamed_at}
-        self.given = {*buffers_in(program.inputs), *program.constants}
-        self.first: dict[Buffer, int] = {}
+    def __init__(self, program: Program) -> None:
+        self.in_place: dict[Buffer, Buffer] = {}
+        self.renamed_at: dict[Buffer, int] = {}  # the step at which each of those buffers takes over its memory
+        self.first = dict.fromkeys([*buffers_in(program.inputs), *program.constants], -1)
         self.last: dict[Buffer, int] = {}
+        seen: set[Buffer] = set()
         for place, step in enumerate(program.steps):
-            for buffer in (*step.reads(), *step.writes()):
-                self.first.setdefault(self.memory(buffer), -1 if self.memory(buffer) in self.given else place)
-                self.last[self.memory(buffer)] = place
-        self.last.update(dict.fromkeys(map(self.memory, buffers_in(program.outputs)), len(program.steps)))
-        handed_over = set(program.handed_over)
-        hinted, changes = program.hinted(), [0] * (len(program.steps) + 2)
-        self.born: dict[int, int] = defaultdict(int)  # bytes, at each step
-        self.dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # with the step that made each
-        for memory, first in self.first.items():
-            if not memory.aliases and (first >= 0 or memory in handed_over):
-                nbytes = hinted(_bytes(memory))
-                self.born[first] += nbytes
-                self.dying[self.last[memory]].append((first, nbytes))
-                changes[max(first, 0)] += nbytes
-                changes[self.last[memory] + 1] -= nbytes
-        self.in_use = list(accumulate(changes))
-        self.peak = max(self.in_use)
+            for buffer in _touched([step]):
+                if buffer not in seen and buffer in program.reused and buffer in step.reads():
+                    self.in_place[buffer], self.renamed_at[buffer] = program.reused[buffer], place
+                seen.add(buffer)
+                self.first.setdefault(self.of(buffer), place)
+                self.last[self.of(buffer)] = place
+        self.last.update(dict.fromkeys(map(self.of, buffers_in(program.outputs)), len(program.steps)))
+        self._count_bytes(program)
 
-    def memory(self, buffer: Buffer) -> Buffer:
+    def of(self, buffer: Buffer) -> Buffer:
         while buffer in self.in_place:
             buffer = self.in_place[buffer]
         return buffer
 
+    def _count_bytes(self, program: Program) -> None:
+        handed_over, hinted, changes = set(program.handed_over), program.hinted(), [0] * (len(program.steps) + 2)
+        self._born: dict[int, int] = defaultdict(int)
+        self._dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # each with the step that made it
+        for memory, last in self.last.items():
+            first = self.first.get(memory, last)
+            if not memory.aliases and (first >= 0 or memory in handed_over):
+                nbytes = hinted(_bytes(memory))
+                self._born[first] += nbytes
+                self._dying[last].append((first, nbytes))
+                changes[max(first, 0)] += nbytes
+                changes[last + 1] -= nbytes
+        self._in_use = list(accumulate(changes))
+        self._peak = max(self._in_use)
+
+    def end_of_run(self, start: int, limit: int) -> int:
+        """As far as it can go without raising the program's peak. What it returns is allocated before it starts."""
+        before = self._in_use[start] - self._born[start]
+        room = min(MOST_RUN_BYTES, self._peak + _MOST_BYTES_OVER_PEAK - before)
+        stop, live, most = start + 1, 0, 0
+        for place in range(start, limit):
+            live += self._born[place]
+            if (most := max(most, live)) > room:
+                break
+            live -= sum(nbytes for first, nbytes in self._dying[place] if first >= start)
+            if most + live <= room:
+                stop = place + 1
+        return stop
+
+
+class _Grouping:
+    def __init__(
+        self, program: Program, schedules: Mapping[Nest, Any], settings: launching.CublasSettings, symbols: list[Any]
+    ) -> None:
+        self.program, self.schedules, self.settings, self.symbols = program, schedules, settings, symbols
+        self.memories = _Memories(program)
+        self.reused = dict(self.memories.in_place)
+
     def program_with_runs(self) -> tuple[Program, list[Size]]:
         """And the bytes of each run's largest buffer."""
         steps: list[Step] = []
-        reused, largest, start = dict(self.in_place), [], 0
-        devices = list(map(self._device_if_native, self.program.steps))
-        while start < len(devices):
-            members = self.program.steps[start : (stop := self._end_of_run(start, devices))]
-            if len(members) > 1 or (devices[start] and isinstance(members[0], Call)):
-                call, nbytes = self._run(members, start, reused)
-                members = [call]
-                largest.append(nbytes)
-            steps += members
-            start = stop
-        return replace(self.program, steps=steps, reused=reused), largest
+        largest, in_runs, start = [], set(), 0
+        for device, alike in groupby(self.program.steps, self._device_if_native):
+            limit = start + len(list(alike))
+            while start < limit:
+                members = self.program.steps[start : self.memories.end_of_run(start, limit) if device else limit]
+                if device and (len(members) > 1 or isinstance(members[0], Call)):
+                    steps.append(self._run(members, start, device))
+                    in_runs.update(_touched(members))
+                    made = (each for each in _touched(members) if self.memories.first[self.memories.of(each)] >= start)
+                    largest.append(max(map(_bytes, made), key=self.program.hinted(), default=0))
+                else:
+                    steps += members
+                start += len(members)
+        # Reuse that is not in place only saves an allocation, which inside a run the arena does.
+        between_runs = {new: old for new, old in self.program.reused.items() if in_runs.isdisjoint((new, old))}
+        return replace(self.program, steps=steps, reused=between_runs | self.reused), largest
 
     def _device_if_native(self, step: Step) -> torch.device | None:
-        buffers = [*step.reads(), *step.writes()]
+        buffers = _touched([step])
         sizes: list[Any] = [size for buffer in buffers for size in (*buffer.shape, *buffer.strides)]
         if isinstance(step, Nest) and not step.scalars:
             sizes += self.schedules[step].symbols
@@ -140,45 +171,28 @@ class _Grouping:
         is_plain = all(buffer.plain and buffer.device == buffers[0].device for buffer in buffers)
         return buffers[0].device if is_known and is_plain and buffers[0].device.type == DEVICE_TYPE else None
 
-    def _end_of_run(self, start: int, devices: list[torch.device | None]) -> int:
-        """As far as it can go without raising the program's peak of memory. What it returns is allocated first."""
-        before = self.in_use[start] - self.born[start]
-        room = min(MOST_RUN_BYTES, self.peak + _MOST_BYTES_OVER_PEAK - before)
-        stop, live, most = start + 1, 0, 0
-        for place in range(start, len(devices)):
-            live += self.born[place]
-            if devices[place] is None or devices[place] != devices[start] or (most := max(most, live)) > room:
-                break
-            live -= sum(nbytes for first, nbytes in self.dying[place] if first >= start)
-            if most + live <= room:
-                stop = place + 1
-        return stop
-
-    def _run(self, members: list[Step], start: int, reused: dict[Buffer, Buffer]) -> tuple[Call, Size]:
-        """A memory is passed under the last name that the run gives it, so `reused` loses the names between."""
-        names: dict[Buffer, Buffer] = {}
-        for buffer in (buffer for step in members for buffer in (*step.reads(), *step.writes())):
-            names[self.memory(buffer)] = buffer
-        for buffer in dict.fromkeys(
-            b for step in members for b in step.writes() if self.renamed_at.get(b, -1) >= start
-        ):
-            giver = reused.pop(buffer)
-            if self.first[self.memory(buffer)] < start:
-                reused[buffer] = reused.pop(giver) if self.renamed_at.get(giver, -1) >= start else giver
-        made = [memory for memory in names if self.first[memory] >= start]
-        inside = dict.fromkeys(memory for memory in made if self.last[memory] < start + len(members))
+    def _run(self, members: list[Step], start: int, device: torch.device) -> Call:
+        memories = self.memories
+        first, last = memories.first, memories.last
+        names = {memories.of(buffer): buffer for buffer in _touched(members)}
+        self._skip_names_between(members, start)
+        inside = dict.fromkeys(each for each in names if start <= first[each] and last[each] < start + len(members))
         passed = [memory for memory in names if memory not in inside]
         numbers = {memory: number for number, memory in enumerate([*passed, *inside])}
-        run = NativeRun(
-            next(iter(names)).device,
-            list(map(str, self.symbols)),
-            [self._step(step, lambda buffer: numbers[self.memory(buffer)]) for step in members],
-            [Temporary(_code(_bytes(each)), self.first[each] - start, self.last[each] - start) for each in inside],
-        )
-        call = Call(
-            run, (tuple(self.symbols), *(names[each] for each in passed)), {}, None, Origin("", "native_run", "")
-        )
-        return call, max([0, *map(_bytes, made)], key=self.program.hinted())
+        steps = [self._step(step, lambda buffer: numbers[memories.of(buffer)]) for step in members]
+        temporaries = [Temporary(_code(_bytes(each)), first[each] - start, last[each] - start) for each in inside]
+        run = NativeRun(device, list(map(str, self.symbols)), steps, temporaries)
+        arguments = tuple(self.symbols), *(names[memory] for memory in passed)
+        return Call(run, arguments, {}, None, Origin("", "native_run", ""))
+
+    def _skip_names_between(self, members: list[Step], start: int) -> None:
+        """A memory is passed under the last name that the run gives it, which takes over from the one it came with."""
+        memories = self.memories
+        renamed = dict.fromkeys(each for each in _touched(members) if memories.renamed_at.get(each, -1) >= start)
+        for buffer in renamed:
+            giver = self.reused.pop(buffer)
+            if memories.first[memories.of(buffer)] < start:
+                self.reused[buffer] = self.reused.pop(giver) if giver in renamed else giver
 
     def _step(self, step: Step, number: Callable[[Buffer], int]) -> Kernels | Product:
         if isinstance(step, Nest):
@@ -187,8 +201,8 @@ class _Grouping:
         operands = []
         for view in _operands_of_product(step) or ():
             missing = 3 - len(view.shape)
-            shape, strides = (1,) * missing + view.shape, (0,) * missing + view.strides
+            shape, strides = tuple(map(_code, view.shape)), tuple(map(_code, view.strides))
             operands.append(
-                Operand(number(view.buffer), (*map(_code, shape),), (*map(_code, strides),), _code(view.offset))
+                Operand(number(view.buffer), (1,) * missing + shape, (0,) * missing + strides, _code(view.offset))
             )
         return Product(step.result.dtype, operands)

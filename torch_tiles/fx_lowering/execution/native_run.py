@@ -14,7 +14,7 @@ import torch
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, evaluate
 from torch_tiles.runtime.launch import cublas
-from torch_tiles.runtime.launch.call_list import MISALIGNED, Address, CallList, in_tensor
+from torch_tiles.runtime.launch.call_list import OTHER_ALIGNMENT, Address, CallList, in_tensor
 from torch_tiles.torch_internals import hosting, launching
 
 Size = int | str
@@ -97,7 +97,7 @@ class NativeRun:
         pieces += [Temporary(n, place, place) for place, step in enumerate(bound) for n in step.workspace_bytes]
         offsets, arena_bytes = lay_out(pieces)
         addresses = [*(in_tensor(1 + place) for place in range(given)), *(in_tensor(0, at) for at in offsets)]
-        calls, workspaces = CallList([1, *alignments[:given]]), iter(addresses[len(alignments) :])
+        calls, workspaces = CallList([0, *alignments[:given]]), iter(addresses[len(alignments) :])
         for step in bound:
             step.add(calls, addresses, [next(workspaces) for _ in step.workspace_bytes])
         issue, current_stream, index = calls.issuer(), launching.current_stream_getter(), self.device.index
@@ -105,7 +105,7 @@ class NativeRun:
 
         def run(tensors: Sequence[torch.Tensor], _keeps_alive: object = bound) -> None:
             outcome = issue(current_stream(index), empty(*layout) if arena_bytes else tensors[0], *tensors)
-            if outcome == MISALIGNED:
+            if outcome == OTHER_ALIGNMENT:
                 self._prepare(sizes, tensors)(tensors)
             elif outcome:
                 raise calls.error(outcome)

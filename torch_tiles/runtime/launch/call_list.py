@@ -15,6 +15,7 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.runtime import driver
 from torch_tiles.runtime.launch import stub
 from torch_tiles.runtime.launch.builtin import Builtin, symbol_address
@@ -24,7 +25,7 @@ from torch_tiles.torch_internals.launching import tensor_library
 _IMAGE, _STREAM, _FIRST_TENSOR = range(3)  # the bases
 _MOST_ARGUMENTS = 16  # cublasLtMatmul has as many. Every call passes them all, which C functions do not mind
 _LAUNCH = 0  # in place of a function's address: a kernel's packet follows
-MISALIGNED = -1  # what `issue` returns, having done nothing, if a tensor is not aligned as was promised
+OTHER_ALIGNMENT = -1  # what `issue` returns, having done nothing, if a tensor is not aligned as was promised
 
 
 class Address(NamedTuple):
@@ -41,8 +42,8 @@ def in_tensor(place: int, offset: int = 0) -> Address:
 
 class CallList:
     def __init__(self, alignments: Iterable[int]) -> None:
-        """Each tensor's address will be a multiple of its alignment."""
-        self._masks = [alignment - 1 for alignment in alignments]
+        """For each tensor, the greatest common divisor of its address and 16, or 0 if any will do."""
+        self._alignments = list(alignments)
         self._image, self._relocations, self._starts = array("Q"), array("Q"), array("Q")
         self._failures: list[Callable[[int], Exception]] = []
 
@@ -67,8 +68,8 @@ class CallList:
         self.call(_LAUNCH, words, functools.partial(driver.failure, action=f"launching {name}"))
 
     def issuer(self) -> Callable[..., int]:
-        """`issue(stream, *tensors)` returns 0, MISALIGNED, or an outcome for `error`."""
-        counts = array("Q", [len(self._relocations) // 2, len(self._starts), *self._masks])
+        """`issue(stream, *tensors)` returns 0, OTHER_ALIGNMENT, or an outcome for `error`."""
+        counts = array("Q", [len(self._relocations) // 2, len(self._starts), *self._alignments])
         image = self._image.tobytes() + bytes(8 * _MOST_ARGUMENTS)
         return functools.partial(_issue(), (counts + self._relocations + self._starts).tobytes(), image)
 
@@ -82,14 +83,16 @@ def _issue() -> Callable[..., int]:
     assert library is not None
     index, image = (b.get(b.arguments, place, POINTER) for place in range(2))
     index, tensor_count = b.c("PyBytes_AsString", POINTER, index), b.sub(b.count, I64(3))
-    relocation_count, call_count, masks = b.get(index, 0, I64), b.get(index, 1, I64), b.item(index, 2, I64)
-    relocations = b.item(masks, tensor_count, I64)
+    relocation_count, call_count, alignments = b.get(index, 0, I64), b.get(index, 1, I64), b.item(index, 2, I64)
+    relocations = b.item(alignments, tensor_count, I64)
     starts = b.item(relocations, b.mul(relocation_count, I64(2)), I64)
     bases, scratch = b.stack(I64, b.count), b.stack(I64)
     with b.loop(tensor_count) as i:
         address = read_property(b, b.get(b.item(b.arguments, 3, POINTER), i, POINTER), "data_ptr", I64, scratch)
-        is_misaligned = b.icmp_unsigned("!=", b.and_(address, b.get(masks, i, I64)), I64(0))
-        b.leave_if(is_misaligned, lambda: b.c("PyLong_FromLongLong", POINTER, I64(MISALIGNED)))
+        capped, promised = b.or_(address, I64(VECTOR_BYTES)), b.get(alignments, i, I64)
+        differs = b.icmp_unsigned("!=", b.and_(capped, b.neg(capped)), promised)
+        is_promised = b.icmp_unsigned("!=", promised, I64(0))
+        b.leave_if(b.and_(is_promised, differs), lambda: b.c("PyLong_FromLongLong", POINTER, I64(OTHER_ALIGNMENT)))
         b.store(address, b.item(b.item(bases, _FIRST_TENSOR, I64), i, I64))
     original = b.c("PyBytes_AsString", POINTER, image), b.c("PyBytes_Size", I64, image)
     copy = b.c("PyBytes_FromStringAndSize", POINTER, *original)

@@ -1,7 +1,7 @@
 """Matrix products for a call list, through the cuBLASLt that PyTorch has loaded.
 
-PyTorch describes each product to the library anew and asks it for an algorithm, which takes three times as long as the
-launch. Here that is done once, with the same question, so the answer and the result's bits are the same.
+PyTorch describes each product to the library anew and asks it for an algorithm, which doubles the host's time for it.
+Here that is done once, with the same question, so the answer and the result's bits are the same.
 """
 
 from __future__ import annotations
@@ -27,8 +27,6 @@ _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MOST_WORKSPACE, _FIRST_ALIGNMENT = 1, 5
 _DESCRIPTOR_BYTES, _ALGORITHM_BYTES = 256, 64
 _ONE_THEN_ZERO = struct.unpack("Q", struct.pack("2f", 1, 0))  # alpha and beta
-# What PyTorch allows the library: the first through cuBLAS, on Hopper and later, and the second with a bias.
-_WORKSPACE_BYTES, _WORKSPACE_BYTES_BEFORE_HOPPER, _WORKSPACE_BYTES_WITH_BIAS = 32 << 20, 8 << 20, 1 << 20
 _MOST_REMEMBERED = 4096  # products; the layers of a model ask for the same few
 
 
@@ -55,12 +53,10 @@ class Product:
         self._layouts = [_layout(matrix, dtype) for matrix in (right, left, result)]
         for attribute, matrix in ((_TRANSPOSE_A, right), (_TRANSPOSE_B, left)):
             _set("MatmulDesc", self._descriptor, attribute, ctypes.c_int32(not _is_row_major(matrix)))
-        room = _WORKSPACE_BYTES if torch.cuda.get_device_capability(device)[0] >= 9 else _WORKSPACE_BYTES_BEFORE_HOPPER
         if bias is not None:
-            room = _WORKSPACE_BYTES_WITH_BIAS
             _set("MatmulDesc", self._descriptor, _EPILOGUE, ctypes.c_int32(_ADD_BIAS))
             _set("MatmulDesc", self._descriptor, _BIAS_POINTER, ctypes.c_void_p(bias))
-        preference = _made("MatmulPreference")
+        preference, room = _made("MatmulPreference"), launching.cublas_workspace_bytes(device, bias is not None)
         _set("MatmulPreference", preference, _MOST_WORKSPACE, ctypes.c_uint64(room))
         for place, alignment in enumerate((right.alignment, left.alignment, result.alignment, bias or 256)):
             _set("MatmulPreference", preference, _FIRST_ALIGNMENT + place, ctypes.c_uint32(alignment))
