@@ -343,6 +343,8 @@ OPS: dict[str, OpInfo] = {
     # (slot, tile) and (slot).
     "write_shared": OpInfo(_nothing, Effect.OTHER),
     "read_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.attributes["buffer"].shape)]),
+    # Zero, which the assembler cannot know, nor that those of another `number` are equal to it.
+    "opaque_zero": OpInfo(lambda op: [TileType(int32)]),
     # (slot, indices). Attribute: axis. A gather from the buffer.
     "gather_shared": OpInfo(lambda op: [TileType(op.attributes["buffer"].dtype, op.operands[1].shape)]),
     # An asynchronous dot. Where the attribute a or b names a buffer, that operand is a slot.

@@ -81,6 +81,10 @@ def emit_copy(context: Context, op: Op) -> None:
         ptx.guarded(context.builder, f"{text};", operands, when)
 
 
+def emit_opaque_zero(context: Context, op: Op) -> None:
+    context.registers.define(op.result, [context.thread.zero_after(I32(op.attributes["number"]))])
+
+
 def emit_commit_copies(context: Context, op: Op) -> None:
     ptx.effect(context.builder, "cp.async.commit_group;")
 

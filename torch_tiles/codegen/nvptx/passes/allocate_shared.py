@@ -143,7 +143,7 @@ def _of_scan(cta: BlockShape, op: Op, layout: Layout) -> Iterator[Exchange]:
 
 
 def allocate_shared(kernel: KernelIR) -> None:
-    """Memory that was not just read saves a barrier, so the spare bytes are used, unless the gaps then cost more."""
+    """Memory that was not just read saves a barrier, so loops use the spare bytes, unless the gaps then cost more."""
     start, thrifty = _place_rings(kernel), min(kernel.spare_bytes, KernelIR.spare_bytes)
     allocator = _Allocator(kernel, start, kernel.spare_bytes)
     if allocator.size > kernel.spare_bytes > thrifty:
@@ -176,6 +176,7 @@ def _place_rings(kernel: KernelIR) -> int:
 class _Allocator:
     def __init__(self, kernel: KernelIR, start: int, spare: int) -> None:
         self.kernel, self.size, self.spare = kernel, start, spare
+        self.loops = 0  # around the op at hand
         self.grown_at: Location | None = None  # the op that last needed more
         self.reserved = start  # nothing later lies below this
         self.held: dict[SharedBuffer, range] = {}
@@ -199,7 +200,9 @@ class _Allocator:
             self.grown_at = op.location if self.size > size else self.grown_at
             for region in op.regions:
                 entering, self.recent = self.recent, list(self.recent)
+                self.loops += op.opcode in ("for", "while")
                 self.visit(region)
+                self.loops -= op.opcode in ("for", "while")
                 # The region may not run. A loop that holds buffers of its own ends each iteration with a barrier.
                 settles = op.opcode == "for" and any(inner.opcode == "allocate" for inner in region.ops)
                 self.recent = entering if settles else self.recent + entering
@@ -211,7 +214,8 @@ class _Allocator:
     def _find(self, size: int, alignment: int) -> int:
         held = list(self.held.values())
         unread = self._lowest(size, alignment, held + self.recent)
-        return unread if unread + size <= max(self.size, self.spare) else self._lowest(size, alignment, held)
+        spare = self.spare if self.loops else KernelIR.spare_bytes
+        return unread if unread + size <= max(self.size, spare) else self._lowest(size, alignment, held)
 
     def _hold(self, buffer: SharedBuffer) -> None:
         size = buffer.slots * buffer.slot_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
@@ -71,7 +72,7 @@ def wait_for_copies(kernel: KernelIR) -> None:
                 copying = [each for each in copying if each.group > max(needed)]  # its first wait covers older copies
             elif needed:
                 # The reads that follow at once share this wait.
-                soon = _until_slow(ops[at + 1 :])
+                soon = list(takewhile(_is_quick, ops[at + 1 :]))
                 last = max(needed + [c.group for c in copying if any(_needs(kernel, each, c.copy) for each in soon)])
                 wait.op("wait_copies", pending=committed - last - 1)
                 wait.op("barrier", reason="wait_for_copies: the copies of all threads have arrived")
@@ -83,18 +84,15 @@ def wait_for_copies(kernel: KernelIR) -> None:
                 copying.append(_InFlight(op, committed))
 
 
-def _until_slow(ops: list[Op]) -> list[Op]:
-    quick = (
-        at for at, op in enumerate(ops) if not (is_arithmetic(op) or op.opcode in ("read_shared", "release", "wgmma"))
-    )
-    return ops[: next(quick, len(ops))]
+def _is_quick(op: Op) -> bool:
+    return is_arithmetic(op) or op.opcode in ("read_shared", "release", "wgmma")
 
 
 def _needs(kernel: KernelIR, op: Op, copy: Op) -> bool:
     if copy.attributes["buffer"] in buffers_of(op):
         return True
     source = kernel.alias_groups[copy.operands[2]]
-    writes = (inner for inner in within(op) if OPS[inner.opcode].effect & Effect.WRITE)
-    return any(
-        each.opcode != "store" or not source.isdisjoint(kernel.alias_groups[each.operands[0]]) for each in writes
-    )
+    for write in (inner for inner in within(op) if OPS[inner.opcode].effect & Effect.WRITE):
+        if write.opcode != "store" or not source.isdisjoint(kernel.alias_groups[write.operands[0]]):
+            return True
+    return False

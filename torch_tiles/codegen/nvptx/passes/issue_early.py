@@ -25,13 +25,14 @@ from torch_tiles.ir.ops import CONTROL_FLOW, DOTS
 from torch_tiles.ir.provenance import value_flows
 from torch_tiles.ir.types import int32
 
-_FEWEST_REGISTERS = 96  # of a thread: a low guess would keep memory free for blocks that cannot run
-_OTHER_REGISTERS = 48  # addresses and operands, beside three times the largest accumulator
+_FEWEST_REGISTERS = 96  # of a thread: a lower guess would keep memory free for blocks that cannot run
+_OTHER_REGISTERS = 32  # addresses and operands, beside the accumulators
+_LIVE_ACCUMULATORS = 3  # of a kernel's dots, a guess
 _SCRATCH_SHARE = 8  # one part in this many is left for exchanges
 _RESERVED_BYTES = 1024  # that the driver takes for each block
 _HARMLESS = {"store", "barrier", "yield", "assume", "prefetch", "allocate", "release", "write_shared"}
 _HARMLESS |= {"copy", "commit_copies", "wait_copies", "wait_dots"}
-_QUICK = ("load", "store", "read_shared", "reduce", "copy", "commit_copies")
+_QUICK = ("load", "store", "read_shared", "reduce", "copy", "commit_copies")  # these wait for no dot of their own
 
 
 def issue_early(kernel: KernelIR) -> None:
@@ -46,11 +47,10 @@ def merge_conversions(kernel: KernelIR) -> None:
     def size(*converts: Op) -> int:
         return sum(value.type.numel * value.element.itemsize for op in converts for value in op.operands)
 
+    accesses = ("load", "store", "write_shared")
     for block in blocks_of(kernel.body) if kernel.dots else ():
         for op in [op for op in block.ops if op.opcode == "convert" and not op.attributes]:
-            at, moving = _climb(
-                block, [op], lambda other: is_arithmetic(other) or other.opcode in ("load", "store", "write_shared")
-            )
+            at, moving = _climb(block, [op], lambda other: is_arithmetic(other) or other.opcode in accesses)
             first = block.ops[at - 1] if at else op
             is_free = not any(value in each.operands for value in first.results for each in moving)
             is_plain = first is not op and first.opcode == "convert" and not first.attributes
@@ -131,11 +131,9 @@ def _meeting_dots(body: Block) -> set[Value]:
             found.update(value for value in (*op.operands, *op.results) if value.shape)
         elif OPS[op.opcode].elementwise or op.opcode == "permute" or op.opcode in CONTROL_FLOW:
             for a, b in value_flows(op):
-                if (
-                    not a.element.is_ptr()
-                    and not a.dtype.is_bool()
-                    and not (a.producer and a.producer.opcode == "broadcast")
-                ):
+                # A mask or a broadcast value is made again in each layout, so it joins nothing.
+                is_broadcast = a.producer is not None and a.producer.opcode == "broadcast"
+                if not (a.element.is_ptr() or a.dtype.is_bool() or is_broadcast):
                     neighbours.setdefault(a, []).append(b)
                     neighbours.setdefault(b, []).append(a)
     pending = list(found)
@@ -151,9 +149,11 @@ class _Scheduler:
         self.kernel, self.meeting = kernel, _meeting_dots(kernel.body)
         self.held: dict[Op, int] = {}  # the most bytes of the buffers of an op's block and regions, while it runs
         threads, available = kernel.cta.block_threads, kernel.arch.shared_bytes + _RESERVED_BYTES
-        accumulators = max(op.result.type.numel for op in dots) // threads
+        continued = {dot.operands[2] for dot in dots}
+        sizes = sorted(dot.result.type.numel for dot in dots if dot.result not in continued)
+        accumulators = sum(sizes[-_LIVE_ACCUMULATORS:]) // threads
         most = kernel.function.options.maxnreg or MAX_REGISTERS
-        registers = min(most, max(_FEWEST_REGISTERS, _OTHER_REGISTERS + 3 * accumulators))
+        registers = min(most, max(_FEWEST_REGISTERS, _OTHER_REGISTERS + accumulators))
         peak = self._measure(kernel.body)
         needed = peak + peak // _SCRATCH_SHARE + _RESERVED_BYTES
         blocks = min(MULTIPROCESSOR_REGISTERS // (threads * registers), available // needed)
@@ -193,11 +193,9 @@ class _Scheduler:
         """Barriers do not matter, since those between accesses are placed later. A pipeline's wait stays first."""
         if other.opcode == "barrier" and "reason" in other.attributes:
             return False
-        groups = self.kernel.alias_groups[pointer]
-        stores = (op.operands[0] for op in within(other) if op.opcode == "store")
-        return all(map(lets_loads_pass, within(other))) and all(
-            groups.isdisjoint(self.kernel.alias_groups[p]) for p in stores
-        )
+        groups, ops = self.kernel.alias_groups, list(within(other))
+        written = {group for op in ops if op.opcode == "store" for group in groups[op.operands[0]]}
+        return all(map(lets_loads_pass, ops)) and written.isdisjoint(groups[pointer])
 
     def _fits(self, ops: list[Op], buffer: SharedBuffer, room: int) -> bool:
         return all(self.held.get(op, 0) + _bytes(buffer) <= room for op in ops)

@@ -100,16 +100,18 @@ def _stage(kernel: KernelIR, block: Block, source: Value, uses: list[_Use], room
     else:
         writer.op("write_shared", writer.constant(0, int32), source, buffer=buffer)
         writer.insert(block, block.ops.index(users[0]))
-    for use in uses:
-        _read(kernel, use, buffer)
+    for number, use in enumerate(uses):
+        _read(kernel, use, buffer, number)
 
 
-def _read(kernel: KernelIR, use: _Use, buffer: SharedBuffer) -> None:
+def _read(kernel: KernelIR, use: _Use, buffer: SharedBuffer, number: int) -> None:
     op, reader = use.op, Writer(kernel.facts, use.op.location)
     value = reader.constant(0, int32)
     if op.opcode == "gather":
         op.opcode, op.attributes["buffer"] = "gather_shared", buffer
     else:
+        if number:  # or the assembler would keep what an earlier use has read
+            value = reader.value("opaque_zero", number=number)
         value = reader.value("read_shared", value, buffer=buffer)
         for view in use.views:
             value = reader.value(view.opcode, value, **view.attributes)
