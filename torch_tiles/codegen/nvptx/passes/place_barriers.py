@@ -137,7 +137,8 @@ class _Placer:
         elif op.opcode in ("for", "while") and not op.attributes.get("pipelined"):
             # What was written for a loop gets its barrier before it, and not in each iteration.
             own = {inner.attributes["buffer"] for inner in within(op) if inner.opcode == "allocate"}
-            yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in buffers_of(op) - own)
+            placed = buffers_of(op).intersection(kernel.buffers)  # the stores by the copy engine guard their own
+            yield from (MemoryAccess(op, kernel.buffers[buffer], False) for buffer in placed - own)
         elif op.opcode == "descriptor_store":  # the engine keeps the order in which it is given its work
             keys = {(op, 0)} if _is_on_grid(kernel, op) else set()
             yield MemoryAccess(op, kernel.alias_groups[op.operands[0]], True, keys=frozenset(keys))
