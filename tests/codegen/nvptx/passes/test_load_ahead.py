@@ -70,3 +70,15 @@ def test_a_state_that_starts_as_zeros_is_laid_out_for_the_vectors_that_update_it
     assert kernel.spills == 0
     assert count(kernel, "ld.global") <= 4
     assert count(kernel, "add.rn.f32") < 32  # the sum of 64 products takes multiply-adds
+
+
+def test_the_loads_of_a_reduction_stay_where_they_are():
+    @tt.jit
+    def column_sums(x, out, rows):
+        total = tl.zeros([1024], tl.float32)
+        for row in range(rows):
+            total += tl.load(x + row * 1024 + tl.arange(0, 1024))
+        tl.store(out + tl.arange(0, 1024), total)
+
+    kernel = column_sums.compile(torch.ones(1024).half(), torch.ones(1024), 2, target="sm_90")
+    assert (count(kernel, "ld.global"), count(kernel, "prefetch")) == (1, 0)

@@ -75,9 +75,8 @@ def _three_products(context: Context, op: Op, a: Elements, b: Elements, sums: di
     _tensor_cores(context, op, a_high, b_low, small)
     _tensor_cores(context, op, a_high, b_high, sums)
     for at, correction in small.items():  # NaN for an infinite operand, whose low term is inf - inf
-        sums[at] = builder.select(
-            builder.fcmp_ordered("ord", correction, correction), builder.fadd(sums[at], correction), sums[at]
-        )
+        is_number = builder.fcmp_ordered("ord", correction, correction)
+        sums[at] = builder.select(is_number, builder.fadd(sums[at], correction), sums[at])
 
 
 def _tensor_cores(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:

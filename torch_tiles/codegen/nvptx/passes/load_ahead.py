@@ -20,7 +20,8 @@ from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, copy_o
 from torch_tiles.ir import DType, Op, Value, constant_of
 
 _MOST_REGISTERS = 24  # a tenth of what a thread can have
-_STATE_PER_LOAD = 2  # registers carried for each one loaded; a reduction's loop has about one
+_REGISTERS_PER_LOADED = 2  # that the loop carries anyway
+_ELEMENTS_PER_LOADED = 4  # of the state. A reduction has about one, and enough blocks at once to keep memory busy
 _L2_DISTANCE = 4  # iterations: main memory takes about three times as long as L2
 
 
@@ -48,12 +49,14 @@ def _worth_loading_ahead(kernel: KernelIR, loop: Op) -> list[Op]:
             written |= kernel.alias_groups[op.operands[0]]
     loads = [op for op in body.ops if op.opcode == "load" and written.isdisjoint(kernel.alias_groups[op.operands[0]])]
     loads = [op for op in loads if all(map(is_arithmetic, Slice.of(body, op.operands).ops))]
-    state = sum(
-        _registers(kernel, value) for value in loop.results if value.dtype.is_floating() and not value.element.is_ptr()
-    )
-    room = min(_MOST_REGISTERS, state // _STATE_PER_LOAD)
-    if not loop.attributes.get("pipelined") and sum(_registers(kernel, op.result) for op in loads) > room:
-        return []  # one load that stays makes the iteration wait all the same
+    state = [value for value in loop.results if value.dtype.is_floating() and not value.element.is_ptr()]
+    room = min(_MOST_REGISTERS, sum(_registers(kernel, value) for value in state) // _REGISTERS_PER_LOADED)
+    if not loop.attributes.get("pipelined"):
+        largest = max((value.type.numel for value in state), default=0)
+        is_recurrence = _ELEMENTS_PER_LOADED * sum(op.result.type.numel for op in loads) <= largest
+        # One load that stays makes the iteration wait all the same.
+        if not is_recurrence or sum(_registers(kernel, op.result) for op in loads) > room:
+            return []
     chosen = []
     for load in sorted(loads, key=lambda op: _registers(kernel, op.result)):
         if (room := room - _registers(kernel, load.result)) >= 0:

@@ -215,11 +215,11 @@ class _Stager:
             source = source.producer.operands[0]
         while total.producer is not None and total.producer.opcode == "dot":
             total = total.producer.operands[2]
-        is_computed = (
-            source.producer in block.ops and OPS[source.producer.opcode].elementwise and self.uses[source] == 1
-        )
+        op = source.producer
+        is_computed = op is not None and op in block.ops and OPS[op.opcode].elementwise and self.uses[source] == 1
         only_accumulates = total in block.arguments and self.uses[total] == 1
-        return is_computed and not only_accumulates and not wgmma_layout(self.cta, dot.result.shape).positions(1)[2:]
+        is_repeated = not set(self.cta.warps).isdisjoint(wgmma_layout(self.cta, dot.result.shape).positions(1))
+        return is_computed and not only_accumulates and not is_repeated
 
     def _row_major_readers(self, value: Value) -> Readers:
         return Readers({reader.dot for reader in self.readers[value] if reader.accepts(1)}, self._spans(value, 1))
