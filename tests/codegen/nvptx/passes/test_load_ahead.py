@@ -81,4 +81,4 @@ def test_the_loads_of_a_reduction_stay_where_they_are():
         tl.store(out + tl.arange(0, 1024), total)
 
     kernel = column_sums.compile(torch.ones(1024).half(), torch.ones(1024), 2, target="sm_90")
-    assert (count(kernel, "ld.global"), count(kernel, "prefetch")) == (1, 0)
+    assert kernel.ptx.index("ld.global") > kernel.ptx.index("bra") and not count(kernel, "prefetch")

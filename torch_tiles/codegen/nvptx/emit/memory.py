@@ -263,16 +263,20 @@ def emit_prefetch(context: Context, op: Op) -> None:
 
 
 def emit_prefetch_onward(context: Context, op: Op) -> None:
-    """A prefetch never faults, so it needs no mask. One of a thread's vectors in a row stands for those beside it."""
+    """A prefetch never faults, so it needs no mask. It is slow for each lane, so one asks for each sector."""
     builder, (present, following) = context.builder, (Footprint(context, pointer, None) for pointer in op.operands)
-    asked = set()
+    runs, digits = context.facts[present.pointer].runs, enumerate(present.layout.threads)
+    beside = [
+        p for p, d in digits if d.dim is None or 0 < runs[d.dim].step * d.stride * present.itemsize < SECTOR_BYTES
+    ]
+    asks, asked = context.thread.is_first(beside), set()
     for first, *_ in present.vectors:
         (here, offset), (there, _) = present.address(first), following.address(first)
         if (id(here), offset // SECTOR_BYTES) not in asked:
             asked.add((id(here), offset // SECTOR_BYTES))
             start = builder.ptrtoint(here, I64)
             distance = builder.mul(builder.sub(builder.ptrtoint(there, I64), start), I64(op.attributes["steps"]))
-            ptx.guarded(builder, f"prefetch.global.L2 [$0+{offset}];", [builder.add(start, distance)], ptx.TRUE)
+            ptx.guarded(builder, f"prefetch.global.L2 [$0+{offset}];", [builder.add(start, distance)], asks)
 
 
 def emit_gdc_wait(context: Context, op: Op) -> None:

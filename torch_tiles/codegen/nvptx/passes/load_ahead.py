@@ -112,7 +112,7 @@ def _rewrite(kernel: KernelIR, loop: Op, loads: list[Op]) -> Writer:
     unsigned = DType(f"uint{step.dtype.bits}")
     left, stride = (head.value("cast", value, to=unsigned) for value in (head.value("sub", stop, counter), step))
     head.repeat([*leading.ops, *loads], following, head.value("gt", left, stride))
-    for load in loads:
+    for load in [] if loop.attributes.get("pipelined") else loads:  # an iteration of dots takes as long as memory
         pointer = load.operands[0]
         head.op("prefetch_onward", present.get(pointer, pointer), following.get(pointer, pointer), steps=_L2_DISTANCE)
 
