@@ -34,6 +34,7 @@ def in_lanes(inputs: Any, weights: Any, total: Any) -> Any:
     if total.shape[-1] == weights.shape[-1]:
         total = tl.fma(inputs, weights, total)
     else:
+        inputs, weights = tl.broadcast(inputs, weights)  # the inputs then follow the weights' layout
         (even_inputs, odd_inputs), (even_weights, odd_weights) = _evens_and_odds(inputs), _evens_and_odds(weights)
         total = in_lanes(odd_inputs, odd_weights, in_lanes(even_inputs, even_weights, total))
     return total
@@ -50,10 +51,22 @@ def _masking(is_bytes: bool, shift: int, mask: int, pattern: int) -> str:
     return f"{{ {' '.join(lines)} }}"
 
 
+@constexpr_function
+def _spreading(shift: int, mask: int, pattern: int) -> str:
+    """PTX that masks four bytes at once, and puts each under the pattern's other three."""
+    lines = [".reg .b32 four;", f"shr.u32 four, $4, {shift};"]
+    lines.append(f"lop3.b32 four, four, {mask * 0x1010101:#x}, {(pattern & 0xFF) * 0x1010101:#x}, 0x6a;")
+    lines += [f"prmt.b32 ${byte}, four, {pattern:#x}, {0x7650 + byte:#x};" for byte in range(4)]
+    return f"{{ {' '.join(lines)} }}"
+
+
 @jit
 def with_bits(words: Any, shift: tl.constexpr, mask: tl.constexpr, pattern: tl.constexpr, dtype: tl.constexpr) -> Any:
     """The floats whose bits are `words >> shift & mask ^ pattern`. Those of 16 bits are made two at a time."""
-    if dtype == tl.float32:
+    if dtype == tl.float32 and words.dtype.primitive_bitwidth == 8:
+        text: tl.constexpr = _spreading(shift, mask, pattern)
+        result = tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r", [words], dtype, True, 4)
+    elif dtype == tl.float32:
         result = ((words >> shift).to(tl.int32) & mask ^ pattern).to(dtype, bitcast=True)
     elif words.dtype.primitive_bitwidth == 8:
         result = tl.inline_asm_elementwise(_masking(True, shift, mask, pattern), "=r,=r,r", [words], dtype, True, 4)

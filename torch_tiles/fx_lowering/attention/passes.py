@@ -15,7 +15,7 @@ from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.program import Buffer, GivenKernels, Nest, View
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
 from torch_tiles.fx_lowering.plans.plan import Plan
-from torch_tiles.fx_lowering.source.contraction import WAIT
+from torch_tiles.fx_lowering.source.contraction import RELEASE, WAIT
 from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.kernels.flex.forward import STATE_PADDING
 from torch_tiles.runtime import Target, cdiv
@@ -63,7 +63,7 @@ class Forward(GivenKernels):
         skips = hooks.mask is not None and self.blocks is None and keys > tiles.parts * tiles.walked
         has_gaps = any(x.view.strides[2:] != (x.size, 1) for x in (problem.k, problem.v))
         prefetches = nest.overlaps and target.architecture.has_dependent_launch and not has_gaps and not self.blocks
-        early = (f"flex.prefetch_split(k, v, tiling, {tiles.parts})", *WAIT) if prefetches else ()
+        early = (f"flex.prefetch_split(k, v, tiling, {tiles.parts})", RELEASE, WAIT) if prefetches else ()
         programs = batch * heads // tiles.packed * tiles.parts
         first = launch("forward_split", programs, {**arguments, **split, "skips": skips}, early)
         if states is None:

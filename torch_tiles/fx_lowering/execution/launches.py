@@ -162,7 +162,7 @@ class NestKernels:
         return [each for nest in nests for each in self.planned(nest, self._best(nest, target, sizes), target, sizes)]
 
     def _shared_launch(self, members: Iterable[Nest], target: Target, sizes: SizeValues) -> Launch:
-        overlapping = (replace(each, overlaps=self.nest.overlaps) for each in members)
+        overlapping = (replace(each, overlaps=self.nest.overlaps, settled=self.nest.settled) for each in members)
         nests = [with_codes_unrolled(each) for each in overlapping if isinstance(each, Contraction)]
         plans = [contraction.plan(each, sizes, target, nests) for each in nests]
         planned = [(apply_plan(each, plan), plan) for each, plan in zip(nests, plans, strict=True)]

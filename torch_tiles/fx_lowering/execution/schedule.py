@@ -117,6 +117,7 @@ def signature(nest: Nest) -> Hashable:
         tuple((b.dtype, b.shape, b.strides, b.owned, b.aligned, bool(b.aliases)) for b in nest.buffers),
         tuple((expr.op, expr.dtype, plain(expr.operands), plain(expr.detail)) for expr in nest.exprs),
         plain(nest.stores),
+        plain((nest.overlaps, nest.settled)),
         plain(nest.given),
         tuple(nest.offsets.values()),
         nest.horizontal and tuple(len(member.stores) for member in nest.horizontal.members),

@@ -10,6 +10,7 @@ from torch_tiles.fx_lowering.loops.dependencies import memories
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, guarded
 from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened, unflattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, buffers_in
+from torch_tiles.fx_lowering.loops.sizes import product
 
 
 class Dataflow:
@@ -62,7 +63,10 @@ def _memory_order(index: Index, axes: Iterable[Axis]) -> list[Axis] | None:
 def fills_its_buffers(nest: Nest) -> bool:
     """Whether it writes each element once, so that an address tells the iteration."""
     return len(set(nest.writes())) == len(nest.stores) > 0 and all(
-        store.mask is TRUE and not store.combine and _memory_order(store.index, store.axes) is not None
+        store.mask is TRUE
+        and not store.combine
+        and product(axis.size for axis in store.axes) == product(store.buffer.shape)
+        and _memory_order(store.index, store.axes) is not None
         for store in nest.stores
     )
 

@@ -164,7 +164,7 @@ def _with_its_users(flow: Dataflow, place: int, nest: Nest) -> tuple[list[int], 
         if len(flow.readers[buffer]) != 1 or not isinstance(user := flow.steps[end := min(flow.readers[buffer])], Nest):
             break
         axes = user.stores[0].axes if user.stores else ()
-        is_epilogue = all(each.axes == set(axes) for each in loads_of(user, buffer))
+        is_epilogue = bool(user.stores) and all(each.axes == set(axes) for each in loads_of(user, buffer))
         if (user.folds and not isinstance(user, Contraction)) or not is_epilogue:
             break
         if flow.points(axes) > flow.points(nest.axes) or not flow.may_wait(nest, places[-1], end):
@@ -189,7 +189,7 @@ def _fused(flow: Dataflow, product: Contraction, reader: Nest) -> Contraction | 
 def _with_inputs_computed(flow: Dataflow, place: int, nest: Contraction, target: Target) -> Contraction:
     """Each program computes the inputs anew, a norm's statistics included, which spares a launch and its wait."""
     inputs = {term.operands[0] for term in nest.terms}
-    if len(inputs) > 1 or not product_costs.may_compute_inputs(nest, flow.hinted, target):
+    if len(inputs) > 1 or not product_costs.may_compute_inputs(with_codes_unrolled(nest), flow.hinted, target):
         return nest
     (k,), inner, trial, fused = nest.roles.depth, Axis(nest.roles.depth[0].size), nest, set[int]()
     pending = [expr.detail.buffer for expr in postorder(inputs) if expr.op == "load"]
@@ -205,7 +205,10 @@ def _with_inputs_computed(flow: Dataflow, place: int, nest: Contraction, target:
             continue
         if not all(isinstance(other, Contraction) for other in others) or not flow.may_wait(writer, start, place):
             continue
-        # A reduction inside another would reuse its axis.
+        elsewhere = [*trial.epilogue, *postorder(term.operands[1] for term in trial.terms)]
+        if any(expr.op == "load" and expr.detail.buffer in writer.writes() for expr in elsewhere):
+            continue
+        # A reduction's result that varies along the depth would be found anew for each element.
         if folded and any(each.axes & {k, inner} for each in loads_of(trial, buffer)):
             continue
         wider = replace(trial, axes=tuple(dict.fromkeys([*trial.axes, inner]))) if folded else trial

@@ -44,6 +44,11 @@ class Contraction(Nest):
         return [term for product in self.products for term in terms_of(product)]
 
     @cached_property
+    def epilogue(self) -> list[Expr]:
+        """What the stores need besides the products."""
+        return list(postorder((root for store in self.stores for root in store.roots()), set(self.products)))
+
+    @cached_property
     def roles(self) -> Roles:
         depth, folded = self.products[0].detail.axes, {axis for fold in self.folds for axis in fold.detail.axes}
         kept = [axis for axis in self.axes if axis not in folded]

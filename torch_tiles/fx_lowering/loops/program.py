@@ -113,6 +113,7 @@ class Nest:
     horizontal: HorizontalFusion | None = None  # if set, the stores are those of its members, each under its own axes
     given: GivenKernels | None = None  # if set, these do the work in place of stores, and nothing fuses with them
     overlaps: bool = False  # its kernels may start before the one before has ended, and then wait for it
+    settled: tuple[Buffer, ...] = ()  # what they may read before that wait, since no running kernel writes it
     offsets: dict[sympy.Symbol, int] = field(default_factory=dict)  # constants that its kernel takes as arguments
 
     @cached_property

@@ -34,6 +34,7 @@ _LANE_COLUMNS = 4  # a thread has a vector of each on its way
 _LANE_COLUMNS_UNDER_NORM = 8  # which share the work of normalising the inputs
 _PREFETCH_BYTES = 16 << 20  # what memory delivers in the few microseconds between two kernels; L2 holds twice that
 _RESIDENT_PROGRAMS = 4  # on a multiprocessor, typically
+LATE = AHEAD = True
 
 
 class Tiling(NamedTuple):
@@ -44,6 +45,7 @@ class Tiling(NamedTuple):
     slices: int
     depth: int  # in words of the weights
     stages: int
+    registers: int | None = None  # of a thread, at most
 
 
 # By (packed codes, more rows than one instruction takes, enough columns for wide tiles). Each program reads all the
@@ -56,7 +58,7 @@ _TILINGS = {
     (True, False, False): Tiling(16, 4, 4, 512, 3),
     (True, False, True): Tiling(16, 4, 4, 512, 3),
     (True, True, False): Tiling(32, 8, 8, 512, 4),
-    (True, True, True): Tiling(128, 8, 2, 128, 4),
+    (True, True, True): Tiling(128, 8, 2, 128, 3, 128),
 }
 
 
@@ -66,6 +68,9 @@ class ContractionPlan(Plan):
     run: int = 1  # neighbours along the depth that one lane adds up
     masks_codes: bool = False  # integers become floats by their bits, not by the slow conversion
     waits: bool = False  # for the kernel before, which may still be running
+    releases_late: bool = False
+    loads_ahead: bool = False
+    early_programs: int = 0
     prefetched_columns: int = 0  # whose weights a program asks for before it waits for the kernel before
 
 
@@ -126,7 +131,12 @@ def plan(nest: Contraction, sizes: SizeValues, target: Target, siblings: Sequenc
     kind = _tensor_core_plan if shape.suits_tensor_cores else _lanes_plan
     chosen = kind(shape, width, may_split=not siblings and not nest.roles.inner) if target.is_gpu else _cpu_plan(shape)
     return replace(
-        chosen, waits=shape.waits, wide=any(needs_wide_indices(replace(each.nest, axes=()), sizes) for each in own)
+        chosen,
+        releases_late=LATE,
+        early_programs=_RESIDENT_PROGRAMS * target.multiprocessors,
+        loads_ahead=AHEAD and target.is_gpu,
+        waits=shape.waits,
+        wide=any(needs_wide_indices(replace(each.nest, axes=()), sizes) for each in own),
     )
 
 
@@ -167,7 +177,7 @@ def _lanes_plan(shape: Extents, width: int, may_split: bool) -> ContractionPlan:
 def _tensor_core_plan(shape: Extents, width: int, may_split: bool) -> ContractionPlan:
     cores, products = shape.target.multiprocessors, len(shape.nest.products)
     rows = 1 if shape.rows == 1 else min(cdiv(shape.rows, _MMA_ROWS) * _MMA_ROWS, _MOST_BLOCK_ROWS)
-    together, warps, slices, block, stages = _TILINGS[
+    together, warps, slices, block, stages, registers = _TILINGS[
         shape.is_packed, rows > _MMA_ROWS, width >= _WGMMA_COLUMNS * cores
     ]
     columns = max(_WGMMA_COLUMNS if slices == 1 else _MMA_COLUMNS, together // products)
@@ -182,6 +192,7 @@ def _tensor_core_plan(shape: Extents, width: int, may_split: bool) -> Contractio
         shape.dims(columns, rows, depth, parts),
         warps,
         num_stages=max(1, stages),
+        maxnreg=registers,
         slices=slices,
         prefetched_columns=shape.prefetched(columns, programs) if parts == 1 else 0,
     )

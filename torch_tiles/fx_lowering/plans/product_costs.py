@@ -56,8 +56,13 @@ def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) ->
     """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
     extents = Extents(nest, hinted, target)
     is_static = all(type(axis.size) is int for axis in nest.axes)
-    fits = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth <= _LONGEST_HELD_ROW
-    return target.is_gpu and is_static and fits
+    return (
+        target.is_gpu
+        and is_static
+        and extents.rows <= contraction.MOST_LANE_ROWS
+        and not extents.suits_tensor_cores
+        and extents.depth <= _LONGEST_HELD_ROW
+    )
 
 
 def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> float:

@@ -51,7 +51,7 @@ class Body:
 
     def remember(self, key: Hashable, code: Code, varies: bool = False) -> Code:
         self.known[key] = code
-        if varies and self._loop_lines is not None:
+        if varies:
             self._loop_keys.append(key)
         return code
 
@@ -60,6 +60,9 @@ class Body:
         self._loop_lines = []
         yield
         self.lines += [header, *(f"    {line}" for line in self._loop_lines)]
-        for key in self._loop_keys:
-            self.known.pop(key, None)
-        self._loop_lines, self._loop_keys = None, []
+        self._loop_lines = None
+        self.forget_varying()
+
+    def forget_varying(self) -> None:
+        while self._loop_keys:
+            self.known.pop(self._loop_keys.pop(), None)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, Variable, postorder
+from torch_tiles.fx_lowering.loops.expr import FALSE, TRUE, Expr, Rewriter, Variable, guarded, nonnegative, postorder
 from torch_tiles.fx_lowering.loops.index import Gathered, Index, unflattened
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, product
@@ -27,16 +27,16 @@ from torch_tiles.fx_lowering.source.kernel import KernelWriter
 from torch_tiles.fx_lowering.source.spelling import dtype_name
 from torch_tiles.fx_lowering.source.values import KernelSource
 
-# The next kernel may start at once, since it too waits before it touches memory.
-WAIT = ("cuda.gdc_launch_dependents()", "cuda.gdc_wait()")
+RELEASE = "cuda.gdc_launch_dependents()"  # the next kernel may start, since it too waits before it touches memory
+WAIT = "cuda.gdc_wait()"
 
 Member = tuple[PlannedNest, ContractionPlan]
 
 
 def waiting_first(source: KernelSource) -> KernelSource:
     """For a dependent launch. A contraction has placed its own wait, after its prefetch."""
-    is_placed = any(line.strip() in WAIT for line in source.lines)
-    return source if is_placed else replace(source, lines=(*WAIT, *source.lines))
+    is_placed = any(line.strip() == WAIT for line in source.lines)
+    return source if is_placed else replace(source, lines=(RELEASE, WAIT, *source.lines))
 
 
 def write_contraction(planned: PlannedNest, plan: ContractionPlan) -> KernelSource:
@@ -63,16 +63,23 @@ def _lines(kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, pr
     assert isinstance(nest, Contraction)
     operands = _OperandWriter(kernel, planned, plan, program, lines)
     operands.prefetch_weights()
-    lines += WAIT if plan.waits else ()
+    weights = postorder(term.operands[1] for term in nest.terms)
+    are_settled = all(expr.detail.buffer in nest.settled for expr in weights if expr.op == "load")
+    lines += [RELEASE] if plan.waits and not plan.releases_late else []
+    lines += [WAIT] if plan.waits and not are_settled else []
+    operands.load_first_weights()
+    lines += [WAIT] if plan.waits and are_settled else []
     outer = [replace(dim, block=1) if dim is plan.looped else dim for dim in plan.dims if dim.name != "element"]
     epilogue = _Part(kernel, planned, replace(plan, dims=tuple(outer)), program, lines)
     late = set(nest.products)
-    for expr in postorder((root for store in nest.stores for root in store.roots()), set(late)):
+    for expr in nest.epilogue:
         if not late.isdisjoint(expr.children):
             late.add(expr)
         elif expr.op == "load":
             epilogue.value(expr)  # nothing would hide its latency after the loop
-    for fold, summed in operands.sums().items():
+    sums = operands.sums()
+    lines += [RELEASE] if plan.waits and plan.releases_late else []
+    for fold, summed in sums.items():
         shaped = f"tl.reshape({summed}, {epilogue.geometry.shape(fold.axes)})"
         epilogue.body.remember(fold, epilogue.body.assign("summed", shaped))
     epilogue.stores(list(nest.stores))
@@ -82,14 +89,18 @@ def _lines(kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, pr
 class _Part(KernelWriter):
     """Adds to the lines of a kernel, whose parameters and names it shares."""
 
-    places: dict[str, int] | None = None
-
-    def __init__(self, kernel: KernelWriter, planned: PlannedNest, plan: Plan, program: str, lines: list[str]) -> None:
+    def __init__(
+        self,
+        kernel: KernelWriter,
+        planned: PlannedNest,
+        plan: Plan,
+        program: str,
+        lines: list[str],
+        places: dict[str, int] | None = None,
+    ) -> None:
         super().__init__(planned, Plan(()), "")
         self.pointers, self.scalars, self.body = kernel.pointers, kernel.scalars, Body(lines, kernel.body.names)
-        self.geometry = Geometry(
-            plan, planned, Code(program), self.body, self.typed, kernel.geometry.sizes, self.places
-        )
+        self.geometry = Geometry(plan, planned, Code(program), self.body, self.typed, kernel.geometry.sizes, places)
         self.looped = plan.looped
 
 
@@ -97,33 +108,72 @@ class _OperandWriter(_Part):
     def __init__(
         self, kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, program: str, lines: list[str]
     ) -> None:
-        if plan.slices:  # both operands are matrices with the depth last
-            self.places = {"column": 0, "row": 0, "element": 1, "depth": 1}
-        super().__init__(kernel, planned, plan, program, lines)
+        # For the tensor cores, both operands are matrices with the depth last.
+        places = {"column": 0, "row": 0, "element": 1, "depth": 1} if plan.slices else None
+        super().__init__(kernel, planned, plan, program, lines, places)
         assert isinstance(planned.nest, Contraction) and plan.looped is not None
-        self.contraction, self.plan, self.depth = planned.nest, plan, plan.looped
-        self.columns = self.geometry.dim_of(planned.nest.roles.columns[0])
+        nest = self.contraction = planned.nest
+        self.plan, self.depth, self.columns = plan, plan.looped, self.geometry.dim_of(nest.roles.columns[0])
+        self.operands = {term: self._operands(term) for term in nest.terms}
+        exprs = list(postorder(operand for pair in self.operands.values() for operand in pair))
+        self.uses.update(child for expr in set(exprs).difference(nest.exprs) for child in expr.children)
+        self.loads = [*nest.weight_loads, *(expr for expr in exprs if expr.op == "load")]
+        self.is_peeled = False  # the first block of the depth comes before the loop
+        self.ahead: dict[Expr, tuple[Code, Expr]] = {}  # for some loads, a variable and the next iteration's load
+
+    def load_first_weights(self) -> None:
+        """They need nothing from the kernel before, and arrive while a norm's statistics are found."""
+        if not self.plan.loads_ahead or self.depth.parts > 1:
+            return
+        self.geometry.enter_first_block()
+        if self.plan.slices:  # a pipeline copies the rest
+            self._load_scales_ahead()
+            self.geometry.leave_first_block()
+        else:
+            self.is_peeled = True
+            for load in self.contraction.weight_loads:
+                self.value(load)
+
+    def _load_scales_ahead(self) -> None:
+        """What a group of weights shares goes to registers an iteration before its use."""
+        group, *within = self.depth.axes
+        if not within or type(length := product(axis.size for axis in within)) is not int or self.depth.block % length:
+            return
+        later = Index.of(group) + self.depth.block // length
+        exists = ~nonnegative(later - group.size)
+        for load in self.contraction.weight_loads:
+            is_plain = load.detail.index.is_affine() and load.operands[0] is TRUE
+            if is_plain and load.axes.isdisjoint(within) and exists is not FALSE:
+                following = guarded(Rewriter({group: later})(load), exists)
+                self.ahead[load] = self.body.assign("ahead", self.value(load)), following
 
     def sums(self) -> dict[Expr, str]:
         """Writes the loop, and gives the code of each product's result."""
-        nest, body, plan = self.contraction, self.body, self.plan
-        operands = {term: self._operands(term) for term in nest.terms}
-        exprs = list(postorder(operand for pair in operands.values() for operand in pair))
-        self.uses.update(child for expr in set(exprs).difference(nest.exprs) for child in expr.children)
-        zeros = f"tl.zeros({self._total_shape()}, {dtype_name(nest.products[0].dtype)})"
-        totals = {fold: body.assign("total", zeros) for fold in nest.products}
-        with self.geometry.loop():
-            for load in [*nest.weight_loads, *(expr for expr in exprs if expr.op == "load")]:
-                self.value(load)  # all are on their way before arithmetic waits for one
-            for fold, total in totals.items():
-                for term in terms_of(fold):
-                    inputs, weights = map(self._zero_past_the_end, operands[term])
-                    step = "products.on_tensor_cores" if plan.slices else "products.in_lanes"
-                    body.add(f"{total} = {step}({inputs}, {weights}, {total})", varies=True)
-        if plan.slices == 1:
+        body, depth = self.body, self.depth
+        zeros = f"tl.zeros({self._total_shape()}, {dtype_name(self.contraction.products[0].dtype)})"
+        totals = {fold: body.assign("total", zeros) for fold in self.contraction.products}
+        if self.is_peeled:
+            self._add_block(totals)
+            self.geometry.leave_first_block()
+        if not self.is_peeled or type(depth.size) is not int or depth.size > depth.block:
+            with self.geometry.loop(skipped=self.is_peeled):
+                for load, (variable, following) in self.ahead.items():
+                    body.remember(load, body.assign("current", variable, varies=True), varies=True)
+                    body.add(f"{variable} = {self.value(following)}", varies=True)
+                self._add_block(totals)
+        if self.plan.slices == 1:
             return {fold: total.text for fold, total in totals.items()}
-        axis = 0 if plan.slices else self.geometry.places[self.depth]
+        axis = 0 if self.plan.slices else self.geometry.places[depth]
         return {fold: f"tl.sum({total}, {axis})" for fold, total in totals.items()}
+
+    def _add_block(self, totals: dict[Expr, Code]) -> None:
+        for load in self.loads:
+            self.value(load)  # all are on their way before arithmetic waits for one
+        step = "products.on_tensor_cores" if self.plan.slices else "products.in_lanes"
+        for fold, total in totals.items():
+            for term in terms_of(fold):
+                inputs, weights = map(self._zero_past_the_end, self.operands[term])
+                self.body.add(f"{total} = {step}({inputs}, {weights}, {total})", varies=True)
 
     def _total_shape(self) -> list[int]:
         plan, geometry = self.plan, self.geometry
@@ -166,6 +216,7 @@ class _OperandWriter(_Part):
         if not share or not is_one_stretch:
             return
         first = Variable(self.body.assign("first_column", self.geometry.start_of(columns)).text, frozenset())
+        is_early = self.body.assign("is_early", f"tl.program_id(0) < {self.plan.early_programs}")
         at = Index.of(Gathered(Expr("variable", self.geometry.dtype, (), first), columns.size))
         mapping = dict(zip(columns.axes, unflattened(at, [axis.size for axis in columns.axes]), strict=True))
         rewrite = Rewriter(mapping | dict.fromkeys(self.depth.axes, Index()))
@@ -174,7 +225,7 @@ class _OperandWriter(_Part):
             if load.operands[0] is TRUE and (pitch := _row_pitch(index, columns, self.depth)):
                 start = self.body.assign("stretch", self.geometry.index(rewrite.index(index)))
                 count = f"tl.minimum({share * pitch}, {self.geometry.size(product(buffer.shape))} - {start})"
-                self.body.add(f"cuda.prefetch({self.pointers[buffer]} + {start}, {count})")
+                self.body.add(f"cuda.prefetch({self.pointers[buffer]} + {start}, {count} * {is_early})")
 
 
 def _row_pitch(index: Index, columns: Dim, depth: Dim) -> int | None:

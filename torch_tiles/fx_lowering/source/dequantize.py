@@ -162,12 +162,22 @@ def narrowed(weight: Expr) -> Expr:
     if value.op == "mul":
         a, b = (_rounded_once(operand, dtype) for operand in value.operands)
         if a is not None and b is not None:
-            return a * b
+            return _times(b, a) if b.op == "sub" else _times(a, b)
     if value.op in ("add", "sub") and (scaled := value.operands[0]).op == "mul":
         a, b = (_small_integer(operand, dtype) for operand in scaled.operands)
         if a is not None and b is not None and (c := _exact(value.operands[1], dtype)) is not None:
             return fma(a, b, c if value.op == "add" else -c)
     return with_fast_conversions(weight)
+
+
+def _times(a: Expr, b: Expr) -> Expr:
+    """(n - 7.5) * b as (n - 8) * b + b / 2, since 8 merges into the conversion and b serves a whole group."""
+    if a.op != "sub" or a.operands[1].op != "constant" or a.operands[1].detail % 1 != 0.5 or b.axes >= a.axes:
+        return a * b
+    code = a.operands[0]
+    is_code = code.op == "sub" and code.operands[0].op == "with_bits" and code.operands[1].op == "constant"
+    # Halving a subnormal fp16 would round.
+    return fma(_minus(code, a.operands[1].detail + 0.5), b, b * 0.5) if is_code and a.dtype == torch.bfloat16 else a * b
 
 
 def _small_integer(value: Expr, dtype: torch.dtype) -> Expr | None:

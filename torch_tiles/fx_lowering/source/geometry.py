@@ -89,11 +89,19 @@ class Geometry:
         varies = self.looped in dims
         return self.body.remember(dims, self.body.assign(stem, code, varies), varies)
 
+    def enter_first_block(self) -> None:
+        """Until `leave_first_block`, values are those of the loop's first iteration, written before the loop."""
+        assert self.looped is not None
+        self._define_coordinate(self.looped, None)
+
+    def leave_first_block(self) -> None:
+        self.body.forget_varying()
+
     @contextmanager
-    def loop(self) -> Iterator[None]:
+    def loop(self, skipped: int = 0) -> Iterator[None]:
         dim = self.looped
         assert dim is not None
-        first, end, step = Code("0"), self.size(dim.size + dim.slack), dim.block
+        first, end, step = Code(str(skipped * dim.block)), self.size(dim.size + dim.slack), dim.block
         if dim.parts > 1 and dim.in_runs:
             first, end = self._own_run(dim)
         elif dim.parts > 1:
