@@ -64,8 +64,7 @@ def _spreading(shift: int, mask: int, pattern: int) -> str:
 def with_bits(words: Any, shift: tl.constexpr, mask: tl.constexpr, pattern: tl.constexpr, dtype: tl.constexpr) -> Any:
     """The floats whose bits are `words >> shift & mask ^ pattern`. Those of 16 bits are made two at a time."""
     if dtype == tl.float32 and words.dtype.primitive_bitwidth == 8:
-        text: tl.constexpr = _spreading(shift, mask, pattern)
-        result = tl.inline_asm_elementwise(text, "=f,=f,=f,=f,r", [words], dtype, True, 4)
+        result = tl.inline_asm_elementwise(_spreading(shift, mask, pattern), "=f,=f,=f,=f,r", [words], dtype, True, 4)
     elif dtype == tl.float32:
         result = ((words >> shift).to(tl.int32) & mask ^ pattern).to(dtype, bitcast=True)
     elif words.dtype.primitive_bitwidth == 8:
