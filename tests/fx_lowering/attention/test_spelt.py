@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_tiles as tt
 from tests.fx_lowering.attention.accuracy import assert_accurate, check, fused, randn, results, steps_of
 from tests.fx_lowering.harness import compiled, programs_of
 
@@ -171,6 +172,12 @@ def test_a_gradient_that_the_user_clips():
 @pytest.mark.parametrize("trained", [0, 1])
 def test_one_gradient_alone(trained):
     check(capped, *(x.requires_grad_(place == trained) for place, x in enumerate(tensors("cpu"))))
+
+
+def test_check_finds_no_fault_with_the_kernels():
+    found = tt.check(capped, *tensors("cpu"))
+    assert sum("attention" in kernel.name for kernel in found.kernels) >= 2
+    assert not any(kernel.suspect for kernel in found.kernels)
 
 
 def test_dynamic_lengths_share_a_graph():

@@ -37,7 +37,8 @@ from torch_tiles.torch_internals import compilation
 
 # Besides pointwise ops and views, these are made again in the kernels rather than kept as large as the scores.
 _RECOMPUTED = ("tril", "triu", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like", "new_ones", "philox")
-_HUGE_SCORES = 1 << 30  # bytes; training keeps two such matrices for each layer
+_HUGE_SCORES = 1 << 30  # training keeps two such matrices for each layer
+_CPU_CACHED_SCORES = 1 << 24  # a CPU may have 16-bit products that we do not use, which win until memory binds them
 _FEWEST_KEYS = 16  # a softmax over fewer is more likely a gate, and fills no tile
 
 
@@ -89,7 +90,8 @@ def _is_worthwhile(match: Match, hinted: SizeValues) -> bool:
         return False
     if 0 in (*q.shape, *v.shape) or hinted(k.shape[-2]) < _FEWEST_KEYS:
         return False
-    if dot_precision(dtype) == "ieee" and not _suits_exact_dots(match, hinted):
+    score_bytes = hinted(product(as_shape(fake(match.product).shape))) * dtype.itemsize
+    if score_bytes < _fewest_bytes(fake(q.node), hinted(q.shape[-2])):
         return False
     if match.bias_gradients and torch.are_deterministic_algorithms_enabled():
         return False  # the kernels would add them up in no fixed order
@@ -99,11 +101,11 @@ def _is_worthwhile(match: Match, hinted: SizeValues) -> bool:
     return all(int(fake(each.node).shape[-2 if each.transposed else -1]) for each in (q, v))
 
 
-def _suits_exact_dots(match: Match, hinted: SizeValues) -> bool:
-    """Without tensor cores our dots are slower than a library's, so fusing pays only in launches or in memory."""
-    scores = fake(match.product)
-    is_decoding = plans_for_gpu(scores) and hinted(match.operands["q"].shape[-2]) <= FEW_QUERIES
-    return is_decoding or hinted(product(as_shape(scores.shape))) * scores.itemsize >= _HUGE_SCORES
+def _fewest_bytes(queries: Tensor, count: int) -> int:
+    """Of scores. Where a library's products are much faster than ours, fusing pays only in memory or in launches."""
+    if not plans_for_gpu(queries):
+        return _CPU_CACHED_SCORES if queries.dtype in HALF_TYPES else 0
+    return _HUGE_SCORES if dot_precision(queries.dtype) == "ieee" and count > FEW_QUERIES else 0
 
 
 def _replace(match: Match, order: dict[fx.Node, int], hinted: SizeValues) -> None:
@@ -120,6 +122,7 @@ def _replace(match: Match, order: dict[fx.Node, int], hinted: SizeValues) -> Non
         values = [fake(out), _statistics(fake(out), roles)]
     gradient_roles = backward.roles([name for name in match.results if name != "out"]) if gradients else {}
     results = _add_op(attention, forward.module(), roles, forward.inputs, values, out, after=out)
+    results[1].meta["only_for_kernels"] = True  # the body computes no statistics to compare them with
     if gradients:
         gradient_roles["out"] = roles["results"]["out"]
         last = max([out, *backward.inputs, *gradients], key=order.__getitem__)

@@ -173,7 +173,7 @@ def _finished_nodes(program: Program) -> list[dict[fx.Node, View]]:
     """
     nodes: dict[tuple[Buffer, str], tuple[fx.Node, View]] = {}
     for node, view in program.nodes.values():
-        if view and view.buffer.plain:
+        if view and view.buffer.plain and not node.meta.get("only_for_kernels"):
             nodes.setdefault((view.buffer, _origin(node).node), (node, view))
     finished: list[dict[fx.Node, View]] = []
     later: set[fx.Node] = set()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from torch_tiles.fx_lowering.attention.rewriting import attention, attention_backward
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.ops import tree_map
 
@@ -49,9 +51,17 @@ def _call(node: fx.Node, values: Mapping[fx.Node, Any], in_float64: bool) -> Any
         args = args[0].to(node.all_input_nodes[0].meta["val"].dtype), args[1]
     elif in_float64 and op in _WIDENING_OPS:
         args = *args[:-1], False
+    elif in_float64 and op in (attention, attention_backward):
+        args = partial(_run_in_float64, args[0]), *args[1:]
     elif in_float64:
         args, kwargs = tree_map(_widened, (args, kwargs))
     return op(*args, **kwargs)
+
+
+def _run_in_float64(body: fx.GraphModule, *inputs: Any) -> Any:
+    *nodes, output = body.graph.nodes
+    values = evaluate(nodes, dict(zip(nodes, inputs, strict=False)), in_float64=True)
+    return fx.node.map_arg(output.args[0], values.__getitem__)
 
 
 def _widened(value: Any) -> Any:
