@@ -27,9 +27,15 @@ class Measurement(NamedTuple):
 
 
 def thin_configs(triton: Any, most: int) -> None:
-    """Leave each autotuned kernel a few configurations, evenly spaced."""
+    """Leave each autotuned kernel a few of the configurations that its library allows, evenly spaced."""
+
+    def thinned(prune: Callable[..., Any] | None, configs: list[Any], *arguments: Any, **keywords: Any) -> list[Any]:
+        allowed = prune(configs, *arguments, **keywords) if prune else configs
+        middles = {(2 * part + 1) * len(allowed) // (2 * most) for part in range(most)}
+        return [config for place, config in enumerate(allowed) if place in middles]
+
     for tuner in [each for each in gc.get_objects() if issubclass(type(each), triton.runtime.Autotuner)]:
-        tuner.configs = tuner.configs[:: tt.cdiv(len(tuner.configs), most)]
+        tuner.early_config_prune = partial(thinned, tuner.early_config_prune)
 
 
 def recorded_launches(triton: Any, run: Callable[[], Any]) -> list[tuple[str, Callable[[], Any]]]:
