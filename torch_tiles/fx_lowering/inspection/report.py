@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -122,7 +121,7 @@ class Report:
 
 
 def shortened(source_line: str) -> str:
-    return textwrap.shorten(source_line, _LONGEST_LINE, placeholder=" …")
+    return source_line if len(source_line) <= _LONGEST_LINE else source_line[: _LONGEST_LINE - 1] + "…"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
