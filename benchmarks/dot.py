@@ -1,89 +1,59 @@
-"""Matmul and attention: the same kernel source under torch_tiles and Triton, beside PyTorch's own.
+"""`kernels.matmul` and `kernels.attention` beside PyTorch's own, each with its own choice of tiles. Needs a GPU.
 
-    python -m benchmarks.dot [--only REGEX]
+    python -m benchmarks.dot [matmul] [epilogue] [attention] [triton] [--only REGEX] [--sustained SECONDS]
 
-Both compilers get the same few tilings for each case, and each is shown at its best. Needs a GPU and Triton.
+Times are those of short bursts, with rests between them. `--sustained` also runs each for that long without a rest,
+which takes the card to its power limit. `triton` compiles the same descriptor kernels with both compilers.
 """
 
 import argparse
 import builtins
 import functools
-import itertools
+import importlib
 import math
-import multiprocessing
 import os
 import re
 import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from importlib.metadata import version
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from triton.runtime.errors import OutOfResources
+from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from torch_tiles.errors import ResourceError
-from torch_tiles.kernels import attention_op, attention_tiles, matmul_op, matmul_tiles
+from benchmarks import descriptor_kernels
+from torch_tiles import kernels
+from torch_tiles.kernels import matmul_op
 
-COMPILERS = ("tiles", "triton")
 _TRITON_MODULES = {"torch_tiles.language": "triton.language", "torch_tiles.runtime": "triton"}
 _BURSTS = 5
 _FLOPS_IN_BURST = 4e11
 _MOST_CALLS = 16
 _REST_CYCLES = 6_000_000
-
-
-@functools.cache
-def kernel_of(compiler: str, module: ModuleType, name: str) -> Any:
-    """For Triton, from a second copy of the module whose imports are sent there."""
-    if compiler == "tiles":
-        return getattr(module, name)
-
-    def redirected(name: str, *rest: Any) -> Any:
-        return __import__(_TRITON_MODULES.get(name, name), *rest)
-
-    names: dict[str, Any] = {"__name__": module.__name__, "__builtins__": {**vars(builtins), "__import__": redirected}}
-    path = Path(str(module.__file__))
-    exec(compile(path.read_text(), path, "exec"), names)
-    names["Any"] = names["tl"].tensor  # Triton evaluates annotations, and allows only its own names
-    return names[name]
-
-
-class Launch(NamedTuple):
-    module: ModuleType
-    name: str
-    tiling: tuple[int, ...]
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    keywords: dict[str, int]
-
-    def __call__(self, compiler: str) -> None:
-        kernel_of(compiler, self.module, self.name)[self.grid](*self.arguments, **self.keywords)
-
-    def fits(self, compiler: str) -> bool:
-        try:
-            self(compiler)
-        except (ResourceError, OutOfResources):
-            return False
-        return True
+_CHECKED_ROWS = 512  # at each end of a product
 
 
 class Work(NamedTuple):
-    steps: list[list[Launch]]  # for each kernel, its tilings
-    results: list[Tensor]
-    library: Callable[[], Any]
-    expected: Callable[[], list[Tensor]]  # the leading rows of the results, in float64
+    ours: Callable[[], Any]
+    theirs: Callable[[], Any]
+    error: float  # the largest difference from float64, as a share of the largest value
     flops: float
 
 
-def _random(*shape: int, dtype: torch.dtype) -> Tensor:
+def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.randn(shape, device="cuda").to(dtype)
+
+
+def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    return max(((got - want).abs().max() / want.abs().max()).item() for got, want in zip(found, expected, strict=True))
+
+
+def _ends(matrix: Tensor) -> Tensor:
+    return torch.cat([matrix[:_CHECKED_ROWS].double(), matrix[-_CHECKED_ROWS:].double()])
 
 
 class Matmul(NamedTuple):
@@ -92,29 +62,45 @@ class Matmul(NamedTuple):
     k: int
     layout: str = "NN"  # T for an operand that is stored transposed
     dtype: torch.dtype = torch.bfloat16
+    model: str = ""
 
     def __str__(self) -> str:
-        return f"matmul {self.m} x {self.n} x {self.k} {self.layout} {str(self.dtype).removeprefix('torch.')}"
-
-    def tilings(self) -> list[matmul_op.Tiling]:
-        chosen = matmul_op.choose_tiling(self.m, self.n, self.dtype, torch.device("cuda"))
-        return [chosen, chosen._replace(num_stages=3)]
+        return f"{self.model} {self.m} x {self.n} x {self.k} {self.layout} {str(self.dtype)[6:]}".strip()
 
     def prepare(self) -> Work:
-        m, n, k, layout, dtype = self
+        m, n, k, layout, dtype, _ = self
         a = _random(k, m, dtype=dtype).T if layout[0] == "T" else _random(m, k, dtype=dtype)
         b = _random(n, k, dtype=dtype).T if layout[1] == "T" else _random(k, n, dtype=dtype)
-        y = a.new_empty(m, n, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype)
-        launches = [
-            Launch(matmul_tiles, "matmul_forward", each, *matmul_op.launch_arguments(a, b, None, y, None, None, each))
-            for each in dict.fromkeys(self.tilings())
-        ]
         one = torch.ones((), device="cuda")
 
-        def library() -> Tensor:
-            return torch._scaled_mm(a, b, one, one, out_dtype=y.dtype) if dtype.itemsize == 1 else a @ b
+        def of_fp8() -> Tensor:
+            """The op itself takes no fp8, but its kernels do."""
+            matmul_op.launch(a, b, None, None, y := a.new_empty(m, n, dtype=torch.bfloat16), None, None)
+            return y
 
-        return Work([launches], [y], library, lambda: [a.double() @ b.double()], 2 * m * n * k)
+        calls: tuple[Any, Any] = functools.partial(kernels.matmul, a, b), functools.partial(torch.mm, a, b)
+        if dtype.itemsize == 1:
+            calls = of_fp8, functools.partial(torch._scaled_mm, a, b, one, one, out_dtype=torch.bfloat16)
+        return Work(*calls, _error([_ends(calls[0]())], [_ends(a) @ b.double()]), 2 * m * n * k)
+
+
+class Epilogue(NamedTuple):
+    """Beside our own plain product."""
+
+    m: int
+    n: int
+    k: int
+    has_residual: bool
+
+    def __str__(self) -> str:
+        return f"{self.m} x {self.n} x {self.k}, bias and GELU{' and residual' * self.has_residual}"
+
+    def prepare(self) -> Work:
+        a, b, bias = _random(self.m, self.k), (_random(self.n, self.k) * self.k**-0.5).T, _random(self.n)
+        residual = _random(self.m, self.n) if self.has_residual else None
+        fused = functools.partial(kernels.matmul, a, b, bias, "gelu", residual)
+        expected = gelu(_ends(a) @ b.double() + bias) + (0 if residual is None else _ends(residual))
+        return Work(fused, lambda: kernels.matmul(a, b), _error([_ends(fused())], [expected]), 2 * math.prod(self[:3]))
 
 
 class Attention(NamedTuple):
@@ -128,80 +114,148 @@ class Attention(NamedTuple):
 
     def __str__(self) -> str:
         words = f"{'backward' if self.backward else 'forward'}{' causal' * self.causal}"
-        return f"attention {self.batch} x {self.heads}/{self.shared_heads} x {self.length} x {self.size} {words}"
-
-    def tilings(self, kernel: str, q: Tensor) -> list[attention_op.Tiling]:
-        middle = attention_op.Tiling(*((64, 128) if kernel.endswith("keys") else (128, 64)), 8, 3)
-        return [attention_op.choose_tiling(kernel, q), attention_op.Tiling(64, 64, 4, 2), middle]
+        return f"{self.batch} x {self.heads}/{self.shared_heads} x {self.length} x {self.size} {words}"
 
     def prepare(self) -> Work:
         batch, heads, shared_heads, length, size, causal, backward = self
-        counts = (heads, shared_heads, shared_heads, heads)
-        q, k, v, dout = (_random(batch, count, length, size, dtype=torch.bfloat16) for count in counts)
-        log = q.new_empty(q.shape[:-1], dtype=torch.float32)
-        out, dq, dk, dv, offset = map(torch.empty_like, (q, q, k, v, log))
+        q, k, v, dout = (_random(batch, count, length, size) for count in (heads, shared_heads, shared_heads, heads))
+        library = functools.partial(scaled_dot_product_attention, is_causal=causal, enable_gqa=heads > shared_heads)
 
-        def step(kernel: str, *tensors: Tensor) -> list[Launch]:
-            settle = functools.partial(attention_op.launch_arguments, kernel, (q, k, v, *tensors), causal, size**-0.5)
-            return [Launch(attention_tiles, kernel, t, *settle(t)) for t in dict.fromkeys(self.tilings(kernel, q))]
+        def run(op: Callable[..., Tensor], *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+            if not backward:
+                return lambda: [op(*tensors[:3])]
+            leaves = [each.detach().requires_grad_() for each in tensors[:3]]
+            return functools.partial(torch.autograd.grad, op(*leaves), leaves, tensors[3], retain_graph=True)
 
-        def reference(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
-            leaves = [each.detach().requires_grad_(backward) for each in inputs]
-            return scaled_dot_product_attention(*leaves, is_causal=causal, enable_gqa=heads > shared_heads), leaves
+        def first_group(tensor: Tensor) -> Tensor:
+            return tensor[:1, : tensor.shape[1] // shared_heads].double()
 
-        def expected() -> list[Tensor]:
-            group = heads // shared_heads
-            result, leaves = reference(q[:1, :group].double(), k[:1, :1].double(), v[:1, :1].double())
-            return list(torch.autograd.grad(result, leaves, dout[:1, :group].double())) if backward else [result]
-
-        forward = step("attention_forward", out, log)
-        flops = 4 * batch * heads * length * length * size / (1 + causal)
-        if not backward:
-            return Work([forward], [out], lambda: reference(q, k, v), expected, flops)
-        forward[0]("tiles")
-        recorded = functools.cache(lambda: reference(q, k, v))
-        steps = [
-            step("attention_backward_queries", out, log, dout, offset, dq),
-            step("attention_backward_keys", log, dout, offset, dk, dv),
-        ]
-
-        def library() -> Any:
-            return torch.autograd.grad(*recorded(), dout, retain_graph=True)
-
-        return Work(steps, [dq, dk, dv], library, expected, 2.5 * flops)
+        ours = run(functools.partial(kernels.attention, causal=causal), q, k, v, dout)
+        error = _error(list(map(first_group, ours())), run(library, *map(first_group, (q, k, v, dout)))())
+        flops = 4 * batch * heads * length * length * size / (1 + causal) * (2.5 if backward else 1)
+        return Work(ours, run(library, q, k, v, dout), error, flops)
 
 
-CASES: list[Matmul | Attention] = [
-    *(Matmul(4096, 4096, 4096, layout) for layout in ("NN", "NT", "TN", "TT")),
-    Matmul(8192, 8192, 8192, "NT", torch.float16),
-    Matmul(2048, 2048, 2048),
-    Matmul(1024, 1024, 1024),
-    Matmul(16, 8192, 8192, "NT"),
-    Matmul(128, 4096, 14336, "NT"),
-    Matmul(16384, 256, 4096),
-    Matmul(8192, 8192, 256),
-    Matmul(3000, 5008, 2000),
-    Matmul(4097, 4112, 1040, "NT"),
-    Matmul(2001, 2003, 2005),
-    *(Matmul(4096, 4096, 4096, layout, torch.float32) for layout in ("NT", "NN")),
-    Matmul(4096, 4096, 4096, "NT", torch.float8_e4m3fn),
-    *(
-        Attention(*shape, causal, backward)
-        for backward in (False, True)
-        for *shape, causal in (
-            (4, 16, 16, 4096, 128, False),
-            (4, 16, 16, 4096, 128, True),
-            (4, 32, 32, 4096, 64, False),
-            (4, 32, 8, 2000, 64, True),
-        )
+class UnderTriton(NamedTuple):
+    """One of `descriptor_kernels`. Each compiler is shown at the best of the same few tilings."""
+
+    kernel: str
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.m} x {self.n} x {self.k}"
+
+    def launches(self, package: str, a: Tensor, b: Tensor, y: Tensor) -> Iterator[Callable[[], Any]]:
+        (name, m, n, k), kernel = self, _kernels_of(package)[self.kernel]
+        describe = importlib.import_module(f"{package}.tools.tensor_descriptor").TensorDescriptor.from_tensor
+        multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+        for rows, columns, num_warps, num_stages in ((128, 256, 8, 3), (128, 128, 4, 4)):
+            tiles, options = -(-m // rows) * -(-n // columns), {"num_warps": num_warps, "num_stages": num_stages}
+            if name == "persistent":
+                launch = kernel[(min(tiles, multiprocessors),)]
+                yield functools.partial(launch, a, b, y, m, n, k, rows, columns, num_warps == 4, **options)
+            else:
+                described = describe(a, [rows, 64]), describe(b, [columns, 64]), describe(y, [rows, columns])
+                yield functools.partial(kernel[(tiles,)], *described, m, n, k, rows, columns, **options)
+
+    def prepare(self) -> Work:
+        a, b, y = _random(self.m, self.k), _random(self.n, self.k), _random(self.m, self.n)
+        flops, fastest = 2 * self.m * self.n * self.k, {}
+        for package in ("triton", "torch_tiles"):
+            launches = dict(enumerate(self.launches(package, a, b, y)))
+            for tiling, launch in launches.items():
+                start = time.perf_counter()
+                launch()
+                _first_launches[package].setdefault((self.kernel, tiling), time.perf_counter() - start)
+            times = microseconds(launches, flops)
+            fastest[package] = launches[min(times, key=times.__getitem__)]
+        y.fill_(math.nan)
+        fastest["torch_tiles"]()
+        return Work(fastest["torch_tiles"], fastest["triton"], _error([_ends(y)], [_ends(a) @ b.double().T]), flops)
+
+
+_first_launches: dict[str, dict[Any, float]] = defaultdict(dict)  # in seconds, nearly all of them to compile
+
+
+@functools.cache
+def _kernels_of(package: str) -> dict[str, Any]:
+    """For Triton, from a second copy of the module whose imports are sent there."""
+    if package == "torch_tiles":
+        return vars(descriptor_kernels)
+
+    def redirected(name: str, *rest: Any) -> Any:
+        return __import__(_TRITON_MODULES.get(name, name), *rest)
+
+    importlib.import_module("triton").set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    path, module = Path(descriptor_kernels.__file__), descriptor_kernels.__name__
+    names: dict[str, Any] = {"__name__": module, "__builtins__": {**vars(builtins), "__import__": redirected}}
+    exec(compile(path.read_text(), path, "exec"), names)
+    names["Any"] = names["tl"].tensor  # Triton evaluates annotations, and allows only its own names
+    return names
+
+
+def _linear_layers(model: str, tokens: int, *layers: tuple[int, int]) -> Iterator[Matmul]:
+    """The forward product of each (inputs, outputs), and those for the gradients of its input and of its weight."""
+    for inputs, outputs in layers:
+        for sizes in (
+            (tokens, outputs, inputs, "NT"),
+            (tokens, inputs, outputs, "NN"),
+            (outputs, inputs, tokens, "TN"),
+        ):
+            yield Matmul(*sizes, model=model)
+
+
+_BASE_LAYERS = ((768, 2304), (768, 768), (768, 3072), (3072, 768))
+_ATTENTIONS = (
+    (4, 16, 16, 4096, 128, False),
+    (4, 16, 16, 4096, 128, True),
+    (4, 32, 32, 4096, 64, False),
+    (4, 32, 8, 2000, 64, True),
+)
+SUITES: dict[str, tuple[str, Sequence[Any]]] = {
+    "matmul": (
+        "cuBLAS",
+        [
+            *(Matmul(4096, 4096, 4096, layout) for layout in ("NN", "NT", "TN", "TT")),
+            Matmul(8192, 8192, 8192, "NT", torch.float16),
+            Matmul(2048, 2048, 2048),
+            Matmul(1024, 1024, 1024),
+            Matmul(16, 8192, 8192, "NT"),
+            Matmul(128, 4096, 14336, "NT"),
+            Matmul(16384, 256, 4096),
+            Matmul(8192, 8192, 256),
+            Matmul(3000, 5008, 2000),
+            Matmul(4097, 4112, 1040, "NT"),
+            Matmul(2001, 2003, 2005),
+            *(Matmul(4096, 4096, 4096, layout, torch.float32) for layout in ("NT", "NN")),
+            Matmul(4096, 4096, 4096, "NT", torch.float8_e4m3fn),
+            *_linear_layers("GPT-2", 16384, *_BASE_LAYERS, (768, 50304)),
+            *_linear_layers("ViT", 64 * 197, *_BASE_LAYERS),
+            *_linear_layers("Llama", 4096, (2048, 2048), (2048, 512), (2048, 8192), (8192, 2048), (4096, 11008)),
+        ],
     ),
-]
+    "epilogue": (
+        "Plain",
+        [Epilogue(16384, n, 768, has_residual) for n in (3072, 768) for has_residual in (False, True)],
+    ),
+    "attention": ("PyTorch", [Attention(*shape, backward) for backward in (False, True) for shape in _ATTENTIONS]),
+    "triton": (
+        "Triton",
+        [
+            UnderTriton(name, *sizes)
+            for name in ("tile_a_program", "persistent")
+            for sizes in ((4096, 4096, 4096), (16384, 3072, 768))
+        ],
+    ),
+}
 
 
-def _burst(call: Callable[[], Any], repeats: int) -> float:
-    """The calls queue up behind a rest, which hides the host and keeps the GPU from slowing down to save power."""
+def _run(call: Callable[[], Any], repeats: int, rest: int) -> float:
+    """The calls queue up behind a rest, which hides the host and lets the GPU cool."""
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(_REST_CYCLES)
+    torch.cuda._sleep(rest)
     begin.record()
     for _ in range(repeats):
         call()
@@ -215,86 +269,57 @@ def microseconds(calls: dict[Any, Callable[[], Any]], flops: float) -> dict[Any,
     repeats, samples = min(_MOST_CALLS, math.ceil(_FLOPS_IN_BURST / flops)), defaultdict(list)
     for turn in range(1 + _BURSTS):
         for name in list(calls)[:: -1 if turn % 2 else 1]:
-            samples[name].append(_burst(calls[name], repeats))
+            samples[name].append(_run(calls[name], repeats, _REST_CYCLES))
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def error(work: Work, expected: list[Tensor]) -> float:
-    """The largest, as a share of the largest value."""
-    pairs = [(got[: len(want), : want.shape[1]], want) for got, want in zip(work.results, expected, strict=True)]
-    return torch.stack([(got - want).abs().max() / want.abs().max() for got, want in pairs]).max().item()
+def sustained(call: Callable[[], Any], seconds: float, burst_microseconds: float) -> float:
+    """Replays of a CUDA graph, since the host could not keep up with small kernels."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+        for _ in range(_MOST_CALLS):
+            call()
+    return _run(graph.replay, math.ceil(seconds * 1e6 / burst_microseconds / _MOST_CALLS), 0) / _MOST_CALLS
 
 
-def set_up() -> None:
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    torch.cuda.set_stream(torch.cuda.Stream())
-
-
-def first_launches(job: tuple[Matmul | Attention, str]) -> Iterator[float]:
-    """The seconds that each takes, nearly all of them to compile."""
-    case, compiler = job
-    for launch in (launch for step in case.prepare().steps for launch in step):
-        start = time.perf_counter()
-        launch.fits(compiler)
-        yield time.perf_counter() - start
-
-
-def fill_caches(job: tuple[Matmul | Attention, str]) -> None:
-    list(first_launches(job))
-
-
-def compile_seconds(compiler: str) -> float:
-    """The median for one matmul kernel, in caches of its own. The first also pays for imports."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TORCH_TILES_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = folder
-        return statistics.median(seconds for case in CASES[:3] for seconds in first_launches((case, compiler)))
-
-
-def measure(case: Matmul | Attention) -> dict[str, float]:
+def measure(case: Any, seconds: float) -> list[float]:
+    """Prints a row, and gives our speed as a share of the other's: in bursts, then sustained."""
     work = case.prepare()
-    calls: dict[Any, Callable[[], Any]] = {
-        (compiler, launch.name, launch.tiling): functools.partial(launch, compiler)
-        for compiler in COMPILERS
-        for step in work.steps
-        for launch in step
-        if launch.fits(compiler)
-    }
-    found = microseconds({"library": work.library, **calls}, work.flops)
-    expected, times, errors = work.expected(), {"library": found["library"]}, {}
-    for compiler in COMPILERS:
-        for result in work.results:
-            result.fill_(math.nan)
-        times[compiler] = 0
-        for step in work.steps:
-            keys = [(compiler, launch.name, launch.tiling) for launch in step]
-            fastest = min((key for key in keys if key in found), key=found.__getitem__)
-            calls[fastest]()
-            times[compiler] += found[fastest]
-        errors[compiler] = error(work, expected)
-    speeds = " | ".join(f"{work.flops / times[name] / 1e6:.0f}" for name in (*COMPILERS, "library"))
-    print(f"| {case} | {speeds} | {errors['tiles']:.1e} | {errors['triton']:.1e} |", flush=True)
-    return times
+    calls = {"ours": work.ours, "theirs": work.theirs}
+    timings = [microseconds(calls, work.flops)]
+    if seconds:
+        timings.append({name: sustained(call, seconds, timings[0][name]) for name, call in calls.items()})
+    cells = [
+        f"{work.flops / t['ours'] / 1e6:.0f} | {work.flops / t['theirs'] / 1e6:.0f} | {t['theirs'] / t['ours']:.2f}"
+        for t in timings
+    ]
+    print(f"| {case} | {' | '.join(cells)} | {work.error:.1e} |", flush=True)
+    return [t["theirs"] / t["ours"] for t in timings]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
     parser.add_argument("--only", default="", help="run the cases whose names match")
-    cases = [case for case in CASES if re.search(parser.parse_args().only, str(case))]
-    pool = multiprocessing.get_context("fork").Pool
-    with pool(len(COMPILERS), set_up) as cold, pool(max(1, len(os.sched_getaffinity(0)) - 2), set_up) as warming:
-        compiling = cold.map_async(compile_seconds, COMPILERS, chunksize=1)
-        filling = warming.map_async(fill_caches, list(itertools.product(reversed(cases), COMPILERS)), chunksize=1)
-        set_up()
-        for case in cases:
-            case.prepare().library()  # PyTorch has kernels to load and build too
-        seconds, _ = compiling.get(), filling.get()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {version('triton')}")
-    print(f"Compiling a matmul kernel: tiles {seconds[0]:.2f} s, Triton {seconds[1]:.2f} s")
-    for kind, group in itertools.groupby(cases, type):
-        print("\n| TFLOP/s | tiles | Triton | PyTorch | Error, tiles | Error, Triton |\n|---|---|---|---|---|---|")
-        times = [measure(case) for case in group]
-        means = [statistics.geometric_mean(t[peer] / t["tiles"] for t in times) for peer in ("triton", "library")]
-        print(f"\n{kind.__name__}, geometric mean: {means[0]:.2f}x Triton's speed, {means[1]:.2f}x PyTorch's")
+    parser.add_argument("--sustained", type=float, default=0, metavar="SECONDS")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - SUITES.keys():
+        parser.error(f"there is no suite {', '.join(unknown)}")
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    torch.cuda.set_stream(torch.cuda.Stream())
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as folder:  # empty caches, so that first launches compile
+        os.environ["TORCH_TILES_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = folder
+        for name in options.suites or SUITES:
+            peer, cases = SUITES[name][0], [case for case in SUITES[name][1] if re.search(options.only, str(case))]
+            titles = [name, *["tiles", peer, "Ratio"] * (2 if options.sustained else 1), "Error"]
+            print(f"\n| TFLOP/s: {' | '.join(titles)} |\n|{'---|' * len(titles)}")
+            ratios = [measure(case, options.sustained) for case in cases]
+            for kind, each in zip(("In bursts", "Sustained"), zip(*ratios, strict=True), strict=False):
+                print(
+                    f"\n{kind}: {statistics.geometric_mean(each):.2f}x in the geometric mean, {min(each):.2f}x at least"
+                )
+    for package, seconds in _first_launches.items():
+        print(f"A descriptor kernel's first launch takes {statistics.median(seconds.values()):.2f} s under {package}")
 
 
 if __name__ == "__main__":

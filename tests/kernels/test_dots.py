@@ -1,13 +1,15 @@
 import functools
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_tiles as tt
+import torch_tiles.language as tl
 from tests.kernels.test_ops import check, values_and_gradients
 from torch_tiles import kernels
-from torch_tiles.kernels import attention_op, attention_tiles, matmul_hopper
+from torch_tiles.kernels import attention_op, attention_tiles, matmul_hopper, matmul_tiles
 
 
 @pytest.mark.parametrize(
@@ -98,14 +100,38 @@ def test_attention_saves_memory_linear_in_the_length():
     assert sum(saved) == 512 * (4 * 16 + 1)
 
 
-def test_the_largest_tiles_fit_hopper_without_spilling():
-    q, log = torch.empty(2, 2, 512, 128, dtype=torch.bfloat16), torch.empty(2, 2, 512)
-    with tt.emulate():
-        tiling = attention_op.choose_tiling("attention_forward", q)
-    _, arguments, keywords = attention_op.launch_arguments(
-        "attention_forward", (q, q, q, q.clone(), log), False, 1, tiling
+@pytest.mark.parametrize(("size", "keys", "causal"), [(72, 264, True), (32, 384, False)])
+def test_long_attention_is_persistent_on_hopper(ptx_device, size, keys, causal):
+    q, (k, v) = (
+        torch.randn(1, 2, 264, size, device=ptx_device).half(),
+        torch.randn(2, 1, 1, keys, size).to(ptx_device).half(),
     )
-    assert attention_tiles.attention_forward.compile(*arguments, **keywords, target="sm_90").spills == 0
+    out, log = attention_op._attend(q, k, v, causal, 0.125)
+    scores = q.double() @ k.double().mT / 8
+    scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool() & causal, -torch.inf)
+    torch.testing.assert_close(out.double(), scores.softmax(-1) @ v.double(), rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(log.double(), scores.logsumexp(-1) / math.log(2), rtol=1e-4, atol=1e-4)
+
+
+def test_the_backward_pass_has_tiles_that_fit_older_gpus():
+    q, log = torch.empty(2, 2, 512, 128, dtype=torch.bfloat16), torch.empty(2, 2, 512)
+    for name, rest in (("queries", (q, log, q, log.clone(), q.clone())), ("keys", (log, q, log, q.clone(), q.clone()))):
+        with tt.emulate("sm_80"):
+            tiling = attention_op.choose_tiling(kernel := f"attention_backward_{name}", q)
+        _, arguments, keywords = attention_op.launch_arguments(kernel, (q, q, q, *rest), True, 1, tiling)
+        assert getattr(attention_tiles, kernel).compile(*arguments, **keywords, target="sm_80").spills == 0
+
+
+def test_gelu_for_16_bits_is_within_its_bounds():
+    @tt.jit
+    def kernel(x, y):
+        tl.store(y + tl.arange(0, 4096), matmul_tiles.narrow_gelu(tl.load(x + tl.arange(0, 4096))))
+
+    x = torch.cat([torch.linspace(-8, 8, 4090), torch.tensor([-1e30, 1e30, 3e38, 1e-30, torch.inf, torch.nan])])
+    kernel[(1,)](x, y := torch.empty_like(x))
+    exact = x.double() * torch.special.ndtr(x.double())
+    torch.testing.assert_close(y.double(), exact, rtol=1e-7, atol=1.1e-5, equal_nan=True)
+    torch.testing.assert_close(y[x > -3.5].double(), exact[x > -3.5], rtol=1e-4, atol=0)
 
 
 def test_both_compile_into_one_graph():

@@ -10,11 +10,20 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torch_tiles.kernels import attention_tiles
-from torch_tiles.kernels.common import check_float, check_shape, device_limits, dot_precision
+from torch_tiles.kernels.attention_persistent import attention_persistent
+from torch_tiles.kernels.common import (
+    check_float,
+    check_shape,
+    device_limits,
+    dot_precision,
+    has_aligned_rows,
+    whole_on_hopper,
+)
 from torch_tiles.runtime import cdiv, next_power_of_2
 
 MAX_HEAD_SIZE = 256
 _NARROWEST = 16
+_SHORTEST_PERSISTENT = 256  # queries and keys: below it, its large tiles would be mostly padding
 
 
 class Tiling(NamedTuple):
@@ -31,13 +40,20 @@ _HOPPER = {
     "attention_backward_queries": {128: _SQUARE, 256: _SQUARE, 512: _SQUARE},
     "attention_backward_keys": {128: Tiling(64, 64, 4, 3), 256: _SQUARE, 512: Tiling(64, 64, 8, 2)},
 }
+# Elsewhere the operands pass through registers too. These spill none, and fit the smallest shared memory.
+_OTHER_GPUS = {
+    "attention_forward": {128: _SQUARE},
+    "attention_backward_queries": {128: _SQUARE, 256: Tiling(64, 32, 4, 2), 512: Tiling(32, 32, 8, 2)},
+    "attention_backward_keys": {128: _SQUARE, 256: Tiling(32, 64, 8, 2), 512: Tiling(32, 16, 8, 2)},
+}
 
 
 def choose_tiling(kernel: str, q: Tensor) -> Tiling:
     row_bytes = max(128, next_power_of_2(q.shape[-1]) * q.dtype.itemsize)
-    _, has_wgmma, *_ = device_limits(q.device)
-    if has_wgmma and q.dtype.itemsize == 2 and row_bytes in _HOPPER[kernel]:
-        return _HOPPER[kernel][row_bytes]
+    is_gpu, has_wgmma, *_ = device_limits(q.device)
+    table = (_HOPPER if has_wgmma else _OTHER_GPUS)[kernel]
+    if is_gpu and q.dtype.itemsize == 2 and row_bytes in table:
+        return table[row_bytes]
     # These fit the smallest shared memory.
     size = min(64, 16384 // row_bytes) if q.dtype.itemsize == 2 else min(32, 16384 // row_bytes)
     return Tiling(size, size, 4, 2 if row_bytes < 256 else 1)
@@ -68,11 +84,47 @@ def _launch(kernel: str, tensors: tuple[Tensor, ...], causal: bool, scale: float
     getattr(attention_tiles, kernel)[grid](*arguments, **keywords)
 
 
+def persistent_tiling(q: Tensor, keys: int) -> Tiling:
+    """Narrow heads leave the exponentials most of the work, and a third warpgroup keeps more of them going."""
+    size, queries = q.shape[3], q.shape[2]
+    if size > 128:
+        return Tiling(128, 64, 8, 2)
+    if size > 64:
+        return Tiling(128, 128, 8, 2)
+    pads_little = cdiv(queries, 192) * 192 <= 1.1 * cdiv(queries, 128) * 128
+    return Tiling(192, 128, 12, 3) if pads_little else Tiling(128, 128, 8, 3)
+
+
+def launch_persistent(tensors: tuple[Tensor, ...], causal: bool, scale: float, tiling: Tiling) -> None:
+    """The tensors are q, k, v, the result and the logarithms of the sums."""
+    (batch, heads, queries, size), (_, shared_heads, keys, _) = tensors[0].shape, tensors[1].shape
+    work = batch * heads * cdiv(cdiv(queries, tiling.queries), 1 + causal)
+    attention_persistent[(min(work, device_limits(tensors[0].device)[2]),)](
+        *tensors, *(each.stride()[:3] for each in tensors[:4]), batch, heads, queries, keys, scale * math.log2(math.e),
+        heads // shared_heads, causal, size, cdiv(size, _NARROWEST) * _NARROWEST, tiling.queries, tiling.keys,
+        causal or keys % tiling.keys > 0, num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=True,
+    )  # fmt: skip
+
+
+def _allocate(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+@whole_on_hopper("attend(Tensor q, Tensor k, Tensor v, bool causal, float scale) -> (Tensor, Tensor)", _allocate)
+def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    out, log = _allocate(q, k, v, causal, scale)
+    is_long = device_limits(q.device)[1] and min(q.shape[2], k.shape[2]) >= _SHORTEST_PERSISTENT
+    if is_long and q.itemsize == 2 and all(map(has_aligned_rows, (q, k, v, out))):
+        launch_persistent((q, k, v, out, log), causal, scale, persistent_tiling(q, k.shape[2]))
+    else:
+        _launch("attention_forward", (q, k, v, out, log), causal, scale)
+    return out, log
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
-        out, log = q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
-        _launch("attention_forward", (q, k, v, out, log), causal, scale)
+        out, log = _attend(q, k, v, causal, scale)
         ctx.save_for_backward(q, k, v, out, log)
         ctx.settings = causal, scale
         return out

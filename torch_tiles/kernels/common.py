@@ -54,7 +54,7 @@ def whole_on_hopper(schema: str, allocate: Callable[..., Any]) -> Callable[[Call
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        name = _library.define(schema)
+        name = _library.define(schema, tags=[torch.Tag.needs_exact_strides])
         _library.impl(name, never_traced(lambda *arguments: function(*arguments)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"torch_tiles::{name}", allocate, lib=_library)
         op = getattr(torch.ops.torch_tiles, name)

@@ -42,7 +42,7 @@ def matmul_persistent(
         total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for k in range(part * stretch, tl.minimum(part * stretch + stretch, K), BLOCK_K):
             total = tl.dot(_load(a, row, k, A_TRANSPOSED), _load(b, k, column, B_TRANSPOSED), total)
-        z, y = finish(total, bias_ptr, column + tl.arange(0, BLOCK_N), N, ACTIVATION)
+        z, y = finish(total, bias_ptr, column + tl.arange(0, BLOCK_N), N, ACTIVATION, y_ptr)
         if z_ptr is not None:
             tl.make_tensor_descriptor(z_ptr, *layout).store([part, row, column], z[None, :, :])
         if residual_ptr is not None:
@@ -61,7 +61,7 @@ def add_parts(
     total = tl.zeros([BLOCK], tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(parts_ptr + part * count + at, at < count)
-    z, y = finish(total, bias_ptr, at % N, N, ACTIVATION)
+    z, y = finish(total, bias_ptr, at % N, N, ACTIVATION, y_ptr)
     if z_ptr is not None:
         tl.store(z_ptr + at, z, at < count)
     if residual_ptr is not None:

@@ -18,11 +18,23 @@ def tile_corner(tile: Any, M: Any, N: Any, BLOCK_M: tl.constexpr, BLOCK_N: tl.co
 
 
 @jit
-def finish(total: Any, bias_ptr: Any, columns: Any, N: Any, ACTIVATION: tl.constexpr) -> Any:
+def narrow_gelu(z: Any) -> Any:
+    """For results of 16 bits: within 1.1e-5, and within 1e-4 of the value above -3.5, in half the time of `tl.erf`."""
+    size = tl.abs(z)
+    # A minimax fit of the normal distribution's tail, log2(P(x > size)).
+    tail = ((-0.00035567986 * size + 0.0061791825) * size - 0.049469735) * size - 0.46233251
+    tail = tl.exp2((tail * size - 1.1501441) * size - 1.0)
+    return z * tl.where(z > 0.0, 1.0 - tail, tail)
+
+
+@jit
+def finish(total: Any, bias_ptr: Any, columns: Any, N: Any, ACTIVATION: tl.constexpr, y_ptr: Any) -> Any:
     """The sums with their bias, before and after the activation."""
     z = total if bias_ptr is None else total + tl.load(bias_ptr + columns, mask=columns < N).to(tl.float32)
     if ACTIVATION == "relu":
         y = tl.where(z < 0.0, 0.0, z)
+    elif ACTIVATION == "gelu" and y_ptr.dtype.element_ty.primitive_bitwidth == 16:
+        y = narrow_gelu(z)
     elif ACTIVATION == "gelu":
         y = 0.5 * z * (1.0 + tl.erf(z * 0.7071067811865476))
     elif ACTIVATION == "silu":
@@ -59,7 +71,7 @@ def matmul_forward(
         total = tl.dot(a, b, total, input_precision=PRECISION)
         a_ptrs += tl.cast(a_column, tl.int64) * BLOCK_K
         b_ptrs += tl.cast(b_row, tl.int64) * BLOCK_K
-    z, y = finish(total, bias_ptr, columns, N, ACTIVATION)
+    z, y = finish(total, bias_ptr, columns, N, ACTIVATION, y_ptr)
     at = rows.to(tl.int64)[:, None] * N + columns[None, :]
     inside = (rows[:, None] < M) & (columns[None, :] < N)
     if z_ptr is not None:

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 RANKS = ("1d", "2d", "3d", "4d", "5d")
 _RANK = f"{{{','.join(RANKS)}}}"
+_UPDATED_TYPES = {
+    "add": ("u32", "s32", "u64", "f32", "f16", "bf16"),
+    **dict.fromkeys(("min", "max"), ("u32", "s32", "u64", "s64", "f16", "bf16")),
+    **dict.fromkeys(("and", "or", "xor"), ("u32", "s32", "u64")),
+}
 _OWN_BLOCK = 2**RANK_SHIFT - 1
 
 
@@ -131,6 +136,8 @@ def _store(form: Form, instruction: Instruction) -> Step:
     def step(batch: Batch) -> None:
         starts = addresses_of(batch, instruction, 1)
         for at, thread, box in _boxes(batch, instruction, 0, rank):
+            if kind and box.element not in _UPDATED_TYPES[kind]:
+                raise Fault(f"the copy engine has no {kind} for a tensor map of {box.element}", thread)
             if min(box.corner) < 0:
                 raise Fault(f"a copy to global memory cannot start at a negative place, {box.corner[::-1]}", thread)
             source = _in_shared(batch, reading, box.shared_addresses(int(starts[at]), thread), thread)

@@ -62,7 +62,7 @@ def threads_of(kernel):
         ((64, 64, 16), {"num_stages": 4}, "pointers", False, 384),
         ((32, 32, 32), {"num_warps": 2}, "", False, 96),
         ((128, 64, 32), {"num_ctas": 2}, "pointers", True, 384),
-        ((128, 256, 32), {"num_warps": 8, "num_ctas": 2}, "residual", False, 384),
+        ((64, 128, 16), {"num_warps": 8, "num_ctas": 2}, "residual", False, 384),
     ],
 )
 def test_rings_run_on_across_ragged_tiles(ptx_device, block, options, epilogue, transposed, threads):
@@ -81,6 +81,11 @@ def test_rings_run_on_across_ragged_tiles(ptx_device, block, options, epilogue, 
 def test_consumers_get_the_producers_registers():
     kernel = product.compile(*operands(256, 256, 64), 256, 256, 64, (128, 192, 64), num_stages=4, target="sm_90")
     assert (kernel.registers, kernel.spills) == (168, 0)  # at the start, and 192 accumulators fit later
+
+
+def test_four_warps_become_eight_for_a_large_tile():
+    kernel = product.compile(*operands(256, 256, 64), 256, 256, 64, (128, 256, 64), num_warps=4, target="sm_90")
+    assert (threads_of(kernel), kernel.ptx.count("m64n256k16")) == (384, 4)
 
 
 def test_two_consumers_reduce_in_scratch_of_their_own(ptx_device):
@@ -198,3 +203,43 @@ def test_int8_runs_on_wgmma(ptx_device, transposed):
     compiled = kernel[(1,)](a, b, y, transposed)
     assert torch.equal(y.double(), (a.double() @ (b.T if transposed else b).double())[:64, :64])
     assert ("m64n64k32.s32.s8.s8" in compiled.ptx) == (compiled.target.arch == 90)
+
+
+@tt.jit
+def irregular(a, b, y, K, FORM: tl.constexpr):
+    left, right = (tl.make_tensor_descriptor(each, [128, K], [K, 1], [64, 16]) for each in (a, b))
+    rows, total, first = tl.arange(0, 64), tl.zeros([64, 64], tl.float32), left.load([0, 0])
+    if FORM == "while":
+        k = 0
+        while k < K:
+            total, k = tl.dot(left.load([0, k]), right.load([0, k]).T, total), k + 16
+    elif FORM == "branch":
+        for k in range(0, 2 * K, 16):
+            if k % 32 == 0:
+                total = tl.dot(left.load([0, k // 2]), right.load([0, k // 2]).T, total)
+    elif FORM == "pointers":
+        for k in range(0, K, 16):
+            total = tl.dot(left.load([0, k]), tl.load(b + rows[:, None] * K + k + tl.arange(0, 16)[None, :]).T, total)
+    elif FORM == "carried":
+        for k in range(0, K, 16):
+            total, first = tl.dot(first, right.load([0, k]).T, total), left.load([0, k + 16])
+    elif FORM == "two loops":
+        for k in range(0, 32, 16):
+            total = tl.dot(left.load([0, k]), right.load([0, k]).T, total)
+        for k in range(32, K, 16):
+            total = tl.dot(left.load([0, k]), right.load([0, k]).T, total)
+    else:
+        for k in range(0, K, 16):
+            total = tl.dot(right.load([0, k]), (left.load([0, k]) * 1).T, total)
+        total = total.T
+    halves = tl.split(total.reshape(64, 2, 32).permute(0, 2, 1))
+    for half in tl.static_range(2):
+        tl.make_tensor_descriptor(y, [64, 64], [64, 1], [64, 32]).store([0, 32 * half], halves[half])
+
+
+@pytest.mark.parametrize("form", ["while", "branch", "pointers", "carried", "two loops", "computed"])
+def test_a_producer_follows_any_loop(ptx_device, form):
+    a, b = torch.randint(-3, 4, (2, 128, 80), device=ptx_device).half()
+    kernel = irregular[(1,)](a, b, y := torch.empty(64, 64, device=ptx_device), 80, form, num_stages=2)
+    assert torch.equal(y, a[:64].float() @ b[:64].float().T)
+    assert threads_of(kernel) == (160 if kernel.target.arch >= 90 else 128)

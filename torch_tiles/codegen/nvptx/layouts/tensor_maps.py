@@ -43,6 +43,7 @@ class BoxFormat(NamedTuple):
     shape: Shape  # from the fastest dimension
     swizzle_bytes: int  # 0 for none
     pads_with_nan: bool
+    is_bitwise: bool = False  # updates with and, or and xor, which take no signed type of 64 bits
 
     @property
     def element(self) -> str:
@@ -50,7 +51,9 @@ class BoxFormat(NamedTuple):
         dtype = self.dtype
         if dtype.is_standard_floating():
             return dtype.name.replace("fp", "f")
-        return f"{'s' if dtype.is_int_signed() and dtype.bits >= 32 else 'u'}{8 * dtype.itemsize}"
+        return (
+            f"{'s' if dtype.is_int_signed() and dtype.bits >= 32 and not self.is_bitwise else 'u'}{8 * dtype.itemsize}"
+        )
 
 
 class TensorMap(NamedTuple):

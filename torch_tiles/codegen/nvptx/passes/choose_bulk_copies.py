@@ -14,6 +14,7 @@ from torch_tiles.codegen.analysis.facts import analyze
 from torch_tiles.codegen.descriptors import expand_descriptors
 from torch_tiles.codegen.nvptx.layouts.boxes import as_matrix, box_format, box_rows, boxed_buffer
 from torch_tiles.codegen.nvptx.layouts.mma import runs_on_tensor_cores
+from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import MAX_TENSOR_MAPS, TensorMap, host_array
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, Roles
 from torch_tiles.codegen.nvptx.passes.rewriting import blocks_of, replace_uses, within
@@ -28,6 +29,7 @@ from torch_tiles.ir.provenance import alias_groups, forges_pointers, written_gro
 
 # Of shared memory. Outside the loops of dots the engine saves little, and more than this would cost occupancy.
 _MOST_PLAIN_BYTES = 96 * 1024
+_MOST_SUMS = 208  # in a consumer's thread, which has 240 registers
 
 
 def choose_bulk_copies(kernel: KernelIR) -> None:
@@ -55,7 +57,8 @@ def plan_boxes(kernel: KernelIR) -> None:
         is_multicast = buffer in kernel.rings and buffer in kernel.rings[buffer].multicast
         rows = op.attributes["rows"] = box_rows(block, buffer, kernel.cluster if is_multicast else 1)
         assert rows is not None
-        box = op.attributes["box"] = box_format(block, buffer, rows, op.attributes.get("padding") == "nan")
+        box = box_format(block, buffer, rows, op.attributes.get("padding") == "nan")
+        box = op.attributes["box"] = box._replace(is_bitwise=op.attributes.get("kind") in ("and", "or", "xor"))
         if (array := op.attributes["array"]) and TensorMap(array, box) not in kernel.tensor_maps:
             kernel.tensor_maps.append(TensorMap(array, box))
         elif not array:
@@ -93,6 +96,7 @@ class _Chooser:
             self._explain(loop, [obstacle for op, obstacle in obstacles.items() if loop in self.dependences.around(op)])
         if any(_asks(loop) or self._multiplies(loop) for op in ahead for loop in self._loops_around(op)):
             self.kernel.roles = Roles()
+            self._add_consumer()
             loads = ahead
         else:
             loads = [op for op in obstacles if self._can_load_in_line(op)]
@@ -104,6 +108,13 @@ class _Chooser:
             if is_free or (room := room - _tile_bytes(op)) >= 0:
                 chosen.add(op)
         return chosen
+
+    def _add_consumer(self) -> None:
+        """As in Triton, one warpgroup that asks for roles becomes two, where a loop's sums are too many for it."""
+        blocks = (region for loop in filter(_asks, self.ops) for region in blocks_of(loop.regions[0]))
+        sums = [sum(op.result.type.numel for op in block.ops if op.opcode == "dot") for block in blocks]
+        if self.kernel.cta.block_threads == WARPGROUP_SIZE and max(sums, default=0) > _MOST_SUMS * WARPGROUP_SIZE:
+            self.kernel.cta = BlockShape(2 * self.kernel.cta.num_warps)
 
     def _loops_around(self, op: Op) -> list[Op]:
         return [outer for outer in self.dependences.around(op) if outer.opcode in ("for", "while")]

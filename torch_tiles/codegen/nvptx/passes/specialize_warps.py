@@ -127,6 +127,8 @@ def _loop_to_alternate(kernel: KernelIR) -> Op | None:
     rings = [{buffer for op in ops for buffer in buffers_of(op)} & kernel.rings.keys() for ops in (products, epilogue)]
     if not products or products[-1].opcode != "for" or rings[0] & rings[1]:
         return None
+    if any(_has(op, "reduce") for op in products):  # as in attention: the tensor cores would idle through each turn
+        return None
     # The next iteration's products overtake this one's epilogue, and counting slots must do nothing else.
     early = {op for outer in products for op in within(outer)} | _skeleton(body).ops
     for op in (op for op in early if op.opcode not in CONTROL_FLOW):
