@@ -16,13 +16,13 @@ from torch_tiles.fx_lowering.execution.input_guards import with_input_guards
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.execution.saved_graph import SavedGraph
 from torch_tiles.fx_lowering.graph_passes.decompositions import decompositions
-from torch_tiles.fx_lowering.graph_passes.partition import partition
+from torch_tiles.fx_lowering.graph_passes.partition import partition, partition_region
 from torch_tiles.fx_lowering.options import Settings, parse_settings
 from torch_tiles.fx_lowering.streams import compile_in_pieces, uses_streams
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.cache import load, store
 from torch_tiles.stages import Stages
-from torch_tiles.torch_internals import autograd, compilation, higher_order, hosting, saving
+from torch_tiles.torch_internals import autograd, compilation, hosting, saving
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals.caching import GraphCache
 
@@ -69,8 +69,8 @@ def through_autograd(
         return with_input_guards(graph, example_inputs, compilation.written_inputs(graph), pieces)
 
     def cut(joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> Any:
-        if not inputs:  # a region's, which is cut again once it has been inlined
-            return higher_order.partition_saving_all(joint, inputs, **kwargs)
+        if not inputs:  # AOTAutograd passes none with a region's graph
+            return partition_region(joint, inputs, **kwargs)
         pipeline.run_graph_passes(
             (*pipeline.user_passes("joint", settings), *pipeline.TRAINING_PASSES), joint.graph, Stages("joint_graph")
         )

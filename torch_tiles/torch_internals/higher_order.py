@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import default_partition
-
-partition_saving_all = default_partition
 
 # Ops that call their body once, with the places of the body and of its first operand among their arguments.
 _REGIONS = {"invoke_subgraph": (0, 2), "invoke_quant": (0, 1), "hints_wrapper": (0, 1), "control_deps": (1, 2)}

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_tiles.torch_internals import ops, patches
 
+saving_all = partitioners.default_partition
+
 
 def min_cut(fusible: Iterable[Any], recomputable: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     """Partition a joint graph, given which ops this backend fuses and which it recomputes."""

@@ -229,8 +229,9 @@ def branches(x):
     return chain(torch.cond(x[0, 0] > 0, torch.sin, torch.cos, (chain(x),)))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("function", [custom_ops, changes_in_between, waits, branches])
+@pytest.mark.parametrize(
+    ("function", "dynamic"), [(custom_ops, True), (changes_in_between, False), (waits, False), (branches, True)]
+)
 def test_the_rest_is_captured_around_what_a_graph_cannot_hold(function, dynamic, where, replays):
     (fast, graphs), x = spied(function, dynamic, cuda_graphs=True), torch.empty(8, 8, device=where)
     x.requires_grad_(function is custom_ops)

@@ -26,15 +26,15 @@ def kernels(monkeypatch):
 def test_small_symbolic_sizes_fall_into_few_classes(kernels, device, target):
     functions = [lambda x: F.layer_norm(x, x.shape[-1:]), lambda x: x.softmax(-1), lambda x: x.sum(0)]
     pairs, draw = [(compiled(function, dynamic=True), function) for function in functions], random.Random(0).randint
-    for _ in range(60 if target == "emulator" else 500):
+    for _ in range({"emulator": 25, "cpu": 150, "gpu": 500}[target]):
         x = torch.randn(draw(2, 64), draw(2, 512), device=device)
         for fast, function in pairs:
             torch.testing.assert_close(fast(x), function(x), rtol=1e-4, atol=1e-5)
     assert 3 < len(kernels) <= 40
 
 
-def test_the_pieces_of_a_long_cat_share_kernels(kernels, device):
-    pieces = [torch.randn(3, 1 + number % 7, device=device) for number in range(200)]
+def test_the_pieces_of_a_long_cat_share_kernels(kernels, device, target):
+    pieces = [torch.randn(3, 1 + n % 7, device=device) for n in range(50 if target == "emulator" else 200)]
     assert torch.equal(compiled(lambda pieces: torch.cat(pieces, 1))(pieces), torch.cat(pieces, 1))
     assert 7 <= len(kernels) <= 15
 

@@ -49,15 +49,20 @@ def test_regions_nest_under_symbolic_sizes():
     check(lambda x: outer(outer(x)[0] * 2), torch.randn(5, 7, requires_grad=True), dynamic=True)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_each_call_draws_its_own_numbers_and_the_backward_pass_sees_them(checkpointed, device):
-    drop = nested_compile_region(lambda x: F.dropout(x, 0.5))
+@pytest.mark.parametrize(
+    ("checkpointed", "eager_random"), [("nowhere", False), ("outside", False), ("inside", False), ("inside", True)]
+)
+def test_each_call_draws_its_own_numbers_and_the_backward_pass_sees_them(checkpointed, eager_random, device):
+    def wrapped(function, where):
+        return (lambda x: checkpoint(function, x, use_reentrant=False)) if where == checkpointed else function
+
+    drop = wrapped(nested_compile_region(wrapped(lambda x: F.dropout(x, 0.5), "inside")), "outside")
 
     def function(x):
-        return [checkpoint(drop, x, use_reentrant=False) if checkpointed else drop(x) for _ in range(2)]
+        return drop(x), drop(x)
 
     x = torch.ones(300, device=device, requires_grad=True)
-    first, second = compiled(function)(x)
+    first, second = compiled(function, options={"eager_random": eager_random})(x)
     assert not torch.equal(first, second)
     assert torch.equal(torch.autograd.grad((first + 3 * second).sum(), x)[0], first + 3 * second)
 

@@ -7,6 +7,8 @@ from torch._higher_order_ops import map as map_over
 from torch._higher_order_ops import scan, while_loop
 
 from tests.fx_lowering.harness import assert_same, compiled, copies, observe, programs_of
+from tests.fx_lowering.spying import spied
+from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.loops.program import Call, Nest
 
 
@@ -114,3 +116,9 @@ def test_a_branch_may_change_its_operand(device):
     fast, count = compiled(function), torch.zeros(2, device=device)
     results = [fast(torch.full((2,), x, device=device), count).tolist() for x in (5.0, -5.0, 5.0)]
     assert results == [[5, 5], [-6, -6], [10, 10]]
+
+
+def test_a_graph_with_bodies_can_be_saved():
+    (fast, graphs), args = spied(recurrence), operands("cpu")
+    want = fast(*args)
+    torch.testing.assert_close(CompiledGraph.loads(graphs[0].dumps())(list(args)), want, rtol=0, atol=0)

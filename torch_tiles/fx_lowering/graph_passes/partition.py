@@ -33,9 +33,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     _hide_outputs(joint.graph, returned)
     for changed in partitioning.changed_inputs(joint.graph, returned):
         _read_through_a_copy(changed)
-    for node in joint.graph.nodes:
-        if partitioning.would_draw_again(node):
-            partitioning.forbid_recomputing(node)
+    _keep_random_numbers(joint.graph)
     kept_by_eager = {
         _views_down_to_memory(read)[-1].name
         for node in joint.graph.nodes
@@ -48,6 +46,22 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
             _bypass(stand_in)
     _copy_only_what_is_saved(forward.graph, backward.graph, returned, kept_by_eager)
     return forward, backward
+
+
+def partition_region(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Saves all that is not checkpointed. The region is inlined next, and then cut with the graph around it."""
+    _keep_random_numbers(joint.graph)
+    parts = partitioning.saving_all(joint, *args, **kwargs)
+    for part in parts:
+        op_info.fill_missing_values(part.graph)
+        for node in part.graph.nodes:
+            node.meta.pop("recompute", None)  # the backward part has its own copy by now
+    return parts
+
+
+def _keep_random_numbers(graph: fx.Graph) -> None:
+    for node in filter(partitioning.would_draw_again, graph.nodes):
+        partitioning.forbid_recomputing(node)
 
 
 def _returned(value: torch.Tensor) -> torch.Tensor:

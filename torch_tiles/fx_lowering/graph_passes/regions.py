@@ -59,9 +59,8 @@ class _Inliner:
 
     def _finished(self, node: fx.Node) -> fx.Node:
         """Each copy gets fake tensors of its own, since later passes tell by them what shares memory."""
-        node.meta.update(
-            {key: self.call.meta[key] for key in INHERITED if key in self.call.meta and key != "stack_trace"}
-        )
+        inherited = {key: self.call.meta[key] for key in INHERITED if key in self.call.meta}
+        node.meta.update(inherited, stack_trace=node.meta.get("stack_trace") or inherited.get("stack_trace"))
         if node.op == "call_function" and not higher_order.name_of(node):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), _fake)
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
@@ -77,9 +76,8 @@ class _Inliner:
         if wanted == found or any(stride == 0 for _, stride in wanted):
             return operand
         order = list(traced.dim_order())
-        dense = self._add(
-            aten.clone.default, self._add(aten.permute.default, operand, order), memory_format=torch.contiguous_format
-        )
+        ordered = self._add(aten.permute.default, operand, order)
+        dense = self._add(aten.clone.default, ordered, memory_format=torch.contiguous_format)
         return self._add(aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
 
     def _copy(self, node: fx.Node, copies: dict[fx.Node, Any]) -> fx.Node:

@@ -30,9 +30,8 @@ def scan_in_kernel(cx: Context, body: Program, sequences: Sequence[Lazy], consta
         value = operands[place]
         if shape[0] != 1:
             value = Expr("scan", value.dtype, operands, Folding("custom", axes[:1], place, combiner))
-        stores.append(
-            Store(view.buffer, strided(coordinates(shape), view.strides), converted(value, view.buffer.dtype), axes)
-        )
+        index = strided(coordinates(shape), view.strides)
+        stores.append(Store(view.buffer, index, converted(value, view.buffer.dtype), axes))
     if 0 not in shape:
         cx.program.steps.append(Nest(cx.device, axes, tuple(stores), cx.origins))
     return results
