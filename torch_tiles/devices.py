@@ -66,6 +66,10 @@ class Architecture:
         return self.number >= 90
 
     @property
+    def has_stmatrix(self) -> bool:
+        return self.number >= 90
+
+    @property
     def has_wgmma(self) -> bool:
         """Later GPUs dropped the instruction."""
         return self.number == 90

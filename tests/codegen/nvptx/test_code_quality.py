@@ -155,3 +155,15 @@ def test_lanes_stay_close_where_a_strided_load_shares_cache_lines(arch, step, st
 def test_each_store_of_a_wider_type_fills_its_sectors(arch):
     kernel = every_nth.compile(*empty(torch.bfloat16, torch.float32), 1, target=arch)
     assert accesses(kernel) == {("ld", 8): 4, ("st", 16): 4}
+
+
+@tt.jit
+def long_rows(x, out, n):
+    rows = tl.program_id(0).to(tl.int64) * 256 + tl.arange(0, 256)
+    at, inside = rows[:, None] * 64 + tl.arange(0, 64), rows[:, None] < n
+    tl.store(out + at, tl.load(x + at, inside), inside)
+
+
+def test_masks_on_wide_indices_are_compared_in_32_bits(arch):
+    kernel = long_rows.compile(*empty(torch.float16, torch.float16), 1 << 40, target=arch)
+    assert len(re.findall(r"setp\.\w+\.[su]64", kernel.ptx)) <= 1 < count(kernel, "setp")

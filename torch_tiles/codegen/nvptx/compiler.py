@@ -27,7 +27,7 @@ from torch_tiles.codegen.nvptx.passes.load_ahead import load_ahead
 from torch_tiles.codegen.nvptx.passes.merge_accesses import merge_accesses
 from torch_tiles.codegen.nvptx.passes.merge_reductions import merge_reductions
 from torch_tiles.codegen.nvptx.passes.pipeline import pipeline_loops
-from torch_tiles.codegen.nvptx.passes.place_barriers import drop_final_acquire, place_barriers
+from torch_tiles.codegen.nvptx.passes.place_barriers import drop_final_acquire, merge_fences, place_barriers
 from torch_tiles.codegen.nvptx.passes.place_waits import place_waits
 from torch_tiles.codegen.nvptx.passes.rewriting import copy_block
 from torch_tiles.codegen.nvptx.passes.specialize_warps import specialize_warps
@@ -66,6 +66,7 @@ PASSES = (
     stage_bulk_stores,
     plan_boxes,
     place_barriers,
+    merge_fences,
 )
 _log = logging.getLogger(__name__)
 _TRIPLE = "nvptx64-nvidia-cuda"

@@ -262,3 +262,15 @@ def test_many_ragged_rows_share_one_mask(ptx_device):
     src, dst = torch.randn(32, 256, device=ptx_device), torch.zeros(32, 256, device=ptx_device)
     kernel[(1,)](src, dst, 201, num_warps=2)
     assert torch.equal(dst, src * (torch.arange(256, device=ptx_device) < 201))
+
+
+@pytest.mark.parametrize("bound", [-(2**63), -(2**40), -1, 0, 300, 513, 1023, 2**31, 2**32 + 5, 2**63 - 1])
+def test_wide_indices_compare_with_any_bound(ptx_device, bound):
+    @tt.jit(do_not_specialize=["bound"])
+    def compare(out, bound: tl.int64):
+        at = tl.program_id(0).to(tl.int64) * 512 + tl.arange(0, 512)
+        tl.store(out + at, (at < bound) + 2 * (at >= bound) + 4 * (at == bound) + 8 * (at - 7 <= bound))
+
+    out, at = torch.empty(1024, dtype=torch.int32, device=ptx_device), torch.arange(1024, device=ptx_device)
+    compare[(2,)](out, bound, num_warps=1)
+    assert torch.equal(out.long(), (at < bound) + 2 * (at >= bound) + 4 * (at == bound) + 8 * (at - 7 <= bound))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from llvmlite import ir as ll
 
@@ -13,7 +13,7 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.analysis import intervals
 from torch_tiles.codegen.analysis.intervals import Interval
 from torch_tiles.codegen.arithmetic import Arithmetic
-from torch_tiles.codegen.llvm import F16, F32, I1, I16, I32, constant, intrinsic
+from torch_tiles.codegen.llvm import F16, F32, I1, I16, I32, I64, constant, intrinsic
 from torch_tiles.codegen.nvptx import libdevice
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.packing import Part, Register, from_bits, pack, scalar, unpack
@@ -26,8 +26,7 @@ from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float3
 
 _PAIR_NAMES = {float16: "f16x2", bfloat16: "bf16x2", float8e4nv: "e4m3x2", float8e5: "e5m2x2"}
 _APPROXIMATE = {"exp2": "ex2.approx.ftz.f32", "sqrt": "sqrt.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32"}
-_NEAR = 1 << 29  # sums and differences of numbers below this cannot wrap
-_BEYOND_NEAR = I32(-_NEAR), I32(_NEAR)
+_NEAR = {32: 1 << 29, 64: 1 << 61}  # by width: sums and differences of numbers below this cannot wrap
 # Minimax fits, lowest power first. Below the split erf(x) = x + x P(x^2); above it erf(x) = 1 - 2^(x Q(x)).
 _ERF_SPLIT = 0.9375
 _ERF_P = (0.12837915, -0.3761248, 0.112816185, -0.02675861, 0.00498077, -0.00059256016)
@@ -44,7 +43,7 @@ class GpuArithmetic(Arithmetic):
         self._location: Location | None = None
         self._intervals: dict[ll.Value, Interval] = {}
         self._roots: dict[ll.Value, tuple[ll.Value, int]] = {}  # small indices, as another value plus a constant
-        self._shared: dict[tuple[str, ll.Value, ll.Value, ll.Block], ll.Value] = {}
+        self._shared: dict[tuple[Hashable, ...], ll.Value] = {}
 
     def lower_registers(self, op: Op, operands: Sequence[Register]) -> Register:
         self._location = op.location
@@ -132,7 +131,7 @@ class GpuArithmetic(Arithmetic):
         if low == high:
             return self.constant(low, dtype)
         result = self.bound(super().integer_op(opcode, operands, dtype), low, high)
-        if opcode in ("add", "sub") and dtype == int32 and max(-low, high) < _NEAR:
+        if opcode in ("add", "sub") and max(-low, high) < _NEAR.get(dtype.bits, 0):
             self._note_root(result, opcode, *operands)
         return result
 
@@ -147,27 +146,45 @@ class GpuArithmetic(Arithmetic):
         elif offset:
             self._roots[result] = self._once(opcode, root, b), offset
 
-    def _once(self, opcode: str, a: ll.Value, b: ll.Value) -> ll.Value:
-        """An op on int32 that many registers share."""
-        key = (opcode, a, b, self.builder.block)
-        if key not in self._shared:
-            bounds = intervals.combine(opcode, self.interval(a), self.interval(b), 32)
-            self._shared[key] = self.bound(super().integer_op(opcode, [a, b], int32), *bounds)
+    def _shared_by_registers(self, key: tuple[Hashable, ...], make: Callable[[], ll.Value]) -> ll.Value:
+        if (key := (*key, self.builder.block)) not in self._shared:
+            self._shared[key] = make()
         return self._shared[key]
 
+    def _once(self, opcode: str, a: ll.Value, b: ll.Value) -> ll.Value:
+        """An op on signed integers that many registers share."""
+        dtype, plain = DType(f"int{a.type.width}"), super().integer_op
+        bounds = intervals.combine(opcode, self.interval(a), self.interval(b), dtype.bits)
+        return self._shared_by_registers((opcode, a, b), lambda: self.bound(plain(opcode, [a, b], dtype), *bounds))
+
+    def _narrowed(self, value: ll.Value) -> ll.Value:
+        """As assembly, or LLVM would make the comparisons wide again."""
+        saturate = functools.partial(ptx.compute, self.builder, "cvt.sat.s32.s64", I32, value)
+        return self._shared_by_registers(("narrow", value), saturate)
+
+    def _widened(self, value: ll.Value) -> ll.Value:
+        wide = self._shared_by_registers(("widen", value), lambda: self.builder.sext(value, I64))
+        return self.bound(wide, *self.interval(value))
+
     def _compare(self, opcode: str, a: ll.Value, b: ll.Value, dtype: DType) -> ll.Value:
-        """`root + 5 < n` as `5 < n - root`, so that all of a thread's masks need one register between them."""
+        """`root + 5 < n` as `5 < n - root` in 32 bits, so that all of a thread's masks need one register."""
         if not isinstance(a, ll.Constant) and a in self._roots:
             root, offset = self._roots[a]
-            if max(map(abs, self.interval(root))) < _NEAR:
-                clamped = self._once("min", self._once("max", b, _BEYOND_NEAR[0]), _BEYOND_NEAR[1])
-                a, b = I32(offset), self._once("sub", clamped, root)
+            if max(map(abs, self.interval(root))) < _NEAR[dtype.bits] and abs(offset) < _NEAR[32]:
+                near = _NEAR[dtype.bits]
+                room = self._once("sub", self._once("min", self._once("max", b, b.type(-near)), b.type(near)), root)
+                room = room if dtype == int32 else self._narrowed(room)
+                return super().integer_op(opcode, [I32(offset), room], int32)
         return super().integer_op(opcode, [a, b], dtype)
 
     def resize(self, value: ll.Value, source: DType, bits: int) -> ll.Value:
         resized = super().resize(value, source, bits)
         if source.is_int_signed() and intervals.fits(interval := self.interval(value), bits):
             self.bound(resized, *interval)
+            if source == int32 and bits == 64 and not isinstance(value, ll.Constant) and value in self._roots:
+                root, offset = self._roots[value]
+                if max(map(abs, self.interval(root))) < _NEAR[32]:
+                    self._roots[resized] = self._widened(root), offset
         return resized
 
     def index(self, opcode: str, a: ll.Value, b: ll.Value | int) -> ll.Value:

@@ -91,7 +91,7 @@ def emit_commit_copies(context: Context, op: Op) -> None:
 
 def emit_wait_copies(context: Context, op: Op) -> None:
     ptx.effect(context.builder, f"cp.async.wait_group {op.attributes['pending']};")
-    if context.kernel.uses_wgmma:
+    if context.kernel.uses_wgmma and "fenced_later" not in op.attributes:
         ptx.effect(context.builder, PROXY_FENCE)
 
 
@@ -99,14 +99,14 @@ def emit_write_shared(context: Context, op: Op) -> None:
     buffer, value, thread = op.attributes["buffer"], op.operands[1], context.thread
     layout, itemsize = context.layouts[value], buffer.dtype.itemsize
     side = plain_side(layout, buffer.fast, itemsize)
-    if context.kernel.uses_wgmma:
+    if context.arch.has_stmatrix:
         side = writing_side(layout, buffer.fast, itemsize, buffer.shape)
     addresses, first = _addresses(context, op, side.threads), thread.is_first(layout.positions(None))
     for vector in side.vectors:
         when = context.arithmetic.all_of(first, thread.holds(layout, vector[0]))
         values = [context.registers.get(value, register) for register in vector]
         write_vector(context, side, addresses.at(layout.offsets[vector[0]]), values, when)
-    if op.attributes.get("for_wgmma"):
+    if op.attributes.get("for_wgmma") and "fenced_later" not in op.attributes:
         ptx.effect(context.builder, PROXY_FENCE)
 
 

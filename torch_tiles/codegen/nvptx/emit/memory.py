@@ -177,7 +177,9 @@ def emit_load(context: Context, op: Op) -> None:
     footprint, groups = Footprint(context, pointer, mask), context.kernel.alias_groups[pointer]
     # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
     may_sink = context.cta.num_ctas == 1 and not _would_serialize(context, op, footprint) and not _waits(context)
-    name = _instruction(op, read_only=may_sink and not groups & context.kernel.written_groups)
+    name = _instruction(
+        op, read_only=may_sink and "stays" not in op.attributes and not groups & context.kernel.written_groups
+    )
     nothing = zero(type_)
 
     def defaults(vector: list[int]) -> list[Register]:

@@ -14,6 +14,7 @@ columns of the result, and further registers repeat the pattern. Blocks of a clu
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass, replace
 
@@ -141,15 +142,22 @@ def plan_wgmma(op: Op, cta: BlockShape) -> DotPlan:
     return DotPlan(a, slot, layout, (dtype, dtype, op.result.dtype), instruction)
 
 
-def plan_dot(op: Op, cta: BlockShape, arch: Architecture, whole_rows: bool) -> DotPlan:
-    """With `whole_rows`, warps split the rows first, so that a following dot or row sum needs no other warp's data."""
+class Split(enum.Enum):
+    """How the warps share out a result."""
+
+    ROWS = enum.auto()  # first, so that a following dot or row sum needs no other warp's data
+    SQUARE = enum.auto()  # so that each reads the least
+    COLUMNS = enum.auto()  # by preference, since warps along the rows each compute all of the second operand
+
+
+def plan_dot(op: Op, cta: BlockShape, arch: Architecture, split: Split) -> DotPlan:
     if op.opcode == "wgmma":
         return plan_wgmma(op, cta)
     (a, b), total = _factor_types(op, arch), op.result.dtype
     if runs_on_tensor_cores(op, arch):
         name, per_word, dtypes = "s32" if a.is_int() else "f32", 32 // a.bits, (a, b, int32 if a.is_int() else float32)
         instruction = f"mma.sync.aligned.m16n8k{256 // a.bits}.row.col.{name}.{_MMA_TYPES[a]}.{_MMA_TYPES[b]}.{name}"
-        layout = _accumulator_layout(cta, op.result.shape, whole_rows)
+        layout = _accumulator_layout(cta, op.result.shape, split)
     else:
         wide = float32 if total.is_floating() and total.bits < 32 else total
         layout, per_word, dtypes, instruction = _fma_layout(cta, op.result.shape), None, (wide, wide, wide), None
@@ -186,18 +194,17 @@ def _fragment(cta: BlockShape, shape: Shape) -> LayoutBuilder:
     return builder
 
 
-def _accumulator_layout(cta: BlockShape, shape: tuple[int, ...], whole_rows: bool) -> Layout:
+def _accumulator_layout(cta: BlockShape, shape: tuple[int, ...], split: Split) -> Layout:
     builder = _fragment(cta, shape)
     *batch, rows, columns = range(len(shape))
     for position in cta.warps:
-        tall = 2 * builder.left(rows) >= builder.left(columns) or whole_rows
+        height, width = 2 * builder.left(rows), builder.left(columns)  # in eights
+        tall = split is Split.ROWS or (height >= width if split is Split.SQUARE else height > 2 * width)
         order = [*batch, rows, columns] if tall else [*batch, columns, rows]
         dim = next((dim for dim in order if builder.left(dim) > 1), rows)
         starts_columns = dim == columns and builder.covered[columns] == 8
         if starts_columns and builder.left(columns) % (2 * cta.count(range(position, cta.warps.stop))) == 0:
-            builder.add_registers(
-                columns, 2
-            )  # 16 columns side by side fill whole sectors, if every warp gets that many
+            builder.add_registers(columns, 2)  # 16 columns fill whole sectors, if every warp gets that many
         builder.add_threads(dim, position)
     return builder.finish([columns, rows, *batch])
 
@@ -228,4 +235,9 @@ def _operand_layout(op: Op, position: int, total: Layout, per_word: int | None) 
     threads[:5] = [Digit(2, k, per_word), Digit(2, k, 2 * per_word), *(Digit(2, own, 1 << i) for i in range(3))]
     outer = [digit for digit in outer if digit.dim != own or digit.stride > 1]
     steps = Digit(-(-shape[k] // (8 * per_word)), k, 8 * per_word)
-    return Layout.of(shape, [Digit(per_word, k, 1), Digit(2, k, 4 * per_word), *outer, steps], threads)
+    # The instruction wants its registers side by side, in the order that `ldmatrix` then fills them.
+    words = [Digit(2, k, 4 * per_word)]
+    if position == 0 and (below := next((digit for digit in outer if digit[1:] == (own, 8)), None)):
+        words = [Digit(2, own, 8), *words]
+        outer = [Digit(digit.size // 2, own, 16) if digit is below else digit for digit in outer]
+    return Layout.of(shape, [Digit(per_word, k, 1), *words, *outer, steps], threads)

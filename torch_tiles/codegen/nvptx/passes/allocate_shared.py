@@ -121,7 +121,7 @@ def _of_convert(kernel: KernelIR, op: Op) -> Iterator[Exchange]:
     for place, (source, result) in enumerate(zip(op.operands, op.results, strict=True)):
         before, after = kernel.layouts[source], kernel.layouts[result]
         if before.shape == after.shape and not (_spans_blocks(cta, before) or _spans_blocks(cta, after)):
-            transfers[place] = plan_transfer(before, after, source.element.itemsize, kernel.uses_wgmma, room)
+            transfers[place] = plan_transfer(before, after, source.element.itemsize, kernel.arch.has_stmatrix, room)
             continue
         stays = before.shape == after.shape and all(before.threads[p] == after.threads[p] for p in cta.blocks)
         yield _publishing(cta, source, before, _spans_blocks(cta, before) and not stays)

@@ -16,7 +16,14 @@ from collections.abc import Iterable, Sequence
 
 from torch_tiles.codegen.analysis.facts import UNBOUNDED
 from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
-from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, as_accumulated, plan_dot, wgmma_layout, wgmma_rows_layout
+from torch_tiles.codegen.nvptx.layouts.mma import (
+    DotPlan,
+    Split,
+    as_accumulated,
+    plan_dot,
+    wgmma_layout,
+    wgmma_rows_layout,
+)
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
 from torch_tiles.codegen.nvptx.passes.direct_operands import load_directly
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
@@ -48,9 +55,8 @@ class LayoutInference:
             elif self._spread.isdisjoint(op.results):
                 self._strided[op.operands[0].shape].append(op)
         dots = [op for op in ops if op.opcode in DOTS]
-        factors = _feeding(ops, (op.operands[0] for op in dots))
-        chained = any(op.result in factors for op in dots)
-        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, self.cta, self.arch, chained) for op in dots}
+        split = _split_of(ops, dots)
+        self.dots: dict[Op, DotPlan] = {op: plan_dot(op, self.cta, self.arch, split) for op in dots}
         computed = _fed_by(ops, (op.result for op in dots))
         self._direct: dict[Value, Layout] = {}  # loads that go straight into fragments
         for op in dots:
@@ -228,6 +234,21 @@ def _feeding(ops: list[Op], ends: Iterable[Value]) -> set[Value]:
         if passes_on and not found.isdisjoint(op.results):
             found.update(op.operands)
     return found
+
+
+def _split_of(ops: list[Op], dots: list[Op]) -> Split:
+    """One for the whole kernel, so that results of one shape have one layout."""
+
+    def is_computed(value: Value) -> bool:
+        while value.producer is not None and value.producer.opcode in ("permute", "cast"):
+            value = value.producer.operands[0]
+        return value.producer is not None and OPS[value.producer.opcode].elementwise
+
+    factors = _feeding(ops, (op.operands[0] for op in dots))
+    if any(op.result in factors for op in dots):
+        return Split.ROWS
+    only_second = all(is_computed(op.operands[1]) and not is_computed(op.operands[0]) for op in dots)
+    return Split.COLUMNS if only_second else Split.SQUARE
 
 
 def _fed_by(ops: list[Op], starts: Iterable[Value]) -> set[Value]:

@@ -84,6 +84,7 @@ class _LaidOutWriter(Writer):
                 self.like(new, old)
             if comes and op.opcode == "load":
                 mask_load(self, copy, comes)
+                copy.attributes["stays"] = True  # the assembler would sink a read-only load to its use
                 tiles = [each.result for each in self.ops[start:] if each.result.shape]
                 self.kernel.layouts.update(dict.fromkeys(tiles, self.kernel.layouts[op.result]))
             self.ops.append(copy)

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field, replace
 
 from torch_tiles.codegen.nvptx.passes.allocate_shared import BLOCK, CLUSTER, Barrier, Exchange, overlap
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
-from torch_tiles.codegen.nvptx.passes.rewriting import buffers_of, read_together, within
+from torch_tiles.codegen.nvptx.passes.rewriting import blocks_of, buffers_of, read_together, within
 from torch_tiles.ir import Block, Op, Value, effect_of, make_op
 from torch_tiles.ir.descriptors import offsets_of
-from torch_tiles.ir.ops import ACCESSES, FOLDS
+from torch_tiles.ir.ops import ACCESSES, CONTROL_FLOW, FOLDS
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +87,20 @@ def _is_on_grid(kernel: KernelIR, store: Op) -> bool:
         return any(parts) if op.opcode == "mul" else op.opcode in ("add", "sub") and all(parts)
 
     return all(map(is_multiple, offsets_of(store), store.attributes["block"]))
+
+
+def merge_fences(kernel: KernelIR) -> None:
+    """What a `wgmma` reads needs a fence and then a barrier. One pair serves all the writes before it."""
+    for block in blocks_of(kernel.body) if kernel.uses_wgmma else ():
+        has_barrier = has_pair = False
+        for op in reversed(block.ops):
+            if op.opcode == "barrier" or any(each.before_reads for each in op.attributes.get("exchanges", ())):
+                has_barrier = True
+            elif op.opcode == "wait_copies" or op.attributes.get("for_wgmma"):
+                op.attributes |= {"fenced_later": True} if has_pair else {}
+                has_pair |= has_barrier
+            elif op.opcode == "wgmma" or op.opcode in CONTROL_FLOW:
+                has_barrier = has_pair = False
 
 
 class _Placer:

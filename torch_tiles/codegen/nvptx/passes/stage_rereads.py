@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from torch_tiles.codegen.nvptx.layouts.mma import plan_dot, runs_on_tensor_cores, suits_wgmma
+from torch_tiles.codegen.nvptx.layouts.mma import Split, plan_dot, runs_on_tensor_cores, suits_wgmma
 from torch_tiles.codegen.nvptx.layouts.shared import SharedBuffer
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, within
@@ -68,7 +68,7 @@ def _rereading_positions(kernel: KernelIR, op: Op) -> list[int]:
         return [0]
     if op.opcode != "dot" or suits_wgmma(op, kernel.cta, kernel.arch):
         return []
-    plan, found = plan_dot(op, kernel.cta, kernel.arch, whole_rows=True), []
+    plan, found = plan_dot(op, kernel.cta, kernel.arch, Split.ROWS), []
     for position, layout in enumerate((plan.a, plan.b)):
         is_replicated = kernel.cta.num_warps > 1 and set(kernel.cta.warps) <= set(layout.positions(None))
         most = _MOST_REPLICATED_REGISTERS if is_replicated else _MOST_OPERAND_REGISTERS
