@@ -61,3 +61,15 @@ def test_weight_norm_and_shrinking(dim, device):
     direction = torch.randn(4, 3, 5, device=device, requires_grad=True)
     size = torch.norm_except_dim(torch.randn_like(direction), 2, dim).requires_grad_()
     check_lowered(lambda *parts: F.softshrink(torch._weight_norm(*parts, dim)), direction, size)
+
+
+@pytest.mark.parametrize(("median", "dim", "keepdim"), [(torch.median, 0, True), (torch.nanmedian, -1, False)])
+def test_medians_of_rows(median, dim, keepdim, device):
+    x = torch.randn(6, 9, device=device)
+    x[1, 2] = x[4, 5] = torch.nan
+    check_lowered(lambda x: tuple(median(x, dim, keepdim)), x.requires_grad_())
+
+
+def test_a_median_breaks_ties_as_eager_does():
+    x = torch.randint(3, (20, 8))
+    check_lowered(lambda x, y: (*x.median(1), *y.median(1), *y.nanmedian(1)), x, x / x)

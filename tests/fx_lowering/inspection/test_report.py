@@ -10,13 +10,13 @@ from tests.fx_lowering.harness import compiled
 
 def test_reports_kernels_library_calls_and_fallbacks(device):
     def layer(x, weight):
-        return F.gelu(x @ weight + 1).median(1).values
+        return F.gelu(x @ weight + 1).mode(1).values
 
     report = tt.explain(layer, torch.randn(8, 16, device=device), torch.randn(16, 24, device=device))
     assert [kernel.name for kernel in report.kernels] == ["fused_add_gelu"]
     assert report.library_calls == ["aten.mm.default"]
     (fallback,) = report.fallbacks
-    assert "median" in fallback.op and "no lowering" in fallback.reason
+    assert "mode" in fallback.op and "no lowering" in fallback.reason
     assert "test_report.py" in fallback.source_line and "F.gelu(x @ weight + 1)" in fallback.source_line
     assert str(fallback) in str(report) and "def fused_add_gelu" in str(report)
 

@@ -1,4 +1,4 @@
-"""Distances and gradients that PyTorch has no decomposition for, written with ops that have a lowering."""
+"""Distances, medians and gradients that PyTorch has no decomposition for, written with ops that have a lowering."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from torch_tiles.fx_lowering.graph_passes.editing import plans_for_gpu
 from torch_tiles.fx_lowering.loops.sizes import as_shape
 from torch_tiles.fx_lowering.lowering.registry import aten
 from torch_tiles.fx_lowering.ops.bags import MAX, MEAN
+from torch_tiles.fx_lowering.ops.sorting import LONGEST_SORT
 
 _MOST_POINTS_WITHOUT_MATMUL = 25  # eager's own threshold
 _MEAN_LOSS = 1
@@ -56,6 +57,18 @@ def _pair_distances_backward(grad: Tensor, x: Tensor, order: float, distances: T
     low, high = torch.minimum(points[:, None], points), torch.maximum(points[:, None], points)
     pair = (low * (2 * x.shape[0] - 3 - low) // 2 + high - 1).clamp(min=0)
     return _distances_backward(grad[pair].masked_fill(low == high, 0), x, x, order, distances[pair])
+
+
+def _median(x: Tensor, dim: int, keepdim: bool = False, *, skips_nan: bool) -> Any:
+    """A stable sort breaks ties as eager does on a CPU. It puts NaN last, so the first NaN follows the numbers."""
+    if not x.dim() or x.dtype == torch.bool or not 0 < x.shape[dim] <= LONGEST_SORT:
+        return NotImplemented
+    numbers = (x == x).sum(dim, keepdim=True)
+    place = (numbers - 1).clamp(min=0) // 2
+    if not skips_nan:
+        place = torch.where(numbers < x.shape[dim], numbers, place)
+    picked = (each.gather(dim, place) for each in x.sort(dim=dim, stable=True))
+    return tuple((each if keepdim else each.squeeze(dim)).contiguous() for each in picked)
 
 
 def _multi_margin_backward(
@@ -152,6 +165,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._cdist_backward.default: _distances_backward,
     aten._pdist_forward.default: _pair_distances,
     aten._pdist_backward.default: _pair_distances_backward,
+    aten.median.dim: partial(_median, skips_nan=False),
+    aten.nanmedian.dim: partial(_median, skips_nan=True),
     aten.multi_margin_loss_backward.default: _multi_margin_backward,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.masked_scatter_backward.default: _masked_scatter_backward,

@@ -26,7 +26,7 @@ from torch_tiles.fx_lowering.ops.reductions import squeezed
 from torch_tiles.runtime import cdiv, next_power_of_2
 from torch_tiles.torch_internals import ops as op_info
 
-_LONGEST_SORT = 4096  # 8 elements for each thread of 16 warps; the network's code grows with each thread's share
+LONGEST_SORT = 4096  # 8 elements for each thread of 16 warps; the network's code grows with each thread's share
 _LONGEST_ROW = 1 << 28  # a tag is an int32, with room for padding
 _SMALLEST_GROUP = 4  # smaller ones would not shorten the row enough to pay for a pass
 _SORTED_SHARE = 16  # groups spare a row that fits some sorting only if k is under this fraction of it
@@ -38,7 +38,7 @@ def longest_row(size: Any) -> int:
     """A bound on a traced size. A symbolic one is guarded to stay under it, and if long, over a quarter of it."""
     if type(size) is int:
         return size
-    bound = _LONGEST_SORT
+    bound = LONGEST_SORT
     while size > bound:
         bound *= 4
     return bound
@@ -127,14 +127,14 @@ def _sorted_in_memory(cx: Context, parts: tuple[Expr, ...], rows: _Rows) -> tupl
 
 def _group_size(cx: Context, rows: _Rows, k: Size, length: int) -> int | None:
     """None if the rows are better sorted whole. Otherwise the two sorts that remain get about the same length."""
-    if length <= _LONGEST_SORT:
+    if length <= LONGEST_SORT:
         is_few = cx.program.hinted()(product(rows.shape)) < _LAUNCH_ELEMENTS
         if is_few or type(k) is not int or type(rows.shape[rows.dim]) is not int or k * _SORTED_SHARE > length:
             return None
-    if type(k) is not int or k * _SMALLEST_GROUP > _LONGEST_SORT:
-        raise Unsupported(f"a kernel picks at most {_LONGEST_SORT // _SMALLEST_GROUP}, a fixed number, from a long row")
+    if type(k) is not int or k * _SMALLEST_GROUP > LONGEST_SORT:
+        raise Unsupported(f"a kernel picks at most {LONGEST_SORT // _SMALLEST_GROUP}, a fixed number, from a long row")
     balanced = next_power_of_2(max(math.isqrt(length // k), _SMALLEST_GROUP))
-    return min(balanced, _LONGEST_SORT // next_power_of_2(k))
+    return min(balanced, LONGEST_SORT // next_power_of_2(k))
 
 
 def _first(cx: Context, rows: _Rows, k: Size, length: int) -> _Rows:
@@ -163,7 +163,7 @@ def _ranked(cx: Context, x: Lazy, dim: int, descending: bool, k: Size | None = N
     if op_info.traced_size(x.meta.shape[dim]) is None:
         raise Unsupported("the length of its rows depends on data")
     length = longest_row(x.meta.shape[dim])
-    if length > (limit := _LONGEST_SORT if k is None else _LONGEST_ROW):
+    if length > (limit := LONGEST_SORT if k is None else _LONGEST_ROW):
         raise Unsupported(f"its rows are longer than {limit:,}")
     if x.dtype in (torch.uint32, torch.uint64) or (x.dtype.is_floating_point and x.dtype.itemsize == 1):
         raise Unsupported(f"kernels do not sort {x.dtype}")
