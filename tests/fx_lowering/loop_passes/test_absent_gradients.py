@@ -81,3 +81,35 @@ def test_compiled_autograd_still_gets_zeros():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         used.sum().backward()
     torch.testing.assert_close(x.grad, x.cos())
+
+
+class WithAuxiliaryLoss(torch.autograd.Function):
+    """How mixtures of experts train their routers."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        ctx.save_for_backward(loss)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones_like(*ctx.saved_tensors)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        lambda w: [w.square().sum()] * 2,
+        lambda w: w.sin().chunk(2),
+        lambda w: w.sin().flatten().unbind(),
+        lambda w: ((y := w @ w).sum(), y[torch.tensor([1, 1, 3])]),
+    ],
+    ids=["added", "joined", "joined in memory", "scattered"],
+)
+def test_a_gradient_made_from_nothing_outlives_an_absent_one(losses):
+    def function(x, w):
+        injected, *logged = losses(w)
+        return WithAuxiliaryLoss.apply(x * 2, injected), *logged
+
+    args = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+    torch.testing.assert_close(*(gradients(each, args, [0]) for each in (compiled(function), function)))
