@@ -156,3 +156,18 @@ def test_a_label_out_of_range_faults(label):
     labels[2, 5] = label
     with pytest.raises(tt.KernelFault):
         compiled(LOSSES["mean"][0])(x, w, b, labels)
+
+
+def test_a_guarded_mean_over_no_labels_has_zero_gradients():
+    def function(x, w, b, labels):
+        count = (labels >= 0).sum()
+        return torch.where(count > 0, cross_entropy(F.linear(x, w, b), labels, reduction="sum") / count, 0)
+
+    *leaves, labels = inputs("cpu")
+    check(function, (*leaves, torch.full_like(labels, -100)), 1)
+
+
+@pytest.mark.parametrize(("dims", "loops"), [((0, 1), 1), ((0, 2), 0)])
+def test_as_many_tokens_as_words_are_told_apart(dims, loops):
+    x, w, *_ = inputs("cpu", length=WORDS)
+    check(lambda x, w: (x @ w.T).sigmoid().sum(dims), (x.detach(), w.detach()), loops)

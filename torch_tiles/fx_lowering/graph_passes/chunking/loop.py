@@ -50,12 +50,18 @@ class Loop:
         shape, window = shape_of(source), self.wide.window_of(source)
         if (column := column_named(source, dims)) is not None and shape[column] == self.wide.columns:
             self.by_row[end] = [self.body.value(end, None, window)], lambda edit, rows: _within(edit, rows, window)
-        elif end.target is aten.sum.dim_IntList and window is None and fake(end).numel() == self.wide.columns:
+        elif end.target is aten.sum.dim_IntList and window is None and self._leaves_only_columns(source, dims):
             values = self.body.value(source, self.wide.column_of(source), None)
             dtype = torch.promote_types(fake(end).dtype, torch.float32)
             self.summed[end] = [self.body.add(aten.sum.dim_IntList, values, [0], dtype=dtype)], lambda _, total: total
         else:
             raise NotByRows(f"{end.name} reduces over several rows")
+
+    def _leaves_only_columns(self, source: fx.Node, dims: Any) -> bool:
+        shape = shape_of(source)
+        summed = {dim % len(shape) for dim in dims or range(len(shape))}
+        kept = [dim - len(shape) for dim, size in enumerate(shape) if dim not in summed and size != 1]
+        return kept == [self.wide.column_of(source)]
 
     def _add_product(self, end: fx.Node) -> None:
         left: Any
@@ -88,7 +94,9 @@ class Loop:
             after = Builder(end)
             value = after.reshaped(finish(after, value), after.sizes(shape_of(end)))
             if end in self.scaled:
-                value = after(aten.mul.Tensor, value, self.factor)
+                # A mean over no labels has an infinite factor, which eager never applies to an ignored row.
+                is_zero = after(aten.eq.Scalar, value, 0)
+                value = after(aten.masked_fill.Scalar, after(aten.mul.Tensor, value, self.factor), is_zero, 0)
             end.replace_all_uses_with(after(aten._to_copy.default, value, dtype=fake(end).dtype))
         for query in self.wide.size_queries:
             size: Any = Builder(self.wide.product).size_from_inputs(as_size(fake(query)))
