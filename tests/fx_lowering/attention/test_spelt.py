@@ -87,6 +87,17 @@ def test_a_row_with_every_key_hidden_is_nan_and_one_of_lowest_scores_is_uniform(
     torch.testing.assert_close(out[:, :, 5], v.mean(2), atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.parametrize("by_row", [False, True])
+def test_a_hidden_row_whose_weights_are_refilled_is_zero(by_row):
+    def function(q, k, v, hidden):
+        weights = (q @ k.mT / 4).masked_fill(hidden, -math.inf).softmax(-1)
+        return (torch.where(hidden.all(-1, True), 0, weights) if by_row else weights.masked_fill(hidden, 0)) @ v
+
+    hidden = torch.rand(QUERIES, KEYS) < 0.5
+    hidden[3] = True
+    check(function, *tensors("cpu"), hidden)
+
+
 @pytest.mark.parametrize("additive", [False, True])
 def test_blocks_that_a_mask_hides_are_skipped(additive):
     """Their values are NaN, so reading them would show."""

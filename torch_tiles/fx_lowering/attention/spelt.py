@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, fx
 
 from torch_tiles.fx_lowering.attention.block_lists import BlockLister
-from torch_tiles.fx_lowering.attention.hooks import Axes, make_hooks
+from torch_tiles.fx_lowering.attention.hooks import Axes, depends_on_scores, make_hooks
 from torch_tiles.fx_lowering.attention.matching import PRODUCTS, SUMS
 from torch_tiles.fx_lowering.attention.passes import Backward
 from torch_tiles.fx_lowering.attention.problem import Heads, Problem, Statistics
 from torch_tiles.fx_lowering.attention.rewriting import attention, attention_backward
 from torch_tiles.fx_lowering.attention.steps import add_backward, add_forward, heads_of, make_problem, zeroed
-from torch_tiles.fx_lowering.loops.expr import Expr, load
+from torch_tiles.fx_lowering.loops.expr import Expr, load, postorder
 from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided, unflattened
 from torch_tiles.fx_lowering.loops.program import Store, View
 from torch_tiles.fx_lowering.loops.sizes import Size, as_shape, as_size, contiguous_strides, exact_quotient, product
@@ -69,8 +69,10 @@ class _Body:
 
     def problem(self, **backward: Any) -> Problem:
         q, k, v = (self.operands[name] for name in "qkv")
-        hidden_row = 0.0 if self.node("softmax").target is aten._safe_softmax.default else math.nan
         weight = self.element("weights")
+        # Weights are filled with zeros after a softmax to be rid of the NaN of rows that see no key.
+        is_refilled = any(part.op == "where" and depends_on_scores(part) for part in postorder([weight]))
+        hidden_row = 0.0 if is_refilled or self.node("softmax").target is aten._safe_softmax.default else math.nan
         hooks = make_hooks(
             self.axes, q.view.buffer.dtype, self.element("scores"), weight=weight, hidden_row=hidden_row, **backward
         )
