@@ -166,6 +166,14 @@ def test_what_only_looks_like_attention_is_left_alone(function):
     check(function, *tensors("cpu"), fuses=False)
 
 
+def test_unfused_scores_are_scaled_before_they_could_overflow(device):
+    def function(q, k, v):
+        weights = torch.baddbmm(k[:, None, :, 0], q * 256, k.mT * 256, alpha=2**-18).softmax(-1)
+        return weights @ v, weights
+
+    check(function, *(x[0] for x in tensors(device, dtype=torch.float16, grad=False)), fuses=False)
+
+
 def test_a_gradient_that_the_user_clips():
     class Clipped(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)

@@ -66,19 +66,33 @@ def fuse_attention(graph: fx.Graph) -> None:
     graph.eliminate_dead_code(lambda node: node.target not in VIEWS and not is_pointwise(node))
     hinted = hinted_sizes(graph)
     for softmax in (node for node in softmaxes if node.users):
-        _take_out_bias(softmax)
+        scaled = _take_out_bias(softmax)
         order = {node: place for place, node in enumerate(graph.nodes)}
         if (match := match_attention(softmax, order)) and _is_worthwhile(match, hinted):
             _replace(match, order, hinted)
+        if scaled and scaled.users:
+            _scale_in_the_product(scaled)
 
 
-def _take_out_bias(softmax: fx.Node) -> None:
-    """`baddbmm` becomes a product and a sum. The softmax's kernel does the sum for free, fused or not."""
-    if node := product_behind(softmax.all_input_nodes[0], [aten.baddbmm.default]):
-        edit, (bias, left, right) = Editor(node), node.args
-        result = edit(aten.mul.Tensor, edit(aten.bmm.default, left, right), node.kwargs.get("alpha", 1))
-        beta = node.kwargs.get("beta", 1)
-        edit.finish(result if beta == 0 else edit(aten.add.Tensor, result, bias, alpha=beta))
+def _take_out_bias(softmax: fx.Node) -> fx.Node | None:
+    """`baddbmm` becomes a scaled product, which is returned, and a sum. The softmax's kernel does that for free."""
+    if (node := product_behind(softmax.all_input_nodes[0], [aten.baddbmm.default])) is None:
+        return None
+    edit, (bias, left, right) = Editor(node), node.args
+    scaled = edit(aten.mul.Tensor, edit(aten.bmm.default, left, right), node.kwargs.get("alpha", 1))
+    beta = node.kwargs.get("beta", 1)
+    edit.finish(scaled if beta == 0 else edit(aten.add.Tensor, scaled, bias, alpha=beta))
+    return scaled
+
+
+def _scale_in_the_product(scaled: fx.Node) -> None:
+    """Scores that are not fused are stored, and in fp16 they may overflow unless they are scaled first."""
+    unscaled, alpha = scaled.all_input_nodes[0], scaled.args[1]
+    if fake(scaled).dtype == torch.float16 and alpha != 1:
+        edit = Editor(scaled)
+        unread = edit(aten.new_zeros.default, unscaled.args[0], [])
+        edit.finish(edit(aten.baddbmm.default, unread, *unscaled.args, beta=0, alpha=alpha))
+        unscaled.graph.erase_node(unscaled)
 
 
 def _is_worthwhile(match: Match, hinted: SizeValues) -> bool:
