@@ -9,9 +9,9 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen.nvptx.emit.asynchronous.roles import pass_turn
 from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.dots.wgmma import wait_for
 from torch_tiles.codegen.nvptx.emit.packing import pack, unpack
 from torch_tiles.codegen.nvptx.emit.ptx import known
-from torch_tiles.codegen.nvptx.emit.wgmma import wait_for
 from torch_tiles.codegen.nvptx.passes.specialize_warps import PRODUCTS
 from torch_tiles.ir import Op, Value
 

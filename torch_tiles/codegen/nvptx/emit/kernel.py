@@ -13,16 +13,15 @@ from torch_tiles.codegen.nvptx.emit import (
     control_flow,
     convert,
     debugging,
-    dot,
     inline_asm,
     memory,
     ptx,
     reduce,
     scan,
-    wgmma,
 )
 from torch_tiles.codegen.nvptx.emit.asynchronous import maps, rings, roles, stores
 from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.dots import in_registers, wgmma
 from torch_tiles.codegen.nvptx.emit.packing import from_bits
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
 from torch_tiles.codegen.nvptx.passes.allocate_shared import Barrier
@@ -31,20 +30,8 @@ from torch_tiles.devices import MULTIPROCESSOR_REGISTERS
 from torch_tiles.ir import OPS, DType, Op
 
 # An op's emitter is the function `emit_<opcode>` of one of these files. Any other op is computed on demand.
-_FILES: tuple[ModuleType, ...] = (
-    atomics,
-    buffers,
-    control_flow,
-    convert,
-    debugging,
-    dot,
-    inline_asm,
-    memory,
-    reduce,
-    scan,
-    wgmma,
-)
-_FILES += (maps, rings, roles, stores)
+_FILES: tuple[ModuleType, ...] = (atomics, buffers, control_flow, convert, debugging, inline_asm, memory, reduce, scan)
+_FILES += (in_registers, wgmma, maps, rings, roles, stores)
 _EMITTERS = {opcode: emit for file in _FILES for opcode in OPS if (emit := getattr(file, f"emit_{opcode}", None))}
 _AMPLE_REGISTERS = 168  # of a thread: the last step in occupancy before the most, and more than most kernels take
 

@@ -1,61 +1,27 @@
-"""Matrix products, on operands that are already in the layouts of `layouts/mma.py`."""
+"""Products by `mma.sync`, a warp at a time."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir as ll
 
-from torch_tiles.codegen import llvm
 from torch_tiles.codegen.llvm import F32, I32
 from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.context import Context
+from torch_tiles.codegen.nvptx.emit.dots.multiply_add import Elements
 from torch_tiles.codegen.nvptx.emit.packing import Register, pack, scalar, zero
 from torch_tiles.codegen.nvptx.layouts.mma import is_split
 from torch_tiles.codegen.nvptx.layouts.registers import Offsets
-from torch_tiles.ir import DType, Op, Value
+from torch_tiles.ir import Op
 
 _MMA_ROWS, _MMA_COLUMNS, _MMA_DEPTH_BITS = 16, 8, 256
 
-Elements = Callable[[Offsets], Register | None]  # None for one that the layout lacks
 
-
-def emit_dot(context: Context, op: Op) -> None:
-    plan, builder = context.kernel.dots[op], context.builder
-    a, b, total = (_elements(context, *pair) for pair in zip(op.operands, plan.dtypes, strict=True))
-    sums = {at: scalar(builder, total(at)) for at in plan.total.offsets}
-    if plan.instruction is None:
-        _multiply_add(context, op, a, b, sums)
-    elif is_split(op):
-        _three_products(context, op, a, b, sums)
-    else:
-        _tensor_cores(context, op, a, b, sums)
-    results = [context.arithmetic.cast(sums[at], plan.dtypes[2], op.result.dtype) for at in plan.total.offsets]
-    context.registers.define(op.result, results)
-
-
-def _elements(context: Context, value: Value, dtype: DType) -> Elements:
-    """Each is made when an instruction first takes it."""
-
-    @functools.cache
-    def element(at: Offsets) -> Register | None:
-        if (register := context.layouts[value].register_at.get(at)) is None:
-            return None
-        if dtype == value.dtype:
-            return context.registers.get(value, register)
-        return context.arithmetic.cast(context.registers.scalar(value, register), value.dtype, dtype)
-
-    return element
-
-
-def _multiply_add(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
-    builder = context.builder
-    for k, at in itertools.product(range(op.operands[0].shape[-1]), sums):
-        x, y, total = scalar(builder, a((*at[:-1], k))), scalar(builder, b((*at[:-2], k, at[-1]))), sums[at]
-        is_integer = isinstance(total.type, ll.IntType)
-        sums[at] = builder.add(builder.mul(x, y), total) if is_integer else llvm.intrinsic(builder, "fma", x, y, total)
+def accumulate(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
+    (_three_products if is_split(op) else _tensor_cores)(context, op, a, b, sums)
 
 
 def _three_products(context: Context, op: Op, a: Elements, b: Elements, sums: dict[Offsets, ll.Value]) -> None:
