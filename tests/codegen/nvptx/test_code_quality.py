@@ -167,3 +167,14 @@ def long_rows(x, out, n):
 def test_masks_on_wide_indices_are_compared_in_32_bits(arch):
     kernel = long_rows.compile(*empty(torch.float16, torch.float16), 1 << 40, target=arch)
     assert len(re.findall(r"setp\.\w+\.[su]64", kernel.ptx)) <= 1 < count(kernel, "setp")
+
+
+@tt.jit
+def inner_product(x, y, out):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    tl.store(out, tl.sum(tl.load(x + at) * tl.load(y + at)))
+
+
+def test_a_sum_over_all_axes_is_one_reduction_by_multiply_adds(arch):
+    kernel = inner_product.compile(*empty(*[torch.float32] * 3), target=arch)
+    assert (count(kernel, "shfl"), count(kernel, "bar.sync"), count(kernel, "fma")) == (5, 1, 32 - 4)

@@ -25,7 +25,7 @@ from torch_tiles.codegen.nvptx.passes.issue_early import issue_early, merge_conv
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, analyze_indices
 from torch_tiles.codegen.nvptx.passes.load_ahead import load_ahead
 from torch_tiles.codegen.nvptx.passes.merge_accesses import merge_accesses
-from torch_tiles.codegen.nvptx.passes.merge_reductions import merge_reductions
+from torch_tiles.codegen.nvptx.passes.merge_reductions import flatten_reductions, merge_reductions
 from torch_tiles.codegen.nvptx.passes.pipeline import pipeline_loops
 from torch_tiles.codegen.nvptx.passes.place_barriers import drop_final_acquire, merge_fences, place_barriers
 from torch_tiles.codegen.nvptx.passes.place_waits import place_waits
@@ -57,6 +57,7 @@ PASSES = (
     place_waits,
     assign_layouts,
     merge_conversions,
+    flatten_reductions,
     merge_reductions,
     load_ahead,
     check_registers,

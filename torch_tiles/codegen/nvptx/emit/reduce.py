@@ -36,10 +36,6 @@ _INDEPENDENT_CHAINS = 4  # of multiply-adds in a thread, since each takes four c
 _LONGEST_CHAIN = 16  # rounding errors grow with it
 
 
-def _is(value: Value, opcode: str) -> bool:
-    return value.producer is not None and value.producer.opcode == opcode
-
-
 class _Reduction:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op, self.thread, self.cta = context, op, context.thread, context.cta
@@ -98,14 +94,22 @@ class _Reduction:
 
     def _sums_products(self) -> bool:
         """Whether each operand is a product that may be contracted with its sum, as `contract_products` does."""
-        context, pairs = self.context, zip(self.op.operands, self.op.regions[0].yielded, strict=True)
-        if not (context.kernel.function.options.enable_fp_fusion and self.identity) or self.layout.has_padding(
-            self.axis
-        ):
+        sums = (value.producer for value in self.op.regions[0].yielded)
+        may_contract = self.context.kernel.function.options.enable_fp_fusion and not self.layout.has_padding(self.axis)
+        if not (may_contract and self.identity and all(op and op.opcode == "add" for op in sums)):
             return False
-        return all(
-            value.dtype in (float32, float64) and context.uses[value] == 1 and _is(value, "mul") and _is(total, "add")
-            for value, total in pairs
+        return all(value.dtype in (float32, float64) and self._is_product(value) for value in self.op.operands)
+
+    def _is_product(self, value: Value) -> bool:
+        op = value.producer
+        if op is None or self.context.uses[value] > 1:
+            return False
+        return self._is_product(op.operands[0]) if op.opcode == "reshape" else op.opcode == "mul"
+
+    def _factors(self, product: Value, register: int) -> list[ll.Value]:
+        places = self.context.registers.inputs(product, register)
+        return (
+            self._factors(*places[0]) if len(places) == 1 else [self.context.registers.scalar(*each) for each in places]
         )
 
     def _multiply_add(self, line: list[int], fewest_chains: int) -> Values:
@@ -115,8 +119,7 @@ class _Reduction:
         def chain(product: Value, first: int) -> ll.Value:
             total = registers.scalar(product, line[first])
             for register in line[first + chains :: chains]:
-                factors = (registers.scalar(*place) for place in registers.inputs(product, register))
-                total = intrinsic(builder, "fma", *factors, total)
+                total = intrinsic(builder, "fma", *self._factors(product, register), total)
             return total
 
         return self._tree(range(chains), lambda first: [chain(v, first) for v in self.op.operands], lambda _: TRUE)

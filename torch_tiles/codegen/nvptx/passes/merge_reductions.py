@@ -9,7 +9,7 @@ import math
 
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
-from torch_tiles.codegen.nvptx.passes.rewriting import blocks_of
+from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of
 from torch_tiles.ir import Block, Effect, Op, effect_of
 
 _MOST_OPERANDS = 4  # each holds its partial results in registers until the last is ready
@@ -22,6 +22,32 @@ def merge_reductions(kernel: KernelIR) -> None:
         while place < len(block.ops):
             if not (_can_share(kernel, block.ops[place]) and _join_next(kernel, block.ops, place)):
                 place += 1
+
+
+def flatten_reductions(kernel: KernelIR) -> None:
+    """`sum(sum(x, 0), 0)` becomes one sum of all elements, so that a thread shuffles one value, not a row."""
+    uses = kernel.body.use_counts()
+    for block in blocks_of(kernel.body):
+        for last in [op for op in block.ops if op.opcode == "reduce" and len(op.results) == 1 and not op.result.shape]:
+            chain = [last]
+            while (op := chain[-1].operands[0].producer) in block.ops and uses[chain[-1].operands[0]] == 1:
+                if op is None or not _has_the_same_combiner(op, last):
+                    break
+                chain.append(op)
+            (tile,) = chain[-1].operands
+            if len(chain) > 1 and (layout := kernel.layouts[tile].reshaped((tile.type.numel,))):
+                flat = Writer(kernel.facts, last.location)
+                last.operands = [flat.value("reshape", tile, shape=layout.shape)]
+                kernel.layouts[last.operands[0]] = layout
+                flat.insert(block, block.ops.index(last))
+                block.ops = [op for op in block.ops if op not in chain[1:]]
+
+
+def _has_the_same_combiner(op: Op, other: Op) -> bool:
+    if op.opcode != "reduce" or len(op.results) != 1 or not all(identities_of(each.regions[0]) for each in (op, other)):
+        return False
+    a, b = (each.regions[0].yielded[0].producer for each in (op, other))
+    return a is not None and b is not None and (a.opcode, a.attributes) == (b.opcode, b.attributes)
 
 
 def identities_of(combiner: Block) -> list[int | float] | None:
