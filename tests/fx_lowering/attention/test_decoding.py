@@ -40,6 +40,15 @@ def test_a_few_queries_with_an_added_mask(ptx_device):
     check(grouped, *cache(ptx_device, 2, 3, dtype=torch.float32), mask)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_small_problem_with_many_queries(ptx_device, causal):
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, None if causal else mask, is_causal=causal, enable_gqa=True)
+
+    mask = torch.arange(90, device=ptx_device)[None] < 77
+    assert fused(check(attend, *cache(ptx_device, queries=70, keys=90), mask))
+
+
 def test_the_part_of_a_cache_that_is_hidden_is_not_read(ptx_device):
     q, k, v = cache(ptx_device, keys=8192)
     keys = torch.arange(8192, device=ptx_device)

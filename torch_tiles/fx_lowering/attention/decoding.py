@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention` of a few queries against a cache.
+"""`scaled_dot_product_attention` of a few queries against a cache, or so small that calling a library costs more.
 
 PyTorch's kernels give each head a tile of queries, which is then nearly all padding, and leave most of a GPU idle.
 Ours share out the keys, read each shared head once, and skip the part of the cache that the mask hides.
@@ -27,6 +27,9 @@ from torch_tiles.fx_lowering.lowering.values import Lazy
 from torch_tiles.torch_internals import compilation, hosting
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+# The multiply-adds, and the keys for one program to walk, that take our kernel less than the 25 us that the host
+# takes to call cuDNN.
+_MOST_SMALL_WORK, _MOST_SMALL_KEYS = 1 << 30, 512
 
 
 def _laid_out(
@@ -87,10 +90,12 @@ def _suits_us(call: fx.Node, given: dict[str, Any]) -> bool:
         and heads % keys[1] == 0
         and as_shape(out.shape[:2]) == (batch, heads)
     )
+    work = batch * heads * queries * keys[2] * (size + values[3])
+    is_small = type(work) is int and work <= _MOST_SMALL_WORK and keys[2] <= _MOST_SMALL_KEYS
     return (
         fits
         and out.dtype in (*HALF_TYPES, torch.float32)
-        and queries <= FEW_QUERIES
+        and (queries <= FEW_QUERIES or (is_small and out.dtype in HALF_TYPES))
         and max(size, values[3]) <= MAX_HEAD_SIZE
     )
 
