@@ -26,7 +26,34 @@ _DROWNED = 0.45  # of the type's range; scores that made up for this gap would o
 _FEWEST_READERS = 4  # of each element of the mask, since making the lists evaluates it once more
 
 
-class BlockLister:
+def listed_blocks(cx: Context, problem: Problem, *owns_keys: bool) -> list[Blocks | None]:
+    """For programs that own queries, or keys, or one after the other. None where lists would not pay."""
+    if (mask := _mask_worth_listing(cx, problem)) is TRUE:
+        return [None] * len(owns_keys)
+    return [*map(_Lister(cx, problem.axes, mask).blocks, owns_keys)]
+
+
+def _mask_worth_listing(cx: Context, problem: Problem) -> Expr:
+    axes, hooks, hinted = problem.axes, problem.hooks, cx.program.hinted()
+    if hinted(axes.query.size) <= FEW_QUERIES or hinted(axes.key.size) < _FEWEST_BLOCKS * _BLOCK:
+        return TRUE
+
+    def is_cheap(expr: Expr) -> bool:
+        readers = math.prod(hinted(axis.size) for axis in axes if axis not in expr.axes)
+        is_loaded = any(part.op == "load" and {axes.query, axes.key} <= part.axes for part in postorder([expr]))
+        return readers >= _FEWEST_READERS or not is_loaded
+
+    mask = hooks.mask if hooks.mask is not None else TRUE
+    if not is_cheap(mask):
+        return TRUE
+    bias = _bias_in(hooks.score) if hooks.score is not None else None
+    # One that differs from head to head is a real bias, and drowns nothing.
+    if bias is not None and axes.key in bias.axes and axes.head not in bias.axes and is_cheap(bias):
+        mask &= _stands_out(cx, axes, where(mask, bias, -math.inf), problem.dtype)
+    return mask
+
+
+class _Lister:
     """Makes the lists of a block mask from a mask's expression, with ordinary nests."""
 
     def __init__(self, cx: Context, axes: Axes, mask: Expr) -> None:
@@ -44,26 +71,6 @@ class BlockLister:
         self.area = sides[0][1] * sides[1][1]
         self.kept = (*self.outer, sides[0][0], 1, sides[1][0], 1)
         self.visible = cx.reduce("sum", visible.to(torch.int32), self.shape, (3, 5))
-
-    @staticmethod
-    def if_worthwhile(cx: Context, problem: Problem) -> BlockLister | None:
-        axes, hooks, hinted = problem.axes, problem.hooks, cx.program.hinted()
-        if hinted(axes.query.size) <= FEW_QUERIES or hinted(axes.key.size) < _FEWEST_BLOCKS * _BLOCK:
-            return None
-
-        def is_cheap(expr: Expr) -> bool:
-            readers = math.prod(hinted(axis.size) for axis in axes if axis not in expr.axes)
-            is_loaded = any(part.op == "load" and {axes.query, axes.key} <= part.axes for part in postorder([expr]))
-            return readers >= _FEWEST_READERS or not is_loaded
-
-        mask = hooks.mask if hooks.mask is not None else TRUE
-        if not is_cheap(mask):
-            return None
-        bias = _bias_in(hooks.score) if hooks.score is not None else None
-        # One that differs from head to head is a real bias, and drowns nothing.
-        if bias is not None and axes.key in bias.axes and axes.head not in bias.axes and is_cheap(bias):
-            mask &= _stands_out(cx, axes, where(mask, bias, -math.inf), problem.dtype)
-        return None if mask is TRUE else BlockLister(cx, axes, mask)
 
     def blocks(self, owns_keys: bool) -> Blocks:
         shape = (*self.outer, *(self.counts[::-1] if owns_keys else self.counts))

@@ -60,7 +60,7 @@ def take_over_decoding(graph: fx.Graph) -> None:
         given: dict[str, Any] = {**dict(zip(_ARGUMENTS, call.args, strict=False)), **call.kwargs}
         if _suits_us(call, given) and not any("sdpa_kernel" in node.name for node in graph.nodes):
             q, strides = example(given["query"]), list(map(SizeValues({}), as_shape(example(call).stride())))
-            scale = 1 / math.sqrt(q.shape[3]) if given.get("scale") is None else given["scale"]
+            scale = 1 / math.sqrt(int(q.shape[3])) if given.get("scale") is None else given["scale"]
             order = sorted(range(4), key=lambda dim: -strides[dim])
             tensors = (given.get(name) for name in _ARGUMENTS[:4])
             call.target, call.args, call.kwargs = _OP, (*tensors, bool(given.get("is_causal")), scale, order), {}
@@ -76,28 +76,17 @@ def _suits_us(call: fx.Node, given: dict[str, Any]) -> bool:
     if not plans_for_gpu(q) or any(x.dim() != 4 or x.dtype != out.dtype for x in (q, k, v)):
         return False
     (batch, heads, queries, size), keys, values = (as_shape(x.shape) for x in (q, k, v))
-    if any(type(n) is not int for n in (heads, keys[1], queries, size, values[3])) or 0 in (
-        batch,
-        heads,
-        queries,
-        *keys,
-        *values,
-    ):
+    if type(queries) is not int or 0 in (batch, heads, queries, *keys, *values):
         return False
-    fits = (
-        keys[:2] == values[:2]
-        and keys[0] in (1, batch)
-        and heads % keys[1] == 0
-        and as_shape(out.shape[:2]) == (batch, heads)
-    )
+    if out.dtype not in (*HALF_TYPES, torch.float32) or keys[:2] != values[:2] or keys[0] not in (1, batch):
+        return False
     work = batch * heads * queries * keys[2] * (size + values[3])
     is_small = type(work) is int and work <= _MOST_SMALL_WORK and keys[2] <= _MOST_SMALL_KEYS
-    return (
-        fits
-        and out.dtype in (*HALF_TYPES, torch.float32)
-        and (queries <= FEW_QUERIES or (is_small and out.dtype in HALF_TYPES))
-        and max(size, values[3]) <= MAX_HEAD_SIZE
-    )
+    if queries > FEW_QUERIES and not (is_small and out.dtype in HALF_TYPES):
+        return False
+    # A kernel is made for these, so symbolic ones become guards.
+    heads, shared_heads, size, value_size = map(int, (q.shape[1], k.shape[1], q.shape[3], v.shape[3]))
+    return heads % shared_heads == 0 and max(size, value_size) <= MAX_HEAD_SIZE
 
 
 def _lower(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tiles.fx_lowering.attention.block_lists import broadcast
+from torch_tiles.fx_lowering.attention.block_lists import broadcast, listed_blocks
 from torch_tiles.fx_lowering.attention.hooks import LOG2_E, Axes, make_hooks
 from torch_tiles.fx_lowering.attention.passes import Backward
 from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
@@ -21,12 +20,13 @@ from torch_tiles.fx_lowering.graph_passes.constants import example
 from torch_tiles.fx_lowering.loops.expr import Expr, constant, position
 from torch_tiles.fx_lowering.loops.index import strided
 from torch_tiles.fx_lowering.loops.program import Store, View
-from torch_tiles.fx_lowering.loops.sizes import product
+from torch_tiles.fx_lowering.loops.sizes import as_shape, product
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import KERNEL_RULES, Rule, Unsupported, aten
 from torch_tiles.fx_lowering.lowering.subgraphs import Subgraph
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, loaded, scalar
 from torch_tiles.fx_lowering.ops.indexing import advanced_index
+from torch_tiles.runtime import cdiv
 from torch_tiles.torch_internals import flex
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -74,6 +74,8 @@ class _Call:
             raise Unsupported(f"the kernels do not take {q.dtype}")
         if not all(type(size) is int and 0 < size <= MAX_HEAD_SIZE for size in (q.shape[3], v.shape[3])):
             raise Unsupported(f"its head sizes, {q.shape[3]} and {v.shape[3]}, are not both from 1 to {MAX_HEAD_SIZE}")
+        if k.shape[1] != v.shape[1]:
+            raise Unsupported("its keys and values differ in their number of heads")
         if 0 in (*q.shape, *k.shape):
             raise Unsupported("a tensor is empty")
         self.cx, self.tensors, self.mask = cx, (q, k, v), flex.BlockMask.of(mask)
@@ -107,26 +109,20 @@ class _Call:
     def heads(self, tensor: Lazy) -> Heads:
         return heads_of(self.cx, tensor, self.axes)
 
-    def blocks(self, owns_keys: bool) -> Blocks | None:
-        mask, cx = self.mask, self.cx
-        if mask.is_absent:
-            return None
-        given = mask.query_lists if owns_keys else mask.key_lists
-        views = [broadcast(self._as_int32(each, 3 + place % 2)) for place, each in enumerate(given) if each is not None]
+    def blocks(self, problem: Problem, *owns_keys: bool) -> list[Blocks | None]:
+        """With no block mask, a `score_mod` that hides scores may still give one."""
+        return listed_blocks(self.cx, problem, *owns_keys) if self.mask.is_absent else [*map(self._given, owns_keys)]
+
+    def _given(self, owns_keys: bool) -> Blocks:
+        mask, hinted = self.mask, self.cx.program.hinted()
+        lists = [each for each in (mask.query_lists if owns_keys else mask.key_lists) if each is not None]
+        views = [broadcast(self._as_int32(each, 3 + place % 2)) for place, each in enumerate(lists)]
         own, other = (mask.key_block, mask.query_block) if owns_keys else (mask.query_block, mask.key_block)
-        hinted, length = cx.program.hinted(), self.axes.key.size if owns_keys else self.axes.query.size
-        for view in views:
-            have, need = (
-                map(hinted, view.shape[:3]),
-                (*map(hinted, self.axes.shape[:2]), math.ceil(hinted(length) / own)),
-            )
-            if any(
-                size < least and (size > 1 or dim == 2)
-                for dim, (size, least) in enumerate(zip(have, need, strict=True))
-            ):
-                raise Unsupported(
-                    f"its block mask has lists for {list(view.shape[:3])} and needs them for {list(need)}"
-                )
+        batch, heads, queries, keys = map(hinted, self.axes.shape)
+        needed = [batch, heads, cdiv(keys if owns_keys else queries, own)]
+        for found in ([*map(hinted, view.shape[:3])] for view in views):
+            if 1 < found[0] < batch or 1 < found[1] < heads or found[2] < needed[2]:
+                raise Unsupported(f"its block mask has lists for {found} and needs them for {needed}")
         return Blocks(own, other, tuple(zip(views[::2], views[1::2], strict=True)))
 
     def _as_int32(self, tensor: Lazy, rank: int) -> View:
@@ -155,7 +151,8 @@ def _forward(
     options: Mapping[str, Any], captured: Sequence[Any] = (), mask_captured: Sequence[Any] = (),
 ) -> list[Lazy]:  # fmt: skip
     call = _Call(cx, q, k, v, mask, scale, captured)
-    problem, blocks = call.problem(score_mod, mask_captured), call.blocks(owns_keys=False)
+    problem = call.problem(score_mod, mask_captured)
+    (blocks,) = call.blocks(problem, False)
     out, *rows = map(cx.empty, cx.result)
     wanted = {user.args[1] for user in cx.node.users if user.users}
     statistics = Statistics(*(cx.stored(row) if place in wanted else None for place, row in enumerate(rows, 1)))
@@ -174,59 +171,60 @@ def _backward(
     call, is_natural = _Call(cx, q, k, v, mask, scale, captured), flex.has_natural_statistics(options)
     subgraph = call.subgraph(joint, [call.scores, *call.indices, call.axes.variable("grad")], captured)
     gradient = _element(subgraph, subgraph.outputs[0], torch.float32) * call.scale
-    wanted = {part.args[1] for user in cx.node.users if user.args[1] == 3 for part in user.users if part.users}
-    totals = [zeroed(cx, tensor.shape) if place in wanted else None for place, tensor in enumerate(captured)]
-    parts = zip(subgraph.outputs[5:], captured, totals, strict=True)
-    stores = [
-        store
-        for node, tensor, total in parts
-        if node and total
-        for store in _scatters(subgraph, node, tensor, total, [])
-    ]
-    if stores and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported(
-            "the gradients of captured tensors are added in no fixed order, which deterministic mode forbids"
-        )
-    problem = call.problem(score_mod, mask_captured, gradient=gradient, accumulate=tuple(stores))
-    if k.shape[1] != v.shape[1]:
-        raise Unsupported("its keys and values differ in their number of heads")
-
-    def per_query(value: Lazy, factor: float) -> View:
-        if factor == 1 and value.view and value.view.strides == cx.temporary(torch.float32, value.shape).strides:
-            return value.view
-        view = cx.temporary(torch.float32, value.shape)
-        cx.write(view, value.expr * factor)
-        return view
-
-    batch, sharing = q.shape[0], q.shape[1] // k.shape[1]
+    totals, stores = _captured_gradients(cx, subgraph, captured)
+    problem = call.problem(score_mod, mask_captured, gradient=gradient, accumulate=stores)
+    key_blocks, query_blocks = call.blocks(problem, False, True)
+    batch, heads = q.shape[:2]
     # Keys that the whole batch shares get a gradient from each of its members.
-    dq, dk, dv = (
+    dq, dk, dv = views = [
         cx.stored(cx.empty(meta)) if x.shape[0] == batch else cx.temporary(torch.float32, (batch, *x.shape[1:]))
         for x, meta in zip(call.tensors, cx.result, strict=False)
-    )
+    ]
     step = Backward(
         problem,
-        call.blocks(owns_keys=False),
-        call.blocks(owns_keys=True),
+        key_blocks,
+        query_blocks,
         call.heads(out),
         call.heads(dout or cx.deferred(out.meta, constant(0, torch.float32))),
-        Statistics(per_query(log, LOG2_E if is_natural else 1)),
-        per_query(dlog, 1 if is_natural else LOG2_E) if dlog else None,
+        Statistics(_contiguous(cx, log, LOG2_E if is_natural else 1)),
+        _contiguous(cx, dlog, 1 if is_natural else LOG2_E) if dlog else None,
         Heads(dq),
-        Heads(dk, sharing),
-        Heads(dv, sharing),
+        Heads(dk, heads // k.shape[1]),
+        Heads(dv, heads // k.shape[1]),
     )
     add_backward(cx, step)
-    grads = [
-        cx.in_memory(meta, view)
-        if view.shape == x.shape
-        else cx.deferred(meta, cx.reduce("sum", loaded(view), view.shape, [0]))
-        for x, view, meta in zip(call.tensors, (dq, dk, dv), cx.result, strict=False)
-    ]
-    return [
-        *grads,
-        [total and cx.deferred(meta, loaded(total)) for total, meta in zip(totals, cx.result[3], strict=True)],
-    ]
+    grads = [_summed_like(cx, view, meta) for view, meta in zip(views, cx.result, strict=False)]
+    parts = zip(totals, cx.result[3], strict=True)
+    return [*grads, [cx.deferred(meta, loaded(total)) if total else None for total, meta in parts]]
+
+
+def _contiguous(cx: Context, value: Lazy, factor: float) -> View:
+    view = cx.temporary(torch.float32, value.shape)
+    if factor == 1 and value.view and value.view.strides == view.strides:
+        return value.view
+    cx.write(view, value.expr * factor)
+    return view
+
+
+def _summed_like(cx: Context, view: View, meta: torch.Tensor) -> Lazy:
+    if view.shape == as_shape(meta.shape):
+        return cx.in_memory(meta, view)
+    return cx.deferred(meta, cx.reduce("sum", loaded(view), view.shape, [0]))
+
+
+def _captured_gradients(
+    cx: Context, subgraph: Subgraph, captured: Sequence[Any]
+) -> tuple[list[View | None], tuple[Store, ...]]:
+    """The memory for each gradient that the graph uses, and what each score adds to those."""
+    wanted = {part.args[1] for user in cx.node.users if user.args[1] == 3 for part in user.users if part.users}
+    if wanted and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("deterministic mode forbids adding up a captured tensor's gradient in no fixed order")
+    totals = [zeroed(cx, tensor.shape) if place in wanted else None for place, tensor in enumerate(captured)]
+    stores: list[Store] = []
+    for node, tensor, total in zip(subgraph.outputs[5:], captured, totals, strict=True):
+        if node and total:
+            stores += _scatters(subgraph, node, tensor, total, [])
+    return totals, tuple(stores)
 
 
 def _scatters(subgraph: Subgraph, node: fx.Node, tensor: Lazy, total: View, indices: list[Lazy]) -> Iterator[Store]:

@@ -18,7 +18,9 @@ from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.source.contraction import RELEASE, WAIT
 from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.kernels.flex.forward import STATE_PADDING
-from torch_tiles.runtime import Target, cdiv
+from torch_tiles.runtime import Target, cdiv, next_power_of_2
+
+_MERGED_BY_A_WARP = 2048  # 64 numbers for each thread; one warp alone needs no barrier
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,9 @@ class Forward(GivenKernels):
         if states is None:
             return [first]
         scaling = Hooks(hooks.gain, hooks.bounded, hidden_row=hooks.hidden_row)
-        merge = launch(
-            "merge_splits", batch * heads * queries, {**results, "hooks": scaling, "tiling": tiling, **split}
-        )
+        merging = replace(tiles, num_warps=next_power_of_2(cdiv(tiles.parts * self.out.size, _MERGED_BY_A_WARP)))
+        arguments = {**results, "hooks": scaling, "tiling": tiling, **split}
+        merge = _launch(nest, problem, sizes, merging, "merge_splits", batch * heads * queries, arguments)
         return [replace(first, workspace=(states.buffer,)), merge]
 
 

@@ -170,7 +170,10 @@ class KernelWriter(ValueWriter):
                     self.body.add(f"{value} = tl.sum({value}, {dim}, keep_dims=True)")
             address = self.geometry.address(self.pointers[store.buffer], store.index)
             pointers = f"tl.broadcast_to({address}, {value}.shape)"
-            self.body.add(f'tl.atomic_add({pointers}, {value}, mask={value} != 0, sem="relaxed")')
+            # Neighbours that share their mask are added in one instruction.
+            in_rows = store.index.is_affine() and store.index.terms.get(key) == 1
+            mask = self.geometry.mask(store.index.axes) if in_rows else f"{value} != 0"
+            self.body.add(f'tl.atomic_add({pointers}, {value}, mask={mask}, sem="relaxed")')
         return self.body.lines
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_tiles.fx_lowering.attention.block_lists import BlockLister
+from torch_tiles.fx_lowering.attention.block_lists import listed_blocks
 from torch_tiles.fx_lowering.attention.hooks import Axes, depends_on_scores, make_hooks
 from torch_tiles.fx_lowering.attention.matching import PRODUCTS, SUMS
 from torch_tiles.fx_lowering.attention.passes import Backward
@@ -121,12 +121,10 @@ def _forward(cx: Context, module: fx.GraphModule, roles: Mapping[str, Any], *inp
     body = _Body(cx, module, roles, inputs)
     problem, statistics = body.problem(), cx.empty(cx.result[1])
     heads, out = body.result(cx.result[0], roles["results"]["out"], body.axes.query.size, problem.v.size)
-    lister, is_wanted = (
-        BlockLister.if_worthwhile(cx, problem),
-        any(user.args[1] == 1 and user.users for user in cx.node.users),
-    )
+    is_wanted = any(user.args[1] == 1 and user.users for user in cx.node.users)
+    (blocks,) = listed_blocks(cx, problem, False)
     kept = body.statistics(cx.stored(statistics)) if is_wanted else Statistics()
-    add_forward(cx, problem, lister.blocks(owns_keys=False) if lister else None, heads, kept)
+    add_forward(cx, problem, blocks, heads, kept)
     return [out, statistics]
 
 
@@ -138,15 +136,16 @@ def _backward(
     biases = [body.bias_gradient(node, meta) for node, meta in ends]
     gradient = body.element("dproduct") if "dproduct" in roles["tiles"] else None
     problem = body.problem(gradient=gradient, accumulate=tuple(store for store, _ in biases))
-    metas, lister = dict(zip(named, cx.result, strict=False)), BlockLister.if_worthwhile(cx, problem)
+    metas = dict(zip(named, cx.result, strict=False))
+    key_blocks, query_blocks = listed_blocks(cx, problem, False, True)
     results = {
         name: body.result(metas.get(name), named.get(name, False), *like.view.shape[2:])
         for name, like in (("dq", problem.q), ("dk", problem.k), ("dv", problem.v))
     }
     step = Backward(
         problem,
-        lister.blocks(owns_keys=False) if lister else None,
-        lister.blocks(owns_keys=True) if lister else None,
+        key_blocks,
+        query_blocks,
         heads_of(cx, out, body.axes, roles["out"]),
         body.operands["dout"],
         body.statistics(cx.stored(statistics)),

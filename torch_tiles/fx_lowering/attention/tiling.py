@@ -7,6 +7,7 @@ from typing import Literal
 from torch_tiles.fx_lowering.attention.problem import Blocks, Problem
 from torch_tiles.fx_lowering.loops.expr import Expr, postorder
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.kernels.flex.forward import FEW_ROWS
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 Kernel = Literal["forward", "backward_queries", "backward_keys"]
@@ -18,6 +19,7 @@ _MOST_PACKED_ROWS = 64
 _MOST_PARTS = 64  # the program that merges them holds them all
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # of a split kernel, so that one's loads hide the other's arithmetic
 _LARGEST_SECTION = 32  # more heads balance no better, and each value would be another kernel under dynamic sizes
+_SECTION_PROGRAMS = 4  # for each multiprocessor, at least; else the last section's long tiles start too late
 _L2_SHARE = 0.5  # an H100's L2 is two halves, each with a copy of what its multiprocessors read
 
 
@@ -46,7 +48,8 @@ _HOPPER: dict[Kernel, dict[int, tuple[Tiles, ...]]] = {
 }
 # For other tensor cores, whose operands pass through registers.
 _MMA = {64: (_SQUARE,), 128: (Tiles(64, 32),), 256: (Tiles(32, 32),)}
-_SMALL = (Tiles(32, 32), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1))  # for fp32, and where nothing else fits
+_EXACT, _TF32 = Tiles(32, 32, 8, 1), Tiles(64, 32)
+_SMALL = (Tiles(32, 32), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1))  # where nothing else fits
 _CPU = Tiles(64, 64)
 
 
@@ -66,16 +69,17 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
         for tiles in _candidates(kernel, problem, target)
         if _within_blocks(tiles, blocks) == tiles and _shared_bytes(kernel, problem, tiles) <= target.shared_bytes
     )
+    tiles = next(fitting, _within_blocks(_SMALL[-1], blocks))
     cached = int(target.l2_bytes * _L2_SHARE) // (walked * _row_bytes(problem))  # heads
     cached = cached // problem.k.shared if kernel == "backward_keys" else cached * problem.k.shared
+    balanced = _SECTION_PROGRAMS * target.multiprocessors // cdiv(own, tiles.own)
     pairs = next_power_of_2(sizes(problem.axes.batch.size * problem.axes.head.size))
-    section = min(_power_of_2_in(cached), _LARGEST_SECTION, pairs)
-    return replace(next(fitting, _within_blocks(_SMALL[-1], blocks)), section=section)
+    return replace(tiles, section=min(_power_of_2_in(max(cached, balanced)), _LARGEST_SECTION, pairs))
 
 
 def _candidates(kernel: Kernel, problem: Problem, target: Target) -> list[Tiles]:
     if problem.dtype.itemsize > 2:
-        return [*_SMALL] if problem.precision == "ieee" or _widest(problem) > 128 else [Tiles(64, 32), *_SMALL]
+        return [_EXACT if problem.precision == "ieee" or _widest(problem) > 128 else _TF32, *_SMALL]
     table = _HOPPER[kernel] if target.architecture.has_wgmma else _MMA
     found = next(found for widest, found in table.items() if _widest(problem) <= widest)
     # What a hook loads or draws would not fit under a limit on registers.
@@ -128,10 +132,10 @@ def _split(problem: Problem, blocks: Blocks | None, target: Target, sizes: SizeV
     batch, heads, queries, keys = map(sizes, problem.axes.shape)
     sharing = 1 if blocks and blocks.differs_by_head else math.gcd(problem.k.shared, problem.v.shared)
     queries = queries if type(problem.axes.query.size) is int else next_power_of_2(queries)
-    packed = _divisor(sharing, _MOST_PACKED_ROWS // queries)
-    rows = next_power_of_2(packed * queries)
     is_half = problem.dtype.itemsize == 2
-    walked = 64 if _row_bytes(problem) <= 512 else 32
+    packed = _divisor(sharing, max(1, (_MOST_PACKED_ROWS if is_half else FEW_ROWS) // queries))
+    rows = next_power_of_2(packed * queries)
+    walked = 64 if is_half and _row_bytes(problem) <= 512 else 32
     walked = _divisor(blocks.size, walked) if blocks else walked
     wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors // (batch * heads // packed)
     parts = min(_power_of_2_in(wanted), next_power_of_2(cdiv(keys, walked)), _MOST_PARTS)

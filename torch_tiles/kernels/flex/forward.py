@@ -22,6 +22,8 @@ from torch_tiles.kernels.flex.parts import (
 from torch_tiles.language.extra import cuda
 from torch_tiles.runtime import jit
 
+STATE_PADDING = 4  # after a part's total: its peak, its mass, and a gap that keeps the next one on 16 bytes
+FEW_ROWS = 4  # of fp32. Up to here a sum in a tree keeps all threads busy, and rounds less than a dot
 _SCANNED_KEYS = 512  # at a time, in the search for visible ones: a few for each thread
 
 
@@ -45,6 +47,13 @@ def _decay(peak: Any, shift: Any, hooks: Any) -> Any:
 
 
 @jit
+def _products(q: Any, keys: Any, tiling: Any) -> Any:
+    if q.dtype.is_fp32() and q.shape[0] <= FEW_ROWS:
+        return tl.sum(q[:, None, :] * keys[None, :, :], 2)
+    return tl.dot(q, tl.trans(keys), input_precision=tiling.precision)
+
+
+@jit
 def _attend(
     q: Any, k: Any, v: Any, rows: Any, shared_head: Any, runs: Any, hooks: Any, tiling: Any, part: Any, PARTS: Any
 ) -> Any:
@@ -61,7 +70,7 @@ def _attend(
             start = start_of(run, tile, tiling.keys, tiling.key_tile)
             present = within(lanes[:, None], tiling.keys - start, run.ragged)
             keys = load_rows(k, k_ptrs + start.to(tl.int64) * k.strides[2], present).to(q.dtype)
-            scores = tl.dot(q, tl.trans(keys), input_precision=tiling.precision)
+            scores = _products(q, keys, tiling)
             at = (*rows, start + lanes[None, :], hooks.captured)
             visible = visible_in(run, hooks, at, within(lanes[None, :], tiling.keys - start, run.ragged))
             if hooks.score is not None:
@@ -166,9 +175,6 @@ def forward_split(
         tl.store(state + tl.arange(0, out.width)[None, :], total, present)
         tl.store(state + out.width, peak, present)
         tl.store(state + out.width + 1, mass, present)
-
-
-STATE_PADDING = 4  # after a total: its peak, its mass, and a gap that keeps the next one on 16 bytes
 
 
 @jit
