@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import torch_tiles as tt
 from tests.fx_lowering.attention.accuracy import assert_accurate, check, fused, randn, results, steps_of
 from tests.fx_lowering.harness import compiled, programs_of
+from torch_tiles.fx_lowering.loops.expr import postorder
 
 HEADS, QUERIES, KEYS, SIZE = 2, 40, 72, 16
 
@@ -43,6 +44,11 @@ def one_head(q, k, v):
     return (q[0, 0] @ k[0, 0].T).mul_(0.25).softmax(1) @ v[0, 0]
 
 
+def shifted(q, k, v):
+    scores = q @ k.mT / 4
+    return (scores - scores.amax(-1, keepdim=True).detach()).float().softmax(-1).to(v.dtype) @ v
+
+
 def shared_heads(q, k, v):
     k, v = (x[:, :1, None].expand(-1, -1, HEADS, -1, -1).flatten(1, 2).clone() for x in (k, v))
     return (q @ k.mT / 4).softmax(-1) @ v
@@ -61,7 +67,17 @@ def masked_twice(q, k, v):
     return scores.softmax(-1).masked_fill(k[:, :, None, :, 0] > 1, 0) @ v
 
 
-SPELLINGS = [by_einsum, transposed, by_baddbmm, one_head, shared_heads, learned_temperature, full_bias, masked_twice]
+SPELLINGS = [
+    shifted,
+    by_einsum,
+    transposed,
+    by_baddbmm,
+    one_head,
+    shared_heads,
+    learned_temperature,
+    full_bias,
+    masked_twice,
+]
 
 
 def test_a_soft_cap_and_a_mask(device):
@@ -123,6 +139,16 @@ def test_a_mask_that_only_the_forward_pass_sees_through():
         return (q @ k.mT / 4 + torch.where(first < second, 0, -math.inf).to(q.dtype)).softmax(-1) @ v
 
     check(function, *tensors("cpu"), torch.randn(KEYS).double(), torch.randn(KEYS).double())
+
+
+def test_both_passes_see_a_mask_of_positions_as_a_mask():
+    def function(q, k, v):
+        visible = torch.arange(QUERIES)[:, None] >= torch.arange(KEYS)
+        return torch.where(visible, q @ k.mT / torch.full((), 4.0, dtype=q.dtype), -math.inf).softmax(-1) @ v
+
+    for step in fused(check(function, *tensors("cpu"))):
+        hooks = step.problem.hooks
+        assert hooks.score is None and not any(expr.op == "load" for expr in postorder([hooks.mask]))
 
 
 def test_dropout_is_the_same_in_both_passes_and_never_stored(device):

@@ -223,7 +223,7 @@ class _Matcher:
                 others = [each for place, each in enumerate(node.args) if place != places[0]]
                 if op in (aten.where, aten.masked_fill):
                     _require(_is_zero(others.pop()))
-                factors.update(_undetached(each) for each in others)
+                factors.update(undetached(each) for each in others)
             node = node.args[places[0]]  # type: ignore[assignment]
         return factors
 
@@ -231,7 +231,7 @@ class _Matcher:
         match, dscores = self.match, found[0]
         gradient, result, dim = dscores.args[:3]
         assert isinstance(gradient, fx.Node)
-        _require(len(found) == 1 and _undetached(result) is match.softmax and dim == match.softmax.args[1])
+        _require(len(found) == 1 and undetached(result) is match.softmax and dim == match.softmax.args[1])
         second, place = product_behind(gradient), int(match.results["out"].transposed)
         _require(second and fake(second).shape == fake(match.nodes["weights"]).shape)
         assert second is not None
@@ -306,7 +306,7 @@ def _is_used(node: fx.Node) -> bool:
     return node.target is not aten.detach.default or any(map(_is_used, node.users))
 
 
-def _undetached(value: Any) -> Any:
+def undetached(value: Any) -> Any:
     while isinstance(value, fx.Node) and value.target in (aten.detach.default, aten.alias.default):
         value = value.args[0]
     return value

@@ -19,6 +19,7 @@ from torch_tiles.fx_lowering.attention.matching import (
     is_pointwise,
     match_attention,
     product_behind,
+    undetached,
 )
 from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES, MAX_HEAD_SIZE
 from torch_tiles.fx_lowering.graph_passes.editing import (
@@ -36,7 +37,8 @@ from torch_tiles.kernels.common import dot_precision
 from torch_tiles.torch_internals import compilation
 
 # Besides pointwise ops and views, these are made again in the kernels rather than kept as large as the scores.
-_RECOMPUTED = ("tril", "triu", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like", "new_ones", "philox")
+_RECOMPUTED = {"tril", "triu", "philox", "arange", "scalar_tensor"}
+_RECOMPUTED |= {"full", "full_like", "ones", "ones_like", "zeros", "zeros_like", "new_ones"}
 _HUGE_SCORES = 1 << 30  # training keeps two such matrices for each layer
 _CPU_CACHED_SCORES = 1 << 24  # a CPU may have 16-bit products that we do not use, which win until memory binds them
 _FEWEST_KEYS = 16  # a softmax over fewer is more likely a gate, and fills no tile
@@ -66,12 +68,40 @@ def fuse_attention(graph: fx.Graph) -> None:
     graph.eliminate_dead_code(lambda node: node.target not in VIEWS and not is_pointwise(node))
     hinted = hinted_sizes(graph)
     for softmax in (node for node in softmaxes if node.users):
+        _skip_shift(softmax)
         scaled = _take_out_bias(softmax)
         order = {node: place for place, node in enumerate(graph.nodes)}
         if (match := match_attention(softmax, order)) and _is_worthwhile(match, hinted):
             _replace(match, order, hinted)
         if scaled and scaled.users:
             _scale_in_the_product(scaled)
+
+
+def _skip_shift(softmax: fx.Node) -> None:
+    """Many models subtract each row's maximum first, which the softmax does anyway."""
+    reader, shifted = softmax, softmax.all_input_nodes[0]
+    if shifted.target is aten._to_copy.default and len(shifted.users) == 1:
+        reader, shifted = shifted, shifted.all_input_nodes[0]
+    if softmax.target is not aten._softmax.default or shifted.target is not aten.sub.Tensor or shifted.kwargs:
+        return
+    scores, peak = map(undetached, shifted.args)
+    if getattr(peak, "target", None) is operator.getitem and peak.args[1] == 0:
+        peak = peak.args[0]
+    if getattr(peak, "target", None) not in (aten.amax.default, aten.max.dim) or len(peak.args) < 3:
+        return
+    dims, rank = peak.args[1] if peak.target is aten.amax.default else [peak.args[1]], fake(softmax).dim()
+    same_rows = rank and [dim % rank for dim in dims] == [softmax.args[1] % rank]  # type: ignore[operator]
+    if undetached(peak.args[0]) is scores and peak.args[2] and same_rows:
+        reader.replace_input_with(shifted, shifted.all_input_nodes[0])
+        _erase_if_unused(shifted)
+
+
+def _erase_if_unused(node: fx.Node) -> None:
+    if not node.users and node.op == "call_function":
+        sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            _erase_if_unused(source)
 
 
 def _take_out_bias(softmax: fx.Node) -> fx.Node | None:
@@ -201,11 +231,9 @@ class _Body:
         self.is_circular = not (nodes | inputs).isdisjoint(self.followers)
 
     def _is_recomputed(self, node: fx.Node, area: int) -> bool:
-        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
-        if not is_plain(node) or not (is_pointwise(node) or node.target in VIEWS or name in _RECOMPUTED):
+        if not _is_cheap(node) or fake(node).device != fake(self.match.product).device:
             return False
-        is_large = self.hinted(product(as_shape(fake(node).shape))) >= area
-        return is_large and fake(node).device == fake(self.match.product).device
+        return self.hinted(product(as_shape(fake(node).shape))) >= area or _is_counted(node)
 
     def module(self) -> fx.GraphModule:
         graph, copies = fx.Graph(), {}
@@ -234,6 +262,22 @@ class _Body:
             },
             "results": {name: match.results[name].transposed for name in results},
         }
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+    return is_plain(node) and (is_pointwise(node) or node.target in VIEWS or name in _RECOMPUTED)
+
+
+def _is_counted(node: fx.Node) -> bool:
+    """Whether it is a number, or made of positions alone. The cut would save it, and hide from the kernels what it is."""
+    pending = [node]
+    for each in pending:
+        if not _is_cheap(each) or (fake(each).dim() and fake(each).is_floating_point()):
+            return False
+        sources = (source for source in each.all_input_nodes if not isinstance(source.meta.get("val"), torch.SymInt))
+        pending += [source for source in sources if source not in pending]
+    return True
 
 
 def _followers(ends: Iterable[fx.Node], own: set[fx.Node], order: dict[fx.Node, int], last: int) -> set[fx.Node]:
