@@ -270,7 +270,7 @@ def _is_cheap(node: fx.Node) -> bool:
 
 
 def _is_counted(node: fx.Node) -> bool:
-    """Whether it is a number, or made of positions alone. The cut would save it, and hide from the kernels what it is."""
+    """Whether it is a number, or made of positions alone. The cut would save it, and so hide what it is."""
     pending = [node]
     for each in pending:
         if not _is_cheap(each) or (fake(each).dim() and fake(each).is_floating_point()):
