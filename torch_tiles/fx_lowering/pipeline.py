@@ -25,6 +25,7 @@ from torch_tiles.fx_lowering.graph_passes.regions import inline_regions
 from torch_tiles.fx_lowering.graph_passes.subexpressions import merge_subexpressions
 from torch_tiles.fx_lowering.graph_passes.user_rules import keeping_values, pointwise_marker
 from torch_tiles.fx_lowering.loop_passes.dependent_launch import overlap_launches
+from torch_tiles.fx_lowering.loop_passes.fuse_epilogues import fuse_epilogues
 from torch_tiles.fx_lowering.loop_passes.generate_products import generate_products
 from torch_tiles.fx_lowering.loop_passes.horizontal_fusion import fuse_horizontally
 from torch_tiles.fx_lowering.loop_passes.order_steps import order_for_memory
@@ -67,6 +68,7 @@ LOOP_PASSES = (
     fuse_nests,
     fuse_horizontally,
     overlap_launches,
+    fuse_epilogues,
     order_for_memory,
     reuse_buffers,
     share_offsets,
@@ -92,7 +94,7 @@ def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Setting
         program = lower_graph(module, settings)
         program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
         for each in program.with_bodies():
-            each.keeps_library_products = settings.library_products
+            each.keeps_library_products, each.rounds_every_op = settings.library_products, settings.round_every_op
         if not settings.cuda_graphs:  # whose recordings keep the saved tensors
             program.donated = list(buffers_in([program.inputs[place] for place in role.donated]))
         for body in program.with_bodies()[1:]:
@@ -103,7 +105,7 @@ def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Setting
 
 def optimized(lowered: Program, stages: Stages) -> Program:
     """Leaves `lowered` as it is, since a backward graph is optimised anew for each set of gradients that arrives."""
-    program = replace(lowered, steps=list(lowered.steps), refusals=[], products=[], reused={})
+    program = replace(lowered, steps=list(lowered.steps), refusals=[], products={}, reused={})
     with compilation.outside_tracing():
         stages.run(LOOP_PASSES, program, print_program, verify_program)
     return program

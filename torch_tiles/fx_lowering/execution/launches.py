@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import linecache
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -21,6 +21,7 @@ from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.index import Quotient
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues
+from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
 from torch_tiles.fx_lowering.loops.user_function import USER_FUNCTIONS
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.plans import contraction
@@ -37,14 +38,19 @@ from torch_tiles.fx_lowering.plans.planned_nest import (
 )
 from torch_tiles.fx_lowering.plans.planner import choose_plan, neighbours
 from torch_tiles.fx_lowering.plans.rows_and_columns import blocks_for_row
+from torch_tiles.fx_lowering.plans.tiled_product import TiledPlan, apply_tiled_plan, tiled_plans
 from torch_tiles.fx_lowering.plans.tiler import Tiler
 from torch_tiles.fx_lowering.source.contraction import waiting_first, write_contraction, write_shared_launch
 from torch_tiles.fx_lowering.source.horizontal import write_horizontal_kernel
 from torch_tiles.fx_lowering.source.kernel import write_kernel
+from torch_tiles.fx_lowering.source.tiled_product import write_tiled_product
 from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.runtime import CompiledKernel, JITFunction, Options, Parameter, Target, dtype_of
 from torch_tiles.runtime.arguments import divisor_of
 from torch_tiles.runtime.cache import store_source
+
+_MOST_SPILLED_BYTES = 128  # by a thread of a tiled product; 60 cost nothing, and 300 several percent
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 PRELUDE = """import torch_tiles as tt
 import torch_tiles.language as tl
@@ -101,9 +107,10 @@ class Launch:
         source, integer = self.source, tl.int64 if self.plan.wide else tl.int32
         divisors = {size: divisor_of(self.sizes(size)) for size in source.sizes.values()} | dict(self.divisors)
         parameters = [Parameter(name, integer, divisors[size]) for name, size in source.sizes.items()]
+        # A tiled product writes only new buffers, whatever memory those that it reads may share.
+        alone = isinstance(self.plan, TiledPlan) or not any(other.aliases for other in source.buffers.values())
         for name, buffer in source.buffers.items():
             divisor = buffer.dtype.itemsize if misaligned and not buffer.aligned else VECTOR_BYTES
-            alone = not any(other.aliases for other in source.buffers.values())
             parameters.append(Parameter(name, tl.pointer_type(dtype_of(buffer.dtype)), divisor, alone))
         parameters += [Parameter(name, dtype_of(scalar.dtype)) for name, scalar in source.scalars.items()]
         function = _kernel_function(source.text(commented=False), source.name)
@@ -135,11 +142,22 @@ class NestKernels:
         self._tuned: dict[tuple[Nest, Plan, Target], Plan] = {}
         self._halves = cache(halves)
 
-    def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+    def launches(self, target: Target, sizes: SizeValues, misaligned: bool = False) -> list[Launch]:
+        if isinstance(self.nest, TiledProduct):
+            plans = tiled_plans(self.nest, sizes, target)
+            first = next((n for n, plan in enumerate(plans) if not self._spills(plan, target, sizes)), 0)
+            plan = self._fastest(self.nest, plans[first:], target, sizes)
+            return self.planned(self.nest, replace(plan, realigns=misaligned), target, sizes)
         launches = self._launches(target, sizes)
         if not (self.nest.overlaps and target.is_gpu and target.architecture.has_dependent_launch):
             return launches
         return [replace(launch, source=waiting_first(launch.source), overlaps=True) for launch in launches]
+
+    def _spills(self, plan: Plan, target: Target, sizes: SizeValues) -> bool:
+        """Only the assembler knows what an epilogue needs besides the tiles that the plan has counted."""
+        if self.nest.device.type != "cuda":
+            return False
+        return self.planned(self.nest, plan, target, sizes)[0].compile(target).spills > _MOST_SPILLED_BYTES
 
     def _launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
         if self.nest.given is not None:
@@ -172,28 +190,39 @@ class NestKernels:
     def planned(self, nest: Nest, plan: Plan, target: Target, sizes: SizeValues) -> list[Launch]:
         """The launch that follows `plan`, and any that finish its work."""
         if (nest, plan) not in self._written:
-            planned = apply_plan(nest, plan)
-            source = (
-                write_contraction(planned, plan) if isinstance(plan, ContractionPlan) else write_kernel(planned, plan)
-            )
-            self._written[nest, plan] = planned, source
+            self._written[nest, plan] = _written(nest, plan)
         planned, source = self._written[nest, plan]
         before, after = (
             [each for other in nests for each in self.planned(other, _plan_for(other, target, sizes), target, sizes)]
             for nests in (planned.prepare, [planned.finish] if planned.finish else [])
         )
-        tiler = Tiler(Footprint.of(nest, sizes), target)
-        divisors = useful_divisors(source.sizes.values(), planned.nest, plan, tiler) if source.sizes else {}
+        divisors: Mapping[Size, int] = dict.fromkeys(source.sizes.values(), 1)
+        if source.sizes and not isinstance(plan, TiledPlan):  # the copy engine has no use for them
+            tiler = Tiler(Footprint.of(nest, sizes), target)
+            divisors = useful_divisors(source.sizes.values(), planned.nest, plan, tiler)
         return [*before, Launch(source, plan, sizes, plan.programs(sizes), planned.workspace, divisors), *after]
 
     def _best(self, nest: Nest, target: Target, sizes: SizeValues) -> Plan:
         plan = _plan_for(nest, target, sizes)
+        return self._fastest(nest, neighbours(plan, target), target, sizes) if self._tunes else plan
+
+    def _fastest(self, nest: Nest, plans: Sequence[AnyPlan], target: Target, sizes: SizeValues) -> AnyPlan:
+        """The first, unless they may be timed."""
+        key = nest, plans[0], target
         can_time = self._tunes and nest.device.type == "cuda" and target == Target.for_device(nest.device)
-        if can_time and (nest, plan, target) not in self._tuned and not torch.cuda.is_current_stream_capturing():
-            plans = neighbours(plan, target)
-            candidates = [self.planned(nest, other, target, sizes) for other in plans]
-            self._tuned[nest, plan, target] = plans[fastest_plan(candidates, target, nest.device)]
-        return self._tuned.get((nest, plan, target), plan)
+        if can_time and key not in self._tuned and not torch.cuda.is_current_stream_capturing():
+            candidates = [self.planned(nest, plan, target, sizes) for plan in plans]
+            self._tuned[key] = plans[fastest_plan(candidates, target, nest.device)]
+        return next((plan for plan in plans if plan == self._tuned.get(key)), plans[0])
+
+
+def _written(nest: Nest, plan: Plan) -> tuple[PlannedNest, KernelSource]:
+    if isinstance(plan, TiledPlan):
+        planned = apply_tiled_plan(nest, plan)
+        return planned, write_tiled_product(planned, plan)
+    planned = apply_plan(nest, plan)
+    source = write_contraction(planned, plan) if isinstance(plan, ContractionPlan) else write_kernel(planned, plan)
+    return planned, source
 
 
 def _prepared(nest: Nest, target: Target) -> Nest:

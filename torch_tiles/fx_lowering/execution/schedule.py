@@ -31,14 +31,14 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
         self.symbols = [symbol for symbol in self.kernels.symbols if symbol not in nest.offsets]
         self.bound = lru_cache(MOST_REMEMBERED_SIZES)(self._bind)
 
-    def launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
-        return self.kernels.launches(target, sizes.including(self.nest.offsets))
+    def launches(self, target: Target, sizes: SizeValues, misaligned: bool = False) -> list[Launch]:
+        return self.kernels.launches(target, sizes.including(self.nest.offsets), misaligned)
 
     def _bind(self, key: tuple[Any, ...]) -> Bound:
         target, misaligned, *values = key
         sizes, device = SizeValues(dict(zip(self.symbols, values, strict=True))), self.nest.device
         with blamed_on(f"compiling {self.nest.name}", self.nest.origins):
-            launches = self.launches(target or Target.for_device(device), sizes)
+            launches = self.launches(target or Target.for_device(device), sizes, bool(misaligned))
             kernels = [launch.compile(target or Target.for_device(device), bool(misaligned)) for launch in launches]
         numbers = [(each.programs, 1, 1, *map(each.sizes, each.source.sizes.values())) for each in launches]
         workspaces = [(tuple(map(sizes, b.shape)), b.dtype) for launch in launches for b in launch.workspace]

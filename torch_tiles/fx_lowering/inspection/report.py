@@ -66,7 +66,7 @@ class Report:
                 self.fallbacks.append(Fallback(call.op_name, call.reason, call.origin.source_line))
             elif call.is_library:
                 self.library_calls.append(call.op_name)
-        self.products += program.products
+        self.products += program.products.values()
         self.refusals += program.refusals
         self.host_sources.append(graph.source)
         if any(buffer.device.type == "cuda" for step in program.steps for buffer in step.writes()):

@@ -40,8 +40,8 @@ def generate_products(program: Program) -> None:
         return
     flow = Dataflow(program)
     for place, call in calls:
-        if (nest := _as_contraction(call, flow)) is not None:
-            program.products.append(_choose(flow, place, call, nest, program.target(nest.device)))
+        if (nest := as_contraction(call, flow)) is not None:
+            record_choice(program, call, _choose(flow, place, call, nest, program.target(nest.device)))
     for place, step in enumerate(flow.steps):
         if isinstance(step, Contraction):
             flow.steps[place] = _with_inputs_computed(flow, place, step, program.target(step.device))
@@ -49,7 +49,13 @@ def generate_products(program: Program) -> None:
     remove_dead_steps(program)
 
 
-def _as_contraction(call: Call, flow: Dataflow) -> Contraction | None:
+def record_choice(program: Program, call: Call, verdict: str) -> None:
+    """For `tt.explain`. A later pass may overrule it."""
+    shapes = " by ".join(str(list(view.shape)) for view in call.args[-2:])
+    program.products[call.result.name] = f"{call.op_name} of {shapes}: {verdict}"
+
+
+def as_contraction(call: Call, flow: Dataflow) -> Contraction | None:
     *bias, left, right = call.args
     result: Buffer = call.result
     buffers, sizes = [result, *call.reads()], (*left.shape, *right.shape)
@@ -82,22 +88,21 @@ def _as_contraction(call: Call, flow: Dataflow) -> Contraction | None:
 
 def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: Target) -> str:
     """Puts the faster of the two in the product's place, and says which and why."""
-    name = f"{call.op_name} of {' by '.join(str(list(view.shape)) for view in call.args[-2:])}"
     if reason := product_costs.why_not_generated(plain, flow.hinted, target):
-        return f"{name}: the library, since {reason}"
+        return f"the library, since {reason}"
     nest, spared = _with_weights_computed(flow, place, plain)
     if not spared and any(type(axis.size) is not int for axis in plain.roles.rows):
-        return f"{name}: the library, since another call may have many rows"
+        return "the library, since another call may have many rows"
     changes = _in_its_readers(flow, place, nest, target) or {place: nest}
     ours = product_costs.generated_time(with_codes_unrolled(nest), flow.hinted, target)
     library = product_costs.library_time(plain, spared, len(changes) - 1, flow.hinted, target)
     estimates = f"about {ours:.1f} us, against {library:.1f} for the library and the kernels that it needs"
     if library <= ours:
-        return f"{name}: the library, since a generated kernel would take {estimates}"
+        return f"the library, since a generated kernel would take {estimates}"
     call.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
     for other, step in changes.items():
         flow.put(other, step)
-    return f"{name}: generated, since that takes {estimates}"
+    return f"generated, since that takes {estimates}"
 
 
 def _with_weights_computed(flow: Dataflow, place: int, nest: Contraction) -> tuple[Contraction, list[Nest]]:

@@ -9,6 +9,7 @@ from torch_tiles.fx_lowering.loop_passes.order_steps import Lifetimes
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, load
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Store, buffers_in
 from torch_tiles.fx_lowering.loops.sizes import as_size, product
+from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
 
 aten = torch.ops.aten
 
@@ -94,7 +95,13 @@ def _can_overwrite(nest: Nest, store: Store, giver: Buffer) -> bool:
         and store.mask is TRUE
         and store.combine is None
         and store.index.is_affine()
-        and store.index.axes == set(store.axes) == set(nest.axes)
+        and (nest.may_overwrite(store, giver) if isinstance(nest, TiledProduct) else _is_elementwise(nest, store))
+    )
+
+
+def _is_elementwise(nest: Nest, store: Store) -> bool:
+    return (
+        store.index.axes == set(store.axes) == set(nest.axes)
         # Sums over both rows and columns may run as two kernels, and a scan may look back at earlier elements.
         and len({frozenset(fold.detail.axes) for fold in nest.folds}) <= 1
         and all(fold.op == "reduce" for fold in nest.folds)

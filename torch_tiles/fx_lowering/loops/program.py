@@ -224,8 +224,9 @@ class Program:
     outputs: Any = ()
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
     refusals: list[str] = field(default_factory=list)  # why kernels that share data stayed apart
-    products: list[str] = field(default_factory=list)  # for each matrix product, who computes it and why
+    products: dict[str, str] = field(default_factory=dict)  # by its result, who computes each product and why
     keeps_library_products: bool = False
+    rounds_every_op: bool = False
     handed_over: list[Buffer] = field(default_factory=list)  # inputs that nothing else keeps alive
     donated: list[Buffer] = field(default_factory=list)  # those of them that a kernel may overwrite
     reused: dict[Buffer, Buffer] = field(default_factory=dict)  # for a new buffer, the one whose memory it takes

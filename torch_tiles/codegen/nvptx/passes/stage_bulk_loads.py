@@ -45,6 +45,7 @@ class _Site:
     block: Block
     dots: set[Op]
     is_only_for_dots: bool
+    is_ahead: bool  # a producer fills the slot before it is needed
     held: range  # the positions, among all ops, at which the slot is in use
 
     def can_share_with(self, earlier: _Site) -> bool:
@@ -52,8 +53,8 @@ class _Site:
             [(each.buffer.shape, each.buffer.dtype, each.buffer.width, each.is_multicast) for each in site.loads]
             for site in (self, earlier)
         )
-        # In one loop, sharing would only halve how far ahead the loads can be.
-        competes = self.block is earlier.block and self.loads[0].buffer.slots > 1
+        # In one loop, sharing would only halve how far ahead the loads can be, and an epilogue's would wait in line.
+        competes = self.block is earlier.block and (self.loads[0].buffer.slots > 1 or (self.is_ahead and not self.dots))
         is_alike = ours == theirs and bool(self.dots) == bool(earlier.dots)
         return is_alike and earlier.held.stop <= self.held.start and not competes
 
@@ -110,7 +111,8 @@ def _sites(kernel: KernelIR, readers_of: Callable[[Value], Readers]) -> Iterator
                 continue
             users = [outer for outer in block.ops if outer is op or not dots.isdisjoint(within(outer))]
             last = max(positions[inner] for inner in within(users[-1]))
-            yield (site := _Site([load], block, dots, is_only_for_dots, range(positions[op], last + 1)))
+            held = range(positions[op], last + 1)
+            yield (site := _Site([load], block, dots, is_only_for_dots, kernel.roles is not None, held))
 
 
 def _slots(kernel: KernelIR, around: list[Op]) -> int:

@@ -1,0 +1,250 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+import torch_tiles as tt
+from tests.fx_lowering.spying import spied
+from torch_tiles.fx_lowering import pipeline
+from torch_tiles.fx_lowering.loops.program import Call, Nest
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
+from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.plans import epilogue_costs, tiled_product
+from torch_tiles.runtime import Target
+from torch_tiles.stages import Stages
+from torch_tiles.torch_internals.autograd import Role
+
+aten = torch.ops.aten
+M, N, K = 136, 80, 72  # no tile divides them
+X, W, TILE = (M, K), (N, K), (M, N)
+
+
+@pytest.fixture
+def small(monkeypatch, ptx_device):
+    """Fuses whatever it can, with small tiles and so few programs that each takes several."""
+    if not Target.for_device(torch.device(ptx_device)).architecture.has_wgmma:
+        pytest.skip("other GPUs keep the library")
+    monkeypatch.setattr(epilogue_costs, "is_worth_trying", lambda *_: True)
+    monkeypatch.setattr(epilogue_costs, "is_clear_gain", lambda *_: True)
+    monkeypatch.setattr(epilogue_costs, "SHAPES", [epilogue_costs.Shape(64, 64, 4)])
+    monkeypatch.setattr(tiled_product.TiledPlan, "programs", lambda *_: 2)
+    return ptx_device
+
+
+def randn(device, *shapes, dtype=torch.bfloat16):
+    return [(torch.randn(shape, device=device) / 3).to(dtype) for shape in shapes]
+
+
+def results(function, args, trains):
+    args = [x.detach().requires_grad_(trains and x.is_floating_point()) for x in args]
+    outputs = tree_leaves(function(*args))
+    if not trains:
+        return outputs
+    seeds = [(torch.arange(y.numel(), device=y.device) % 7 - 3).view(y.shape).to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, args, seeds)]
+
+
+def assert_accurate(function, fast, args, trains=False):
+    """At most twice eager's error."""
+    wide = [x.double() if x.is_floating_point() else x for x in args]
+    runs = [results(function, wide, trains), results(function, args, trains), results(fast, args, trains)]
+    for exact, eager, own in zip(*runs, strict=True):
+        assert (own.shape, own.dtype) == (eager.shape, eager.dtype)
+        own_error, eager_error = ((x.double() - exact.double()).norm() for x in (own, eager))
+        assert own_error <= 2 * eager_error
+
+
+def check(function, args, trains=False, dynamic=False):
+    """Gives the steps of all graphs."""
+    fast, graphs = spied(function, dynamic)
+    assert_accurate(function, fast, args, trains)
+    return [step for graph in graphs for step in graph.program.steps]
+
+
+def kinds(steps):
+    return [type(step) for step in steps]
+
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def halves(x, w):
+    both = F.linear(x, w)
+    gate, up = both.chunk(2, -1)
+    return both, F.gelu(gate) * up
+
+
+def with_saved(x, w, bias):
+    z = F.linear(x, w, bias)
+    return z, F.gelu(z, approximate="tanh")
+
+
+def with_total(dim, reduce):
+    def function(x, w, z):
+        y = aten.gelu_backward(F.linear(x, w), z) - 1
+        return y, reduce(y, dim) * 2
+
+    return function
+
+
+EPILOGUES = {
+    "saved": (with_saved, [X, W, (N,)]),
+    "residual": (lambda x, w, y: y + F.linear(x, w), [(2, 68, K), W, (2, 68, N)]),
+    "broadcast": (lambda x, w, r, y: F.linear(x, w) * r + y, [(2, 68, K), W, (2, 1, 1), (68, N)]),
+    "wide_and_bool": (lambda x, w, y: (F.linear(x, w).float() + y, y > 0), [X, W, TILE]),
+    "column_major": (lambda x, w: (x.T @ w).relu(), [(K, M), (K, N)]),
+    "sliced": (lambda x, w: F.linear(x[1:, 8:], w[:, :-8]).tanh(), [(M + 1, K), W]),
+    "gated": (gated, [X, W, W]),
+    "halves": (halves, [X, (2 * N, K)]),
+    "concatenated": (lambda x, w, y: torch.cat([(z := F.linear(x, w)) * y, z.tanh()], -1), [X, W, TILE]),
+    "column_sums": (with_total(0, torch.sum), [X, W, TILE]),
+    "row_maxima": (with_total(1, torch.amax), [X, W, TILE]),
+    "two_layers": (lambda x, w, y, v: F.linear(x, w) + F.linear(y, v), [X, W, X, W]),
+    "low_rank": (lambda x, w, y, v: F.linear(x, w) + F.linear(y, v) * 2, [X, W, (M, 8), (N, 8)]),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_a_product_and_its_epilogue_are_one_kernel(small, name):
+    function, shapes = EPILOGUES[name]
+    steps = check(function, randn(small, *shapes))
+    assert Call not in kinds(steps) and kinds(steps).count(TiledProduct) == 1
+
+
+@pytest.mark.parametrize("name", ["two_layers", "low_rank"])
+def test_a_sum_of_products_has_one_accumulator(small, name):
+    function, shapes = EPILOGUES[name]
+    (nest,) = check(function, randn(small, *shapes, dtype=torch.float16))
+    assert nest.accumulators == 1
+
+
+@pytest.mark.parametrize("shape", epilogue_costs.SHAPES, ids=str)
+def test_each_shape_of_tile_is_right_and_warp_specialised(small, monkeypatch, shape):
+    monkeypatch.setattr(epilogue_costs, "SHAPES", [shape])
+    fast, graphs = spied(with_saved, False)
+    assert_accurate(with_saved, fast, randn(small, (2 * shape.rows + 8, K), W, (N,)))
+    (graph,), target = graphs, Target.for_device(torch.device(small))
+    (schedule,) = graph.schedules.values()
+    (launch,) = schedule.launches(target, graph.program.hinted())
+    assert launch.plan.dims[1].block == shape.columns and launch.compile(target).notes == ()
+
+
+@pytest.mark.parametrize("name", ["column_sums", "row_maxima", "broadcast"])
+def test_an_epilogue_that_is_short_of_registers_takes_a_tile_in_pieces(small, monkeypatch, name):
+    monkeypatch.setattr(epilogue_costs, "SHAPES", [epilogue_costs.Shape(64, 128, 4)])
+    monkeypatch.setattr(epilogue_costs, "_TILE_REGISTERS", 76)
+    function, shapes = EPILOGUES[name]
+    (nest,) = check(function, randn(small, *shapes))
+    (tiling,) = epilogue_costs.ranked_tilings(nest, SizeValues({}), Target.for_device(torch.device(small)))
+    assert tiling.pieces == 4
+
+
+def test_both_passes_of_a_block_fuse_and_overwrite_what_they_saved(small):
+    def block(x, gate, up, down):
+        return x + F.linear(gated(x, gate, up), down)
+
+    steps = check(block, randn(small, X, (160, K), (160, K), (K, 160)), trains=True)
+    fused = [step for step in steps if isinstance(step, TiledProduct)]
+    assert len(fused) == 4  # the gate, the residual, the gate's gradient and the input's
+    assert any(set(nest.reads()) & set(nest.writes()) for nest in fused)
+
+
+def test_dropout_uses_one_mask_in_both_passes(small):
+    fast, graphs = spied(lambda x, w: F.dropout(F.linear(x, w).exp(), 0.5), False)
+    x, w = randn(small, X, W)
+    y = fast(x.requires_grad_(), w)
+    (grad,) = torch.autograd.grad(y.sum(), x)
+    assert TiledProduct in kinds(graphs[0].program.steps) and 0.45 < (y == 0).float().mean() < 0.55
+    expected = F.linear(x, w).exp() * (y != 0) * 2
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(grad.float(), expected.float() @ w.float(), atol=0.2, rtol=0.02)
+
+
+def test_token_counts_share_a_kernel(small):
+    function = EPILOGUES["column_sums"][0]
+    fast, graphs = spied(function)
+    for tokens in (200, 3, 129):
+        x, w, z = randn(small, (tokens, K), W, (tokens, N))
+        for tensor in (x, z):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        exact, eager, own = function(x.double(), w.double(), z.double()), function(x, w, z), fast(x, w, z)
+        assert all((c - a).norm() <= 2 * (b - a).norm() for a, b, c in zip(exact, eager, own, strict=True))
+    assert [kinds(graph.program.steps) for graph in graphs] == [[TiledProduct]]
+
+
+def test_inputs_that_turn_out_misaligned_give_the_same_bits(small):
+    function, shapes = EPILOGUES["residual"]
+    fast, graphs = spied(function, False)
+    args = randn(small, *shapes)
+    shifted = [torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape) for x in args]
+    assert torch.equal(fast(*args), fast(*shifted))
+    assert [kinds(graph.program.steps) for graph in graphs] == [[TiledProduct]]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "reason"),
+    [
+        (lambda x, w: F.linear(x, w).relu(), [(M, 70), (N, 70)], "multiples of 16 bytes"),
+        (lambda x, w: F.linear(x.expand(M, K), w).relu(), [(1, K), W], None),
+        (lambda x, w: F.linear(x, w).softmax(-1), [X, W], "whole rows or columns"),
+        (lambda x, w: F.linear(x, w)[:, :40].relu(), [X, W], "each element once"),
+        (lambda x, w: F.linear(x, w).flip(0) * 2, [X, W], "each element once"),
+        (lambda x, w: F.linear(x, w), [X, W], "no kernel of ours reads it"),
+        (lambda x, w: F.linear(x, w).relu(), [(0, K), W], None),
+    ],
+)
+def test_the_library_keeps_what_does_not_fit(small, function, shapes, reason):
+    args = randn(small, *shapes)
+    assert TiledProduct not in kinds(check(function, args))
+    if reason:
+        (verdict,) = tt.explain(function, *args).products
+        assert "the library" in verdict and reason in verdict
+
+
+def test_options_keep_the_library(small):
+    for options in ({"library_products": True}, {}):
+        report = tt.explain(gated, *randn(small, X, W, W), options=options)
+        assert len(report.library_calls) == 2 * len(options)
+
+
+@pytest.mark.parametrize(
+    ("arch", "tokens", "is_fused"), [("sm_90", 16384, True), ("sm_90", 130, False), ("sm_80", 16384, False)]
+)
+def test_cost_decides_and_only_where_it_was_measured(monkeypatch, arch, tokens, is_fused):
+    monkeypatch.setattr(epilogue_costs, "IS_ON", True)
+    with tt.emulate(arch), FakeTensorMode():
+        graph = make_fx(lambda *args: [gated(*args)])(*randn("cpu", (tokens, 1024), (4096, 1024), (4096, 1024)))
+        stages = Stages("products")
+        lowered = pipeline.lower_program(graph, Role("inference"), Settings(), stages)
+        steps = pipeline.optimized(lowered, stages).steps
+    assert kinds(steps) == ([TiledProduct] if is_fused else [Call, Call, Nest])
+
+
+_STEPS = """
+    {a} + {b} ; {a} * {b} ; F.silu({a}) ; {a}.tanh() * 2 ; {a} - tile ; {a} * bias ; {a} + column ; {a}.flip(-1) + {b}
+    F.linear(x, w) ; F.linear(x, v, bias) ; {a} + F.linear(y, u) ; {a} + F.linear(x, v) ; F.linear({a}, square) + {b}
+    {a} - {a}.mean(-1, keepdim=True) ; {a}.mT.contiguous().mT ; torch.cat({a}.chunk(2, -1)[::-1], -1) * {b}
+"""
+_ENDS = ["{a}", "{a}", "{a}.float() * 3", "{a}.sum((0, 1))", "{a}.sum(-1)", "{a}[..., :40] * {a}[..., 40:]"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_random_program_of_products(small, seed):
+    rng, lines = random.Random(seed), ["t0 = F.linear(x, w, bias)"]
+    steps = [step for line in _STEPS.strip().splitlines() for step in line.strip().split(" ; ")]
+    for number in range(1, rng.randint(3, 7)):
+        lines.append(f"t{number} = " + rng.choice(steps).format(a=f"t{number - 1}", b=f"t{rng.randrange(number)}"))
+    ends = [rng.choice(_ENDS).format(a=f"t{number}") for number in range(len(lines)) if rng.random() < 0.3]
+    shapes = {"x": (2, 68, K), "y": (2, 68, 16), "w": W, "v": W, "u": (N, 16), "square": (N, N), "bias": (N,)}
+    shapes |= {"tile": (2, 68, N), "column": (68, 1)}
+    lines.append(f"return t{len(lines) - 1}, {', '.join(ends)}")
+    source = "\n    ".join([f"def program({', '.join(shapes)}):", *lines])
+    print(source)
+    exec(source, names := {"torch": torch, "F": F})
+    check(names["program"], randn(small, *shapes.values()), dynamic=seed % 4 == 3)

@@ -1,0 +1,219 @@
+"""The tilings of a large product, and how long each takes, as against the library followed by a separate kernel.
+
+The rates were fitted to `python -m benchmarks.epilogues` on an H100. Only their ratios decide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch_tiles.devices import WARP_SIZE
+from torch_tiles.fx_lowering.loops.contraction import Contraction
+from torch_tiles.fx_lowering.loops.expr import Access, Expr, postorder
+from torch_tiles.fx_lowering.loops.index import Axis
+from torch_tiles.fx_lowering.loops.program import Nest
+from torch_tiles.fx_lowering.loops.sizes import SizeValues, product
+from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct, leaves_of
+from torch_tiles.fx_lowering.plans.footprint import bytes_moved
+from torch_tiles.runtime import Target, cdiv, next_power_of_2
+
+IS_ON = False  # until whole models have been measured
+
+# What one multiprocessor does in a microsecond.
+_PRODUCT_RATE = 3.1e6  # multiply-adds on the tensor cores
+_OPERAND_RATE = 87e3  # bytes from L2
+_MEMORY_RATE = 22e3  # bytes
+_INSTRUCTION_RATE = 300e3  # of an epilogue
+_TILE_RATE = 65e3  # bytes that an epilogue exchanges with the copy engine
+_LAUNCH = 2.0  # microseconds
+
+_LIBRARY_OVERHEAD = 100  # the library starts and ends a tile in the time of this much depth
+_CACHED_SPEEDUP = 1.3  # of a separate kernel whose tensors stay in L2
+_INTERFERENCE = 0.4  # the share of an epilogue's time that is not hidden under the other consumer's products
+_FEW_STAGES_SLOWDOWN = 1.06  # with three, the producer cannot always keep ahead
+_SPLIT_LINES_SLOWDOWN = 1.15  # where rows do not start on cache lines
+_POINTER_SLOWDOWN = 4  # threads access a tile in pieces of four bytes, or rearrange it first
+_INSTRUCTIONS = {"div": 3, "divide": 10, "quotient": 20, "rem": 20, "reduce": 18, "bitcast": 0}
+_FUNCTION_INSTRUCTIONS = {"tl.fma": 1, "tl.exp": 4, "tl.exp2": 3, "blocks.fast_tanh": 3}
+_OTHER_FUNCTION_INSTRUCTIONS = 25
+_RANDOM_INSTRUCTIONS = 50  # a thread holds two neighbours, and so uses little of what one round of Philox gives
+
+# A kernel must gain more than the estimates may be off by, and enough to repay the second that compiling it takes.
+_LEAST_GAIN_SHARE, _LEAST_GAIN = 0.05, 4.0
+_FEWEST_ELEMENTS = 1 << 20  # of a result; with fewer no epilogue can gain that
+_MOST_EXPRESSIONS = 150  # each is repeated for every element that a thread holds
+_MOST_BUFFERS = 12  # each may need a tensor map, and its tile room in shared memory
+
+_LINE_BYTES = 128  # of L2, and of the widest swizzle
+_SHORTEST_BLOCK = 16  # of the depth: one instruction's
+_NARROWEST_PIECE = 32  # columns
+_FEWEST_STAGES, _MOST_STAGES = 3, 6
+_RESERVED_SHARED_BYTES = 18 << 10  # for barriers, and for results on their way out
+_TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and what is being computed
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int  # of all the accumulators together
+    warps: int  # with four, two consumers take the tiles in turn, and one's epilogue runs under the other's products
+
+
+# The small ones serve a graph with dynamic sizes when it is called with few rows.
+SHAPES = [
+    Shape(128, 256, 8),
+    Shape(128, 192, 4),
+    Shape(128, 128, 4),
+    Shape(128, 192, 8),
+    Shape(128, 128, 8),
+    Shape(64, 128, 4),
+    Shape(64, 64, 4),
+]
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int  # of each accumulator
+    warps: int
+    depths: tuple[int, ...]  # a block of each of the nest's
+    stages: int
+    pieces: int  # ranges of columns, which the epilogue takes one after another so as to need fewer registers
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.warps == 4
+
+
+def is_worth_trying(nest: Contraction, hinted: SizeValues) -> bool:
+    return IS_ON and hinted(product(axis.size for axis in nest.stores[0].axes)) >= _FEWEST_ELEMENTS
+
+
+def is_clear_gain(fused: float, separate: float) -> bool:
+    return separate - fused >= max(_LEAST_GAIN, _LEAST_GAIN_SHARE * separate)
+
+
+def fits(nest: TiledProduct, target: Target) -> bool:
+    is_short = len(nest.exprs) <= _MOST_EXPRESSIONS and len(nest.buffers) <= _MOST_BUFFERS
+    return is_short and any(_tilings(nest, target))
+
+
+def ranked_tilings(nest: TiledProduct, sizes: SizeValues, target: Target) -> list[Tiling]:
+    """The fastest first."""
+    return sorted(_tilings(nest, target), key=lambda tiling: _time(nest, tiling, sizes, target))
+
+
+def fused_time(nest: TiledProduct, hinted: SizeValues, target: Target) -> float:
+    """In microseconds."""
+    arithmetic = min(_time(nest, tiling, hinted, target) for tiling in _tilings(nest, target))
+    memory = _bytes_moved(nest, hinted) / _MEMORY_RATE / target.multiprocessors
+    return _LAUNCH * (1 + bool(nest.totals)) + max(arithmetic, memory)
+
+
+def separate_time(products: Sequence[Contraction], reader: Nest, hinted: SizeValues, target: Target) -> float:
+    """The library is taken to fill the device whatever the sizes, so that doubt counts in its favour."""
+    moved = _bytes_moved(reader, hinted)
+    work = moved / _MEMORY_RATE / (_CACHED_SPEEDUP if moved < target.l2_bytes else 1)
+    for nest in products:
+        *kept, depth = (hinted(axis.size) for axis in nest.axes)
+        arithmetic = product(kept) * (depth + _LIBRARY_OVERHEAD) / _PRODUCT_RATE
+        work += max(arithmetic, _bytes_moved(nest, hinted) / _MEMORY_RATE)
+    return _LAUNCH * (len(products) + 1 + bool(reader.folds)) + work / target.multiprocessors
+
+
+def _bytes_moved(nest: Nest, sizes: SizeValues) -> int:
+    """What is read twice comes from memory once."""
+    total = 0
+    for accesses in (nest.loads, [Access(store.buffer, store.index) for store in nest.stores]):
+        for buffer in dict.fromkeys(access.buffer for access in accesses):
+            moved = sum(bytes_moved(access, sizes) for access in accesses if access.buffer is buffer)
+            total += min(moved, sizes(product(buffer.shape)) * buffer.dtype.itemsize)
+    return total
+
+
+def _tilings(nest: TiledProduct, target: Target) -> Iterator[Tiling]:
+    """Those that fit registers and shared memory."""
+    depths, held = tuple(_block_of(nest, depth) for depth in nest.depths), _most_bytes_held(nest)
+    loaded = sum(load.dtype.itemsize for load in nest.tile_loads if nest.loaded_tile(load))
+    for rows, together, warps in SHAPES:
+        if not (columns := together // nest.accumulators // _NARROWEST_PIECE * _NARROWEST_PIECE):
+            continue
+        room, stage = target.shared_bytes - _RESERVED_SHARED_BYTES - rows * columns * loaded, 0
+        for depth, block in zip(nest.depths, depths, strict=True):
+            step = block * _operand_bytes(nest, depth, rows, columns)
+            room, stage = (room - step, stage) if is_one_block(depth, block) else (room, stage + step)
+        stages = min(_MOST_STAGES, room // max(1, stage))
+        elements = rows * columns // (warps * WARP_SIZE)
+        spare = _TILE_REGISTERS - elements * nest.accumulators
+        beside = elements * (held / 4 - nest.accumulators)
+        counts = (count for count in (1, 2, 4, 8) if columns % (count * _NARROWEST_PIECE) == 0)
+        pieces = next((count for count in counts if beside / count <= spare), None)
+        if pieces and stages >= _FEWEST_STAGES:
+            yield Tiling(rows, columns, warps, depths, stages, pieces)
+
+
+def is_one_block(depth: Axis, block: int) -> bool:
+    return type(depth.size) is int and depth.size <= block
+
+
+def _block_of(nest: TiledProduct, depth: Axis) -> int:
+    """A line of each operand, or less if several terms share an accumulator and so the room for a stage."""
+    terms = max(len(nest.factors(fold)) for fold in nest.products_over(depth))
+    block = _LINE_BYTES // 2 // next_power_of_2(terms)
+    return max(_SHORTEST_BLOCK, next_power_of_2(depth.size) if is_one_block(depth, block) else block)
+
+
+def _operand_bytes(nest: TiledProduct, depth: Axis, rows: int, columns: int) -> int:
+    """That a tile loads for each step along the depth."""
+    return sum((rows if nest.is_left(load) else columns) * load.dtype.itemsize for load in nest.operands_over(depth))
+
+
+def _most_bytes_held(nest: TiledProduct) -> int:
+    """For each element. Stores are computed one after another, and what a later one needs stays in registers."""
+    done, most = {nest.starts.get(fold, fold) for fold in nest.products}, 0
+    values = [store.value for store in nest.stores]
+    for number, value in enumerate(values):
+        done.update([expr for expr in postorder([value], done) if expr in nest.tile_loads])
+        needed = leaves_of(values[number:], done)
+        most = max(most, sum(max(2, expr.dtype.itemsize) for expr in needed if nest.fills_tile(expr.axes)))
+        done.update(list(postorder([value], done)))
+    return most
+
+
+def _time(nest: TiledProduct, tiling: Tiling, sizes: SizeValues, target: Target) -> float:
+    rows, columns = (sizes(product(axis.size for axis in side)) for side in (nest.rows, nest.columns))
+    waves = cdiv(cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns), target.multiprocessors)
+    products = sum(_products_time(nest, tiling, *each, sizes) for each in zip(nest.depths, tiling.depths, strict=True))
+    epilogue = tiling.rows * tiling.columns * _element_time(nest)
+    if not tiling.takes_turns:
+        return waves * (products + epilogue)
+    # Half the warps take twice as long over an epilogue, and nothing hides the last.
+    return waves * (max(products, products / 2 + epilogue) + _INTERFERENCE * epilogue) + epilogue
+
+
+def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, sizes: SizeValues) -> float:
+    terms = sum(len(nest.factors(fold)) for fold in nest.products_over(depth))
+    loading = _operand_bytes(nest, depth, tiling.rows, tiling.columns) / _OPERAND_RATE
+    step = max(terms * tiling.rows * tiling.columns / _PRODUCT_RATE, loading)
+    matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
+    if any(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize % _LINE_BYTES for matrix in matrices):
+        step *= _SPLIT_LINES_SLOWDOWN
+    if tiling.stages == _FEWEST_STAGES:
+        step *= _FEW_STAGES_SLOWDOWN
+    return cdiv(sizes(depth.size), block) * block * step
+
+
+def _element_time(nest: TiledProduct) -> float:
+    """Of the epilogue."""
+
+    def instructions(expr: Expr) -> int:
+        if expr.op == "call" and expr.detail.startswith("blocks.random"):
+            return _RANDOM_INSTRUCTIONS
+        if expr.op == "call":
+            return _FUNCTION_INSTRUCTIONS.get(expr.detail, _OTHER_FUNCTION_INSTRUCTIONS)
+        return _INSTRUCTIONS.get(expr.op, 1)
+
+    work = (e for e in nest.epilogue if e.op != "load" and (nest.fills_tile(e.axes) or e in nest.totals))
+    accesses = [(load.dtype, nest.loaded_tile(load)) for load in nest.tile_loads]
+    accesses += [(store.buffer.dtype, nest.stored_tile(store)) for store in nest.tile_stores]
+    moved = sum(dtype.itemsize * (1 if matrix else _POINTER_SLOWDOWN) for dtype, matrix in accesses)
+    return sum(map(instructions, work)) / _INSTRUCTION_RATE + moved / _TILE_RATE
