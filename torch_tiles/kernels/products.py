@@ -29,6 +29,19 @@ def _evens_and_odds(x: Any) -> Any:
 
 
 @jit
+def dealt(x: Any, count: tl.constexpr) -> Any:
+    """`count` tiles, a power of two, that take the elements of the last dimension in turn."""
+    if count == 1:
+        hands: Any = (x,)
+    else:
+        even, odd = _evens_and_odds(x)
+        evens, odds, hands = dealt(even, count // 2), dealt(odd, count // 2), ()
+        for number in tl.static_range(count // 2):
+            hands = (*hands, evens[number], odds[number])
+    return hands
+
+
+@jit
 def in_lanes(inputs: Any, weights: Any, total: Any) -> Any:
     """`inputs * weights + total`. If the total's last dimension is shorter, each lane takes a run of neighbours."""
     if total.shape[-1] == weights.shape[-1]:

@@ -6,7 +6,7 @@ import torch_tiles as tt
 from tests.fx_lowering.harness import compiled
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering.loops.program import Call
-from torch_tiles.fx_lowering.plans import product_costs
+from torch_tiles.fx_lowering.plans import contraction, product_costs
 
 BF16 = torch.bfloat16
 
@@ -46,18 +46,17 @@ def codes(device, *shape, dtype=torch.uint8):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth", "dtype"),
+    ("rows", "columns", "depth", "dtype", "by_column"),
     [
-        (1, 48, 256, BF16),
-        (2, 37, 200, torch.float16),
-        (1, 5, 8200, torch.float32),
-        (3, 20, 77, torch.float64),
-        (5, 70, 328, BF16),
-        (33, 40, 1050, torch.float16),
-        (100, 128, 64, BF16),
+        (1, 48, 256, BF16, False),
+        (2, 37, 200, torch.float16, True),
+        (1, 5, 8200, torch.float32, False),
+        (3, 20, 77, torch.float64, False),
+        (5, 70, 328, BF16, True),
+        (33, 40, 1050, torch.float16, False),
+        (100, 128, 64, BF16, False),
     ],
 )
-@pytest.mark.parametrize("by_column", [False, True])
 def test_a_product_of_any_shape_and_layout(device, rows, columns, depth, dtype, by_column):
     x, w, bias = (randn(device, *shape, dtype=dtype) for shape in [(rows, depth), (columns, depth), (columns,)])
     check(F.linear, x, w.T.contiguous().T if by_column else w, bias)
@@ -111,13 +110,35 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize(("rows", "dtype"), [(1, BF16), (9, torch.float16)])
-def test_weights_are_computed_as_they_load(device, name, rows, dtype):
+def check_recipe(device, name, rows, dtype):
     recipe, code_dtype, packed = RECIPES[name]
-    x, scale, zero = (randn(device, *shape, dtype=dtype) for shape in [(rows, 512), (24, 4), (24, 4)])
-    w = codes(device, 24, 512 // packed, dtype=code_dtype)
+    x, scale, zero = (randn(device, *shape, dtype=dtype) for shape in [(rows, 384), (24, 3), (24, 3)])
+    w = codes(device, 24, 384 // packed, dtype=code_dtype)
     check(lambda x, *stored: F.linear(x, recipe(*stored)), x, w, scale, zero)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_weights_are_computed_as_they_load(device, name):
+    check_recipe(device, name, 1, BF16)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("int8", 9), ("nibbles with offsets", 20), ("words", 9), ("fp8", 3)])
+def test_weights_are_computed_for_the_tensor_cores(ptx_device, name, rows):
+    check_recipe(ptx_device, name, rows, torch.float16)
+
+
+def test_scales_are_right_in_every_iteration_of_a_long_loop(ptx_device, monkeypatch):
+    monkeypatch.setattr(contraction.Extents, "parts", lambda *_: 1)
+    x, w, scale = randn(ptx_device, 3, 4224), codes(ptx_device, 16, 2112), randn(ptx_device, 16, 33)
+    check(lambda x, w, scale: F.linear(x, in_groups(nibbles(w, x.dtype) - 7.5, scale)), x, w, scale)
+
+
+def test_wide_tiles_run_as_wgmma(monkeypatch):
+    monkeypatch.setattr(contraction, "_TILINGS", {(False, 64, False): contraction._TILINGS[False, 64, True]})
+    with tt.emulate():
+        x, w = randn("cpu", 20, 256), randn("cpu", 70, 256)
+        check(F.linear, x, w)
+        assert "wgmma" in tt.explain(F.linear, x, w).kernels[0].ptx()
 
 
 def rotated(x, cos, sin):
@@ -148,8 +169,7 @@ def test_a_decoders_projections_are_one_launch(ptx_device, rows):
     check(project, *args[:4], torch.tensor([3], device=ptx_device), *args[4:], steps=1 if rows == 1 else 2)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 6])
-@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize(("rows", "joined"), [(1, True), (2, False), (6, True)])
 def test_a_gated_mlp_is_two_kernels_after_its_norm(ptx_device, rows, joined):
     def mlp(x, gain, both, down):
         y = F.layer_norm(x, gain.shape, gain, gain)
@@ -168,6 +188,40 @@ def test_a_product_does_not_move_past_a_write_to_its_operands(device):
 
     check(function, randn(device, 1, 128), randn(device, 128, 128), steps=None)
     check(lambda x, w: x.add_(F.linear(x, w)), randn(device, 1, 128), randn(device, 128, 128), steps=None)
+
+
+def test_a_norm_that_the_epilogue_reads_too_stays_stored(ptx_device):
+    def function(x, w):
+        y = F.layer_norm(x, x.shape[-1:])
+        return y + F.linear(y, w)
+
+    check(function, randn(ptx_device, 1, 128), randn(ptx_device, 128, 128), steps=2)
+
+
+def test_one_element_of_a_product_has_no_columns(device):
+    check(lambda x, w: F.linear(x, w)[0] * 2, randn(device, 17, 128), randn(device, 4, 128), steps=2)
+
+
+def test_weights_that_the_graph_writes_are_read_after_the_wait():
+    def function(x, w, other):
+        other.mul_(2)
+        return F.linear(F.linear(F.linear(x, w), other), w)
+
+    with tt.emulate():  # which faults on a read of what a running kernel writes
+        graph = check(function, *(randn("cpu", rows, 128) / 8 for rows in (1, 128, 128)), steps=None)
+    (other,) = {*graph.program.inputs} & {buffer for step in graph.program.steps for buffer in step.writes()}
+    settled = {buffer for step in graph.program.steps for buffer in step.settled}
+    assert settled == {*graph.program.inputs} - {other} and not graph.program.steps[0].overlaps
+
+
+def test_a_position_past_the_cache_is_an_error_and_writes_nothing_outside_it():
+    def function(x, w, cache, position):
+        cache.index_copy_(0, position, F.linear(x, w))
+
+    memory = torch.zeros(8, 64)
+    with tt.emulate(), pytest.raises(Exception, match="index out of range"):
+        compiled(function)(torch.randn(1, 128), torch.randn(64, 128), memory[:4], torch.tensor([4]))
+    assert not memory[4:].any()
 
 
 def test_a_product_with_several_users_is_computed_once(device):

@@ -63,8 +63,8 @@ def _template(nest: Nest) -> Nest | None:
 
 def _inputs_of(nest: Contraction) -> Hashable:
     """Equal for contractions that read the same inputs, and weights of one type."""
-    if any(type(axis.size) is not int for axis in nest.axes):
-        return None
+    if nest.is_by_column or any(type(axis.size) is not int for axis in nest.axes):
+        return None  # wide tiles need to share the depth among programs, which a shared launch cannot
     inputs = postorder(term.operands[0] for term in nest.terms)
     weights = tuple(load.dtype for load in nest.weight_loads[:1])
     return frozenset(expr.detail.buffer for expr in inputs if expr.op == "load"), nest.dtype, weights

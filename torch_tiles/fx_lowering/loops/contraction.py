@@ -63,11 +63,12 @@ class Contraction(Nest):
 
     @property
     def is_regular(self) -> bool:
-        """Whether every axis has one role, the same in all the products."""
+        """Whether every axis has one role, the same in all the products, and there is more than one column."""
         batch, rows, columns, depth, _ = roles = self.roles
         wanted = [{*batch, *rows, *depth}, {*batch, *columns, *depth}]
         return (
-            sum(map(len, roles)) == len(self.axes)
+            bool(columns)
+            and sum(map(len, roles)) == len(self.axes)
             and all(product.detail.axes == depth for product in self.products)
             and all([operand.axes for operand in term.operands] == wanted for term in self.terms)
         )
@@ -78,6 +79,11 @@ class Contraction(Nest):
         exprs, depth = postorder(term.operands[1] for term in self.terms), set(self.roles.depth)
         loads = [expr for expr in exprs if expr.op == "load" and expr.axes & depth]
         return sorted(loads, key=lambda load: -len(load.axes))
+
+    @property
+    def is_by_column(self) -> bool:
+        """Whether the weights of neighbouring columns lie side by side, and not those along the depth."""
+        return any(load.detail.index.terms.get(self.roles.columns[-1]) == 1 for load in self.weight_loads[:1])
 
 
 def terms_of(product: Expr) -> list[Expr]:

@@ -54,15 +54,11 @@ def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> 
 
 def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) -> bool:
     """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
-    extents = Extents(nest, hinted, target)
+    extents, plan = Extents(nest, hinted, target), contraction.plan(nest, hinted, target)
     is_static = all(type(axis.size) is int for axis in nest.axes)
-    return (
-        target.is_gpu
-        and is_static
-        and extents.rows <= contraction.MOST_LANE_ROWS
-        and not extents.suits_tensor_cores
-        and extents.depth <= _LONGEST_HELD_ROW
-    )
+    is_short = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth * extents.packed <= _LONGEST_HELD_ROW
+    # A pipeline's copies would make every warp repeat the arithmetic, and programs that share the depth a whole norm.
+    return plan.peels and is_static and is_short
 
 
 def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> float:
@@ -73,7 +69,7 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
         math.ceil(extents.rows / blocks.get("row", 1)),
         math.ceil(extents.columns / blocks["column"]),
     )
-    depth = extents.depth * len(nest.terms)
+    depth = extents.depth * extents.packed
     weights = extents.batch * extents.columns * depth * row_blocks
     cached = (
         extents.weight_bytes * row_blocks + extents.batch * column_blocks * extents.rows * depth * nest.dtype.itemsize
@@ -81,7 +77,7 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
     on_each_core = max(
         cached / rates.cache_bytes,
         weights * blocks.get("row", 1) / (rates.tensor_products if plan.slices else rates.lane_products),
-        weights / rates.unpacked_weights if extents.is_packed else 0,
+        weights / rates.unpacked_weights if extents.packed > 1 else 0,
     )
     busy = min(rates.cores, plan.programs(hinted))
     launches = 2 if plan.looped and plan.looped.parts > 1 else 1

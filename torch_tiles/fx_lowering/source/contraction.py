@@ -1,6 +1,6 @@
 """Writes contractions as a kernel: one, or several that each take a range of its programs.
 
-prefetch the weights into L2, then wait for the kernel before
+load the first weights, then wait for the kernel before
 reduce what the inputs need, such as a norm's statistics
 for each block of the depth: add its terms, on the tensor cores or lane by lane
 sum the slices or the lanes, then the epilogue
@@ -9,23 +9,34 @@ sum the slices or the lanes, then the epilogue
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
-from torch_tiles.fx_lowering.loops.expr import FALSE, TRUE, Expr, Rewriter, Variable, guarded, nonnegative, postorder
-from torch_tiles.fx_lowering.loops.index import Gathered, Index, unflattened
+from torch_tiles.fx_lowering.loops.expr import (
+    FALSE,
+    TRUE,
+    Access,
+    Expr,
+    Rewriter,
+    guarded,
+    nonnegative,
+    postorder,
+)
+from torch_tiles.fx_lowering.loops.index import Index, flattened
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, product
 from torch_tiles.fx_lowering.plans.contraction import ContractionPlan
-from torch_tiles.fx_lowering.plans.plan import Dim, Plan
+from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
-from torch_tiles.fx_lowering.source.body import Body, Code
+from torch_tiles.fx_lowering.source.body import PRODUCT, Body, Code
 from torch_tiles.fx_lowering.source.dequantize import narrowed, with_fast_conversions
 from torch_tiles.fx_lowering.source.geometry import Geometry
 from torch_tiles.fx_lowering.source.kernel import KernelWriter
 from torch_tiles.fx_lowering.source.spelling import dtype_name
 from torch_tiles.fx_lowering.source.values import KernelSource
+from torch_tiles.runtime import next_power_of_2
 
 RELEASE = "cuda.gdc_launch_dependents()"  # the next kernel may start, since it too waits before it touches memory
 WAIT = "cuda.gdc_wait()"
@@ -34,7 +45,7 @@ Member = tuple[PlannedNest, ContractionPlan]
 
 
 def waiting_first(source: KernelSource) -> KernelSource:
-    """For a dependent launch. A contraction has placed its own wait, after its prefetch."""
+    """For a dependent launch. A contraction has placed its own wait, after its first loads."""
     is_placed = any(line.strip() == WAIT for line in source.lines)
     return source if is_placed else replace(source, lines=(RELEASE, WAIT, *source.lines))
 
@@ -62,10 +73,9 @@ def _lines(kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, pr
     nest, lines = planned.nest, list[str]()
     assert isinstance(nest, Contraction)
     operands = _OperandWriter(kernel, planned, plan, program, lines)
-    operands.prefetch_weights()
     weights = postorder(term.operands[1] for term in nest.terms)
     are_settled = all(expr.detail.buffer in nest.settled for expr in weights if expr.op == "load")
-    lines += [RELEASE] if plan.waits and not plan.releases_late else []
+    lines += [RELEASE] if plan.waits and not plan.slices else []
     lines += [WAIT] if plan.waits and not are_settled else []
     operands.load_first_weights()
     lines += [WAIT] if plan.waits and are_settled else []
@@ -78,7 +88,8 @@ def _lines(kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, pr
         elif expr.op == "load":
             epilogue.value(expr)  # nothing would hide its latency after the loop
     sums = operands.sums()
-    lines += [RELEASE] if plan.waits and plan.releases_late else []
+    # Started any earlier, the next kernel's few large programs would crowd onto the first multiprocessors to be free.
+    lines += [RELEASE] if plan.waits and plan.slices else []
     for fold, summed in sums.items():
         shaped = f"tl.reshape({summed}, {epilogue.geometry.shape(fold.axes)})"
         epilogue.body.remember(fold, epilogue.body.assign("summed", shaped))
@@ -118,21 +129,17 @@ class _OperandWriter(_Part):
         exprs = list(postorder(operand for pair in self.operands.values() for operand in pair))
         self.uses.update(child for expr in set(exprs).difference(nest.exprs) for child in expr.children)
         self.loads = [*nest.weight_loads, *(expr for expr in exprs if expr.op == "load")]
-        self.is_peeled = False  # the first block of the depth comes before the loop
         self.ahead: dict[Expr, tuple[Code, Expr]] = {}  # for some loads, a variable and the next iteration's load
 
     def load_first_weights(self) -> None:
         """They need nothing from the kernel before, and arrive while a norm's statistics are found."""
-        if not self.plan.loads_ahead or self.depth.parts > 1:
-            return
-        self.geometry.enter_first_block()
-        if self.plan.slices:  # a pipeline copies the rest
-            self._load_scales_ahead()
-            self.geometry.leave_first_block()
-        else:
-            self.is_peeled = True
+        self.geometry.enter_first_block() if self.plan.peels or self.plan.loads_ahead else None
+        if self.plan.peels:
             for load in self.contraction.weight_loads:
                 self.value(load)
+        elif self.plan.loads_ahead:
+            self._load_scales_ahead()
+            self.geometry.leave_first_block()
 
     def _load_scales_ahead(self) -> None:
         """What a group of weights shares goes to registers an iteration before its use."""
@@ -152,11 +159,11 @@ class _OperandWriter(_Part):
         body, depth = self.body, self.depth
         zeros = f"tl.zeros({self._total_shape()}, {dtype_name(self.contraction.products[0].dtype)})"
         totals = {fold: body.assign("total", zeros) for fold in self.contraction.products}
-        if self.is_peeled:
+        if self.plan.peels:
             self._add_block(totals)
             self.geometry.leave_first_block()
-        if not self.is_peeled or type(depth.size) is not int or depth.size > depth.block:
-            with self.geometry.loop(skipped=self.is_peeled):
+        if not self.plan.peels or type(depth.size) is not int or depth.size > depth.block:
+            with self.geometry.loop(skipped=self.plan.peels):
                 for load, (variable, following) in self.ahead.items():
                     body.remember(load, body.assign("current", variable, varies=True), varies=True)
                     body.add(f"{variable} = {self.value(following)}", varies=True)
@@ -167,6 +174,7 @@ class _OperandWriter(_Part):
         return {fold: f"tl.sum({total}, {axis})" for fold, total in totals.items()}
 
     def _add_block(self, totals: dict[Expr, Code]) -> None:
+        self._load_neighbours_together()
         for load in self.loads:
             self.value(load)  # all are on their way before arithmetic waits for one
         step = "products.on_tensor_cores" if self.plan.slices else "products.in_lanes"
@@ -174,6 +182,30 @@ class _OperandWriter(_Part):
             for term in terms_of(fold):
                 inputs, weights = map(self._zero_past_the_end, self.operands[term])
                 self.body.add(f"{total} = {step}({inputs}, {weights}, {total})", varies=True)
+
+    def _load_neighbours_together(self) -> None:
+        """The codes of one word meet inputs that lie side by side, which are loaded as one row and then dealt out."""
+        geometry, depth, families = self.geometry, self.depth, defaultdict[Access, dict[int, Expr]](dict)
+        count = len(self.contraction.terms) // len(self.contraction.products)
+        for load in self.loads if count > 2 and count == next_power_of_2(count) else ():  # the compiler joins pairs
+            rest = load.detail.index - flattened(depth.axes) * count
+            if load.operands[0] is TRUE and rest.axes.isdisjoint(depth.axes) and type(rest.constant) is int:
+                families[Access(load.detail.buffer, rest - rest.constant % count)][rest.constant % count] = load
+        for first, loads in families.items():
+            if len(loads) < count or geometry.places[depth] != geometry.rank - 1:
+                continue
+            lanes = f"tl.arange(0, {depth.block * count})[{'None, ' * (geometry.rank - 1)}:]"
+            place = self.body.assign("place", f"{geometry.start_of(depth).within(PRODUCT)} * {count} + {lanes}", True)
+            masks = [geometry.mask(first.index.axes)]
+            masks.append(
+                Code(f"({place} < {geometry.size(depth.size * count)})") if geometry.is_ragged(depth) else None
+            )
+            mask = f", mask={' & '.join(str(each) for each in masks if each)}, other=0" if any(masks) else ""
+            address = geometry.address(self.pointers[first.buffer], first.index)
+            row = self.body.assign("neighbours", f"tl.load({address} + {place}{mask})", varies=True)
+            dealt = self.body.assign("dealt", f"products.dealt({row}, {count})", varies=True)
+            for number, load in loads.items():
+                self.body.remember(load, Code(f"{dealt}[{number}]"), varies=True)
 
     def _total_shape(self) -> list[int]:
         plan, geometry = self.plan, self.geometry
@@ -207,30 +239,3 @@ class _OperandWriter(_Part):
         if expr.op == "load" and self._mask(expr.axes, *expr.operands):
             code = Code(f"{code.text.removesuffix(')')}, other=0)")
         return code, stem
-
-    def prefetch_weights(self) -> None:
-        """The first of this program's rows of each buffer, where they lie end to end."""
-        columns, share = self.columns, self.plan.prefetched_columns
-        inner = columns.axes[-1]
-        is_one_stretch = len(columns.axes) == 1 or (type(inner.size) is int and inner.size % columns.block == 0)
-        if not share or not is_one_stretch:
-            return
-        first = Variable(self.body.assign("first_column", self.geometry.start_of(columns)).text, frozenset())
-        is_early = self.body.assign("is_early", f"tl.program_id(0) < {self.plan.early_programs}")
-        at = Index.of(Gathered(Expr("variable", self.geometry.dtype, (), first), columns.size))
-        mapping = dict(zip(columns.axes, unflattened(at, [axis.size for axis in columns.axes]), strict=True))
-        rewrite = Rewriter(mapping | dict.fromkeys(self.depth.axes, Index()))
-        for load in self.contraction.weight_loads:
-            buffer, index = load.detail.buffer, load.detail.index
-            if load.operands[0] is TRUE and (pitch := _row_pitch(index, columns, self.depth)):
-                start = self.body.assign("stretch", self.geometry.index(rewrite.index(index)))
-                count = f"tl.minimum({share * pitch}, {self.geometry.size(product(buffer.shape))} - {start})"
-                self.body.add(f"cuda.prefetch({self.pointers[buffer]} + {start}, {count} * {is_early})")
-
-
-def _row_pitch(index: Index, columns: Dim, depth: Dim) -> int | None:
-    """How far apart the weights of neighbouring columns lie, if each has the whole stretch up to the next."""
-    pitch = index.terms.get(columns.axes[-1])
-    along = Index([(atom, step) for atom, step in index.terms.items() if Index.of(atom).axes <= set(depth.axes)])
-    is_direct = not any(isinstance(atom, Gathered) for atom in index.atoms())
-    return pitch if type(pitch) is int and is_direct and along.highest() == pitch - 1 else None

@@ -60,6 +60,8 @@ def _sources(root: Value, root_layout: Layout, carried: Mapping[Value, list[Valu
         if op.opcode == "permute":
             order = list(op.attributes["order"])
             pending.append((op.operands[0], layout.permuted([order.index(dim) for dim in range(len(order))])))
+        elif op.opcode == "split":
+            pending.append((op.operands[0], layout.with_axis(len(layout.shape), 2)))
         elif op.opcode == "reshape":
             pending.append((op.operands[0], layout.reshaped(op.operands[0].shape)))
         elif OPS[op.opcode].elementwise:
