@@ -84,7 +84,7 @@ class Extents:
         self.nest, self.sizes, self.target, self.roles = nest, sizes, target, nest.roles
         self.batch, self.rows, self.columns, self.depth, self.inner = map(self._count, nest.roles)
         self.weight_bytes = sum(bytes_moved(load.detail, sizes) for load in nest.weight_loads)
-        self.itemsize = (nest.weight_loads or [nest])[0].dtype.itemsize
+        self.itemsize = (nest.weight_loads[0].dtype if nest.weight_loads else nest.dtype).itemsize
         self.packed = len(nest.terms) // len(nest.products)  # weights in each word
         has_much_work = self.rows > MOST_LANE_ROWS or self.packed > 1
         self.suits_tensor_cores = target.is_gpu and nest.dtype.itemsize == 2 and has_much_work
