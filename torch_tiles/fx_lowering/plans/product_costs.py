@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Access
 from torch_tiles.fx_lowering.loops.program import Nest
@@ -19,6 +20,7 @@ MOST_ROWS = 128  # past this, arithmetic and not memory sets the time
 _FEWEST_WEIGHTS = 1 << 16  # a smaller product would not repay the time to compile its kernel
 _SHORTEST_DEPTH = 64  # with less, a program spends longer on its sums' ends than on their terms
 _LONGEST_HELD_ROW = 8192  # of the inputs: 64 registers for each thread of four warps
+_RAGGED_SLOWDOWN = 3  # weights that load one by one take eight times the instructions, and no pipeline
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,13 @@ class Rates:
     library_narrow_products: float
     launch: float  # microseconds from one generated kernel's last load to the next one's first
     library_launch: float  # longer, since nothing overlaps it and it often has a second kernel
+    library_issue: float  # the host takes this long to issue the call, so small calls follow no faster
 
 
 def _rates(target: Target) -> Rates:
     if target.is_gpu:
-        return Rates(target.multiprocessors, 32e3, 58e3, 35e3, 120e3, 1.2e6, 200e3, 2.6e6, 2.5, 4.5)
-    return Rates(8, 10e3, 40e3, 3e3, 8e3, 0, 30e3, 30e3, 3, 5)  # 8 whatever the threads, so that bits do not change
+        return Rates(target.multiprocessors, 32e3, 58e3, 35e3, 120e3, 1.2e6, 200e3, 2.6e6, 2.5, 4.5, 12)
+    return Rates(8, 10e3, 40e3, 3e3, 8e3, 0, 30e3, 30e3, 3, 5, 0)  # 8 whatever the threads, so that bits never change
 
 
 def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:
@@ -83,7 +86,17 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
     launches = 2 if plan.looped and plan.looped.parts > 1 else 1
     # Half of the cores can still take all that memory gives.
     from_memory = extents.weight_bytes / rates.memory_bytes / min(rates.cores, 2 * busy)
-    return launches * rates.launch + max(from_memory, on_each_core / busy)
+    slowdown = _RAGGED_SLOWDOWN if target.is_gpu and not _has_wide_loads(nest, hinted) else 1
+    return launches * rates.launch + max(from_memory, on_each_core / busy) * slowdown
+
+
+def _has_wide_loads(nest: Contraction, hinted: SizeValues) -> bool:
+    """Whether the weights are contiguous one way, in pieces that start on a vector's boundary."""
+    for load in nest.weight_loads[:1]:
+        index, vector = load.detail.index, VECTOR_BYTES // load.dtype.itemsize
+        steps = [hinted(step) for step in index.terms.values()]
+        return 1 in steps and all(step % vector == 0 for step in (hinted(index.constant), *steps) if step != 1)
+    return True
 
 
 def library_time(nest: Contraction, before: Sequence[Nest], after: int, hinted: SizeValues, target: Target) -> float:
@@ -93,5 +106,6 @@ def library_time(nest: Contraction, before: Sequence[Nest], after: int, hinted: 
     rate = rates.library_narrow_products if nest.dtype.itemsize == 2 else rates.library_wide_products
     accesses = [a for each in before for a in (*each.loads, *(Access(s.buffer, s.index) for s in each.stores))]
     stored = sum(bytes_moved(access, hinted) for access in accesses) / rates.memory_bytes
-    work = max(extents.weight_bytes / rates.memory_bytes, products / rate) + stored
-    return rates.library_launch + (len(before) + after) * rates.launch + work / rates.cores
+    work = max(extents.weight_bytes / rates.memory_bytes, products / rate)
+    around = (len(before) + after) * rates.launch + stored / rates.cores
+    return max(rates.library_launch + work / rates.cores, rates.library_issue) + around
