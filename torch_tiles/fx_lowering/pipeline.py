@@ -67,9 +67,9 @@ LOOP_PASSES = (
     split_reductions,
     fuse_nests,
     fuse_horizontally,
-    overlap_launches,
     fuse_epilogues,
     order_for_memory,
+    overlap_launches,
     reuse_buffers,
     share_offsets,
 )
