@@ -241,6 +241,8 @@ def test_one_graph_serves_every_number_of_rows(device):
     for rows in (3, 2, 150):
         x = torch.randint(-1, 2, (rows, 128), device=device).float()
         assert torch.equal(fast(x, w), function(x, w))
+    with pytest.warns(UserWarning, match="slow with many"):
+        fast(torch.zeros(600, 128, device=device), w)
 
 
 def test_the_report_says_who_computes_each_product_and_why():

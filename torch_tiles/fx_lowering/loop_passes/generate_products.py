@@ -83,7 +83,7 @@ def as_contraction(call: Call, flow: Dataflow) -> Contraction | None:
     axes = tuple(axis for axis in kept if axis.size != 1)
     store = Store(result, address(View.of(result), kept), value.to(result.dtype), axes)
     nest = Contraction(result.device, (*axes, k), (store,), (call.origin,), dtype=result.dtype)
-    return nest if nest.is_regular and nest.roles.columns else None
+    return nest if nest.is_regular else None
 
 
 def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: Target) -> str:
@@ -91,7 +91,8 @@ def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: 
     if reason := product_costs.why_not_generated(plain, flow.hinted, target):
         return f"the library, since {reason}"
     nest, spared = _with_weights_computed(flow, place, plain)
-    if not spared and any(type(axis.size) is not int for axis in plain.roles.rows):
+    is_quantised = any(each.dtype.itemsize == 1 or not each.dtype.is_floating_point for each in nest.weight_loads[:1])
+    if not is_quantised and any(type(axis.size) is not int for axis in plain.roles.rows):
         return "the library, since another call may have many rows"
     changes = _in_its_readers(flow, place, nest, target) or {place: nest}
     ours = product_costs.generated_time(with_codes_unrolled(nest), flow.hinted, target)

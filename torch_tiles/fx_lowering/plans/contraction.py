@@ -11,6 +11,7 @@ Where the columns are too few to fill the device, programs share the depth too, 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
 from torch_tiles.fx_lowering.plans.tiler import floor_power_of_2
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
+MOST_ROWS = 128  # past this, arithmetic and not memory sets the time
 MOST_LANE_ROWS = 2  # with more, 16-bit lanes would need more instructions than memory leaves time for
 _LANE_WARPS = 4  # small programs, which spread evenly and fit in beside the kernel before
 _LANE_COLUMNS = 4  # a thread has a vector of each on its way
@@ -116,6 +118,9 @@ class Extents:
 def plan(nest: Contraction, sizes: SizeValues, target: Target, siblings: Sequence[Contraction] = ()) -> ContractionPlan:
     """`siblings` are all the contractions of a shared launch, which fill the device together."""
     extents, launch = Extents(nest, sizes, target), [Extents(each, sizes, target) for each in siblings or [nest]]
+    if extents.rows > 4 * MOST_ROWS:  # a symbolic size that was small when the graph was traced
+        advice = 'compile such calls apart, or pass options={"library_products": True}'
+        warnings.warn(f"{nest.name} was made for a few rows and is slow with many; {advice}", stacklevel=1)
     if target.is_gpu:
         width = sum(each.batch * each.columns * len(each.nest.products) for each in launch)
         kind = _tensor_core_plan if extents.suits_tensor_cores else _lanes_plan

@@ -12,11 +12,10 @@ from torch_tiles.fx_lowering.loops.expr import Access
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.plans import contraction
-from torch_tiles.fx_lowering.plans.contraction import Extents
+from torch_tiles.fx_lowering.plans.contraction import MOST_ROWS, Extents
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
 from torch_tiles.runtime import Target
 
-MOST_ROWS = 128  # past this, arithmetic and not memory sets the time
 _FEWEST_WEIGHTS = 1 << 16  # a smaller product would not repay the time to compile its kernel
 _SHORTEST_DEPTH = 64  # with less, a program spends longer on its sums' ends than on their terms
 _LONGEST_HELD_ROW = 8192  # of the inputs: 64 registers for each thread of four warps
