@@ -16,6 +16,7 @@ from torch_tiles.fx_lowering.collector import collector_paused
 from torch_tiles.fx_lowering.execution import pickling
 from torch_tiles.fx_lowering.execution.cuda_graphs.planning import with_cuda_graphs
 from torch_tiles.fx_lowering.execution.cuda_graphs.static_tensors import StaticTensors, describe
+from torch_tiles.fx_lowering.execution.group_runs import with_native_runs
 from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_layout_guards
 from torch_tiles.fx_lowering.execution.launches import print_launches
 from torch_tiles.fx_lowering.execution.layout_guards import make_writable, refuse_dual_tensors
@@ -123,13 +124,13 @@ class CompiledGraph:
     @cached_property
     def run(self) -> Callable[[list[Any]], Any]:
         if not self.settings.cuda_graphs:
-            return self._host.run
+            return with_native_runs(self.program, self.schedules, self._host.run)
         return with_cuda_graphs(self._static_tensors, self._host.run, lambda part: write_host(part, self.schedules).run)
 
     @cached_property
     def _run_profiled(self) -> Callable[[list[Any]], Any]:
         """The same code, in which each launch is an event for `torch.profiler`."""
-        if not isinstance(run := self.run, FunctionType):
+        if not isinstance(run := self.run if self.settings.cuda_graphs else self._host.run, FunctionType):
             return run
         names = run.__globals__
         profiled = {name: ProfiledSchedule(value) for name, value in names.items() if isinstance(value, Schedule)}
