@@ -103,7 +103,7 @@ class NativeRun:
         issue, current_stream, index = calls.issuer(), launching.current_stream_getter(), self.device.index
         empty, layout = hosting.EMPTY_STRIDED[self.device.type], ((arena_bytes,), (1,), torch.uint8)
 
-        def run(tensors: Sequence[torch.Tensor], _keeps_alive: object = bound) -> None:
+        def run(tensors: Sequence[torch.Tensor]) -> None:
             outcome = issue(current_stream(index), empty(*layout) if arena_bytes else tensors[0], *tensors)
             if outcome == OTHER_ALIGNMENT:
                 self._prepare(sizes, tensors)(tensors)
@@ -123,6 +123,7 @@ def _bound_kernels(step: Kernels, values: dict[str, int], alignments: list[int],
             pointers = known if places is None else [known[place] for place in places]
             if packet := kernel.packet(device, *numbers, *[0] * len(pointers)):
                 calls.launch(packet, pointers, kernel.name)
+                calls.owners.append(kernel)
 
     return _Bound([math.prod(shape) * dtype.itemsize for shape, dtype in workspaces], add)
 

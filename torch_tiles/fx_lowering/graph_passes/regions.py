@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from torch_tiles.fx_lowering.graph_passes.editing import INHERITED, aten
 from torch_tiles.fx_lowering.loops.sizes import as_shape
 from torch_tiles.fx_lowering.lowering.values import steps
 from torch_tiles.torch_internals import compilation, higher_order
+from torch_tiles.torch_internals.ops import tree_leaves
 
 
 def inline_regions(graph: fx.Graph) -> None:

@@ -45,6 +45,7 @@ class CallList:
         """For each tensor, the greatest common divisor of its address and 16, or 0 if any will do."""
         self._alignments = list(alignments)
         self._image, self._relocations, self._starts = array("Q"), array("Q"), array("Q")
+        self.owners: list[object] = []  # of other memory that the calls point to
         self._failures: list[Callable[[int], Exception]] = []
 
     def data(self, words: Iterable[int | Address]) -> Address:

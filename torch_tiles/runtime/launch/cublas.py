@@ -74,6 +74,7 @@ class Product:
         if bias:  # its address goes into a copy, since other threads may be using the descriptor
             descriptor = calls.data(array("Q", bytes(self._descriptor)))
             calls.call(_address("MatmulDescSetAttribute"), [descriptor, _BIAS_POINTER, calls.data(bias), 8], _failure)
+        calls.owners.append(self)
         alpha = calls.data(_ONE_THEN_ZERO)
         beta = Address(alpha.base, alpha.offset + 4)
         of_right, of_left, of_result, algorithm = map(ctypes.addressof, (*self._layouts, self._answer))
