@@ -127,7 +127,7 @@ def test_weights_are_computed_for_the_tensor_cores(ptx_device, name, rows):
     check_recipe(ptx_device, name, rows, torch.float16)
 
 
-def test_scales_are_right_in_every_iteration_of_a_long_loop(ptx_device, monkeypatch):
+def test_groups_keep_their_scales_to_the_ragged_end_of_a_long_depth(ptx_device, monkeypatch):
     monkeypatch.setattr(contraction.Extents, "parts", lambda *_: 1)
     x, w, scale = randn(ptx_device, 3, 4224), codes(ptx_device, 16, 2112), randn(ptx_device, 16, 33)
     check(lambda x, w, scale: F.linear(x, in_groups(nibbles(w, x.dtype) - 7.5, scale)), x, w, scale)

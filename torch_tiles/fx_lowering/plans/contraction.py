@@ -28,7 +28,7 @@ from torch_tiles.fx_lowering.plans.tiler import floor_power_of_2
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 MOST_ROWS = 128  # past this, arithmetic and not memory sets the time
-MOST_LANE_ROWS = 2  # with more, 16-bit lanes would need more instructions than memory leaves time for
+MOST_LANE_ROWS = 2  # with more, or more than one for 8-bit weights, lanes need too many instructions
 _LANE_WARPS = 4  # small programs, which spread evenly and fit in beside the kernel before
 _LANE_COLUMNS = 4  # a thread has a vector of each on its way
 _LANE_COLUMNS_UNDER_NORM = 8  # which share the work of normalising the inputs
@@ -59,10 +59,10 @@ _TILINGS = {
     (False, 8, True): Tiling(16, 4, 4, 512, 4),
     (False, 64, False): Tiling(32, 4, 2, 256, 6),
     (False, 64, True): Tiling(64, 4, 1, 256, 4),
-    (True, 8, False): Tiling(16, 8, 8, 1024, 2),
+    (True, 8, False): Tiling(16, 8, 8, 1024, 1),
     (True, 8, True): Tiling(16, 4, 4, 512, 3),
     (True, 16, False): Tiling(32, 8, 8, 512, 2, registers=128),
-    (True, 16, True): Tiling(128, 8, 2, 128, 3, registers=128),
+    (True, 16, True): Tiling(128, 4, 2, 128, 3),
     (True, 64, False): Tiling(64, 4, 2, 128, 3, programs=2),
     (True, 64, True): Tiling(128, 8, 2, 128, 3),
 }
@@ -73,10 +73,9 @@ _BY_COLUMN = Tiling(128, 8, 2, 128, 4, programs=2)  # the columns are then the p
 class ContractionPlan(Plan):
     slices: int = 0  # of each block of the depth, on the tensor cores; none for lanes
     run: int = 1  # neighbours along the depth that one lane adds up
-    masks_codes: bool = False  # integers become floats by their bits, not by the slow conversion
+    is_gpu: bool = False
     peels: bool = False  # the first block of the depth comes before the loop, so that its weights can load first
     waits: bool = False  # for the kernel before, which may still be running
-    loads_ahead: bool = False
 
 
 class Extents:
@@ -88,7 +87,7 @@ class Extents:
         self.weight_bytes = sum(bytes_moved(load.detail, sizes) for load in nest.weight_loads)
         self.itemsize = (nest.weight_loads[0].dtype if nest.weight_loads else nest.dtype).itemsize
         self.packed = len(nest.terms) // len(nest.products)  # weights in each word
-        has_much_work = self.rows > MOST_LANE_ROWS or self.packed > 1
+        has_much_work = self.rows > min(MOST_LANE_ROWS, self.itemsize) or self.packed > 1  # for each byte
         self.suits_tensor_cores = target.is_gpu and nest.dtype.itemsize == 2 and has_much_work
 
     def _count(self, axes: Iterable[Axis]) -> int:
@@ -130,7 +129,10 @@ def plan(nest: Contraction, sizes: SizeValues, target: Target, siblings: Sequenc
     # No index counts through all the axes, as a flat kernel's does.
     wide = any(needs_wide_indices(replace(each.nest, axes=()), sizes) for each in launch)
     return replace(
-        chosen, wide=wide, waits=nest.overlaps and target.is_gpu and target.architecture.has_dependent_launch
+        chosen,
+        is_gpu=target.is_gpu,
+        wide=wide,
+        waits=nest.overlaps and target.is_gpu and target.architecture.has_dependent_launch,
     )
 
 
@@ -158,7 +160,7 @@ def _lanes_plan(extents: Extents, width: int, may_split: bool) -> ContractionPla
     programs = cdiv(width, columns * products) * cdiv(extents.rows, rows)
     parts = extents.parts(programs, wanted, depth) if may_split else 1
     dims = extents.dims(columns, rows, depth, parts)
-    return ContractionPlan(dims, _LANE_WARPS, run=run, masks_codes=True, peels=parts == 1)
+    return ContractionPlan(dims, _LANE_WARPS, run=run, peels=parts == 1)
 
 
 def _tensor_core_plan(extents: Extents, width: int, may_split: bool) -> ContractionPlan:
@@ -184,8 +186,4 @@ def _tensor_core_plan(extents: Extents, width: int, may_split: bool) -> Contract
         maxnreg=tiling.registers,
         slices=tiling.slices,
         peels=stages == parts == 1,
-        loads_ahead=AHEAD and stages > parts == 1,
     )
-
-
-AHEAD = True

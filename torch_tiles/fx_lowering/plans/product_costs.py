@@ -56,11 +56,11 @@ def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> 
 
 def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) -> bool:
     """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
-    extents, plan = Extents(nest, hinted, target), contraction.plan(nest, hinted, target)
+    extents = Extents(nest, hinted, target)
     is_static = all(type(axis.size) is int for axis in nest.axes)
     is_short = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth * extents.packed <= _LONGEST_HELD_ROW
-    # A pipeline's copies would make every warp repeat the arithmetic, and programs that share the depth a whole norm.
-    return plan.peels and is_static and is_short
+    # On the tensor cores eight lanes would repeat the arithmetic, and by column each part of the depth the whole norm.
+    return target.is_gpu and is_static and is_short and not extents.suits_tensor_cores and not nest.is_by_column
 
 
 def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> float:
@@ -76,11 +76,9 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
     cached = (
         extents.weight_bytes * row_blocks + extents.batch * column_blocks * extents.rows * depth * nest.dtype.itemsize
     )
-    on_each_core = max(
-        cached / rates.cache_bytes,
-        weights * blocks.get("row", 1) / (rates.tensor_products if plan.slices else rates.lane_products),
-        weights / rates.unpacked_weights if extents.packed > 1 else 0,
-    )
+    multiplying = weights * blocks.get("row", 1) / (rates.tensor_products if plan.slices else rates.lane_products)
+    unpacking = weights / rates.unpacked_weights if extents.packed > 1 else 0
+    on_each_core = max(cached / rates.cache_bytes, multiplying + unpacking)
     busy = min(rates.cores, plan.programs(hinted))
     launches = 2 if plan.looped and plan.looped.parts > 1 else 1
     # Half of the cores can still take all that memory gives.

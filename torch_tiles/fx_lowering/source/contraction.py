@@ -15,18 +15,14 @@ from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
 from torch_tiles.fx_lowering.loops.expr import (
-    FALSE,
     TRUE,
     Access,
     Expr,
-    Rewriter,
-    guarded,
-    nonnegative,
     postorder,
 )
-from torch_tiles.fx_lowering.loops.index import Index, flattened
+from torch_tiles.fx_lowering.loops.index import flattened
 from torch_tiles.fx_lowering.loops.program import Nest
-from torch_tiles.fx_lowering.loops.sizes import SizeValues, product
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
 from torch_tiles.fx_lowering.plans.contraction import ContractionPlan
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest
@@ -77,7 +73,8 @@ def _lines(kernel: KernelWriter, planned: PlannedNest, plan: ContractionPlan, pr
     are_settled = all(expr.detail.buffer in nest.settled for expr in weights if expr.op == "load")
     lines += [RELEASE] if plan.waits and not plan.slices else []
     lines += [WAIT] if plan.waits and not are_settled else []
-    operands.load_first_weights()
+    if plan.peels:
+        operands.load_first_weights()
     lines += [WAIT] if plan.waits and are_settled else []
     outer = [replace(dim, block=1) if dim is plan.looped else dim for dim in plan.dims if dim.name != "element"]
     epilogue = _Part(kernel, planned, replace(plan, dims=tuple(outer)), program, lines)
@@ -129,30 +126,12 @@ class _OperandWriter(_Part):
         exprs = list(postorder(operand for pair in self.operands.values() for operand in pair))
         self.uses.update(child for expr in set(exprs).difference(nest.exprs) for child in expr.children)
         self.loads = [*nest.weight_loads, *(expr for expr in exprs if expr.op == "load")]
-        self.ahead: dict[Expr, tuple[Code, Expr]] = {}  # for some loads, a variable and the next iteration's load
 
     def load_first_weights(self) -> None:
         """They need nothing from the kernel before, and arrive while a norm's statistics are found."""
-        self.geometry.enter_first_block() if self.plan.peels or self.plan.loads_ahead else None
-        if self.plan.peels:
-            for load in self.contraction.weight_loads:
-                self.value(load)
-        elif self.plan.loads_ahead:
-            self._load_scales_ahead()
-            self.geometry.leave_first_block()
-
-    def _load_scales_ahead(self) -> None:
-        """What a group of weights shares goes to registers an iteration before its use."""
-        group, *within = self.depth.axes
-        if not within or type(length := product(axis.size for axis in within)) is not int or self.depth.block % length:
-            return
-        later = Index.of(group) + self.depth.block // length
-        exists = ~nonnegative(later - group.size)
+        self.geometry.enter_first_block()
         for load in self.contraction.weight_loads:
-            is_plain = load.detail.index.is_affine() and load.operands[0] is TRUE
-            if is_plain and load.axes.isdisjoint(within) and exists is not FALSE:
-                following = guarded(Rewriter({group: later})(load), exists)
-                self.ahead[load] = self.body.assign("ahead", self.value(load)), following
+            self.value(load)
 
     def sums(self) -> dict[Expr, str]:
         """Writes the loop, and gives the code of each product's result."""
@@ -164,9 +143,6 @@ class _OperandWriter(_Part):
             self.geometry.leave_first_block()
         if not self.plan.peels or type(depth.size) is not int or depth.size > depth.block:
             with self.geometry.loop(skipped=self.plan.peels):
-                for load, (variable, following) in self.ahead.items():
-                    body.remember(load, body.assign("current", variable, varies=True), varies=True)
-                    body.add(f"{variable} = {self.value(following)}", varies=True)
                 self._add_block(totals)
         if self.plan.slices == 1:
             return {fold: total.text for fold, total in totals.items()}
@@ -220,7 +196,7 @@ class _OperandWriter(_Part):
         inputs, weights = term.operands
         if self.plan.slices:
             return inputs.to(self.contraction.dtype), narrowed(weights.to(self.contraction.dtype))
-        return inputs, with_fast_conversions(weights) if self.plan.masks_codes else weights
+        return inputs, with_fast_conversions(weights) if self.plan.is_gpu else weights
 
     def _zero_past_the_end(self, operand: Expr) -> Code:
         inside, source = self.geometry.own_mask(self.depth), operand.operands[0] if operand.op == "cast" else operand
@@ -235,7 +211,13 @@ class _OperandWriter(_Part):
             shift, mask, pattern = expr.detail
             arguments = f"{self.typed(expr.operands[0])}, {shift}, {mask:#x}, {pattern:#x}, {dtype_name(expr.dtype)}"
             return Code(f"products.with_bits({arguments})"), "code"
-        code, stem = super()._code(expr)
-        if expr.op == "load" and self._mask(expr.axes, *expr.operands):
-            code = Code(f"{code.text.removesuffix(')')}, other=0)")
-        return code, stem
+        if expr.op != "load":
+            return super()._code(expr)
+        geometry, pointer = self.geometry, self.pointers[expr.detail.buffer]
+        address, mask = geometry.address(pointer, expr.detail.index), self._mask(expr.axes, *expr.operands)
+        tile = geometry.shape(self.contraction.terms[0].axes)
+        is_major = expr in self.contraction.weight_loads and expr.axes >= {*self.columns.axes, *self.depth.axes}
+        if self.plan.is_gpu and not self.plan.slices and is_major and tile != geometry.shape(expr.axes):
+            # A load that is broadcast later takes its user's layout, and one of the two must decide it.
+            address = Code(f"tl.broadcast_to({address}, {tile})")
+        return Code(f"tl.load({address}{mask}{mask and ', other=0'})"), pointer.replace("in", "x", 1)

@@ -8,34 +8,28 @@ and no barrier. That pays when each warp has a part of `a` to itself, as when a 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from torch_tiles.codegen.analysis.facts import Facts
 from torch_tiles.codegen.nvptx.layouts.mma import DotPlan, with_long_runs
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
-from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import OPS, Op, Value
-from torch_tiles.ir.provenance import value_flows
 
 _LANES_ALONG_K = 4
 
 
-def load_directly(dot: Op, plan: DotPlan, kernel: KernelIR) -> tuple[DotPlan, dict[Value, Layout]]:
+def load_directly(dot: Op, plan: DotPlan, facts: Facts) -> tuple[DotPlan, dict[Value, Layout]]:
     """The dot's plan, and the layouts of the loads that then need no conversion."""
     a, b, _ = dot.operands
     if len(a.shape) != 3 or plan.instruction is None or plan.a.positions(None):
         return plan, {}
-    facts, carried = kernel.facts, defaultdict[Value, list[Value]](list)
-    for source, target in (flow for op in kernel.body.walk() if op.opcode == "for" for flow in value_flows(op)):
-        carried[target].append(source)
-    widest = max((_best_run(op, layout, facts) for op, layout in _sources(a, plan.a, carried)), default=1)
+    widest = max((_best_run(op, layout, facts) for op, layout in _sources(a, plan.a)), default=1)
     run = math.gcd(widest, a.shape[-1] // _LANES_ALONG_K)
     if a.shape[-1] % _LANES_ALONG_K or run < 2 * plan.run:
         return plan, {}
     plan = with_long_runs(plan, run)
-    sources, of_b = list(_sources(a, plan.a, carried)), list(_sources(b, plan.b, carried))
+    sources, of_b = list(_sources(a, plan.a)), list(_sources(b, plan.b))
     # Lanes that are replicas would each repeat b's arithmetic, which is cheaper done once and then converted.
     is_repeated = any(position < LANE_DIGITS for position in plan.b.positions(None))
     if not (is_repeated and any(op.opcode == "mul" for op, _ in of_b)):
@@ -44,18 +38,15 @@ def load_directly(dot: Op, plan: DotPlan, kernel: KernelIR) -> tuple[DotPlan, di
     return plan, {op.result: at for op, at in loads if not _runs_across_k(op, at, facts)}
 
 
-def _sources(root: Value, root_layout: Layout, carried: Mapping[Value, list[Value]]) -> Iterator[tuple[Op, Layout]]:
+def _sources(root: Value, root_layout: Layout) -> Iterator[tuple[Op, Layout]]:
     """The ops that make a value element by element, back to its loads, each with the layout in which nothing moves."""
     pending: list[tuple[Value, Layout | None]] = [(root, root_layout)]
     seen = set()
     while pending:
         value, layout = pending.pop()
-        if layout is None or value in seen:
+        if (op := value.producer) is None or layout is None or value in seen:
             continue
         seen.add(value)
-        if (op := value.producer) is None:  # a loop's variable, perhaps loaded an iteration ahead
-            pending += [(source, layout) for source in carried.get(value, ())]
-            continue
         yield op, layout
         if op.opcode == "permute":
             order = list(op.attributes["order"])

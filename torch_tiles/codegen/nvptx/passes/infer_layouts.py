@@ -62,7 +62,7 @@ class LayoutInference:
         for op in dots:
             if op.opcode == "dot" and op.operands[0] in computed:
                 self.dots[op] = as_accumulated(self.dots[op])
-            self.dots[op], direct = load_directly(op, self.dots[op], kernel)
+            self.dots[op], direct = load_directly(op, self.dots[op], self.facts)
             self._direct = direct | self._direct
         self._fragments.update(self._direct.values())
         for plan in self.dots.values():
