@@ -22,6 +22,7 @@ from torch_tiles.fx_lowering.graph_passes.foreach import expand_foreach
 from torch_tiles.fx_lowering.graph_passes.norms import spell_out_norms
 from torch_tiles.fx_lowering.graph_passes.padding import pad_products
 from torch_tiles.fx_lowering.graph_passes.regions import inline_regions
+from torch_tiles.fx_lowering.graph_passes.scales import move_scales
 from torch_tiles.fx_lowering.graph_passes.subexpressions import merge_subexpressions
 from torch_tiles.fx_lowering.graph_passes.user_rules import keeping_values, pointwise_marker
 from torch_tiles.fx_lowering.loop_passes.dependent_launch import overlap_launches
@@ -59,7 +60,7 @@ INFERENCE_PASSES = (
 )
 TRAINING_PASSES = (inline_regions, spell_out_norms, *INFERENCE_PASSES[1:])
 # On each ATen graph that is about to be lowered.
-LAST_GRAPH_PASSES = (move_biases, fill_missing_values, expand_foreach, check_selected_indices)
+LAST_GRAPH_PASSES = (move_biases, move_scales, fill_missing_values, expand_foreach, check_selected_indices)
 # On the loop IR that lowering makes of it.
 LOOP_PASSES = (
     remove_dead_steps,

@@ -155,6 +155,41 @@ def test_both_passes_of_a_block_fuse_and_overwrite_what_they_saved(small):
     assert any(set(nest.reads()) & set(nest.writes()) for nest in fused)
 
 
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_a_residual_leaves_the_norm_that_it_was_fused_with(small, norm):
+    def function(x, w, y):
+        total = y + F.linear(x, w)
+        return total, norm(total, (N,))
+
+    fused, rest = check(function, randn(small, X, W, TILE))
+    assert isinstance(fused, TiledProduct) and rest.reads() == fused.writes()
+
+
+def test_a_tanh_is_cheaper_only_where_it_meets_a_one(small):
+    def function(x, w, tiny):
+        z = F.linear(x, w).float()
+        return 1 + (z * 30).tanh(), (z * tiny).tanh()
+
+    # Small integers make the product exact.
+    x, w = (torch.randint(-1, 2, shape, device=small).bfloat16() for shape in (X, W))
+    args = x / 32, w, torch.full((N,), 1e-6, device=small)
+    fast, graphs = spied(function, False)
+    (shifted, near_zero), expected = fast(*args), function(*args)
+    torch.testing.assert_close(shifted, expected[0], atol=3e-7, rtol=0)
+    torch.testing.assert_close(near_zero, expected[1], atol=0, rtol=1e-6)
+    (nest,) = graphs[0].program.steps
+    assert [expr.detail for expr in nest.exprs].count("libdevice.tanh") == 1
+
+
+def test_a_package_serves_any_number_of_tokens(small, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(K, N), torch.nn.ReLU()).to(small, torch.bfloat16)
+    shapes = ({0: torch.export.Dim("tokens", max=256)},)
+    tt.package(torch.export.export(model, tuple(randn(small, X)), dynamic_shapes=shapes), tmp_path / "model.tiles")
+    loaded = tt.load(tmp_path / "model.tiles")
+    for x in randn(small, (3, K), (200, K)):
+        torch.testing.assert_close(loaded(x), model(x), atol=0.01, rtol=0.02)
+
+
 def test_dropout_uses_one_mask_in_both_passes(small):
     fast, graphs = spied(lambda x, w: F.dropout(F.linear(x, w).exp(), 0.5), False)
     x, w = randn(small, X, W)
@@ -216,8 +251,7 @@ def test_options_keep_the_library(small):
 @pytest.mark.parametrize(
     ("arch", "tokens", "is_fused"), [("sm_90", 16384, True), ("sm_90", 130, False), ("sm_80", 16384, False)]
 )
-def test_cost_decides_and_only_where_it_was_measured(monkeypatch, arch, tokens, is_fused):
-    monkeypatch.setattr(epilogue_costs, "IS_ON", True)
+def test_cost_decides_and_only_where_it_was_measured(arch, tokens, is_fused):
     with tt.emulate(arch), FakeTensorMode():
         graph = make_fx(lambda *args: [gated(*args)])(*randn("cpu", (tokens, 1024), (4096, 1024), (4096, 1024)))
         stages = Stages("products")

@@ -153,9 +153,9 @@ class NestKernels:
             return launches
         return [replace(launch, source=waiting_first(launch.source), overlaps=True) for launch in launches]
 
-    def _spills(self, plan: Plan, target: Target, sizes: SizeValues) -> bool:
+    def _spills(self, plan: TiledPlan, target: Target, sizes: SizeValues) -> bool:
         """Only the assembler knows what an epilogue needs besides the tiles that the plan has counted."""
-        if self.nest.device.type != "cuda":
+        if self.nest.device.type != "cuda" or not plan.is_tight:
             return False
         return self.planned(self.nest, plan, target, sizes)[0].compile(target).spills > _MOST_SPILLED_BYTES
 

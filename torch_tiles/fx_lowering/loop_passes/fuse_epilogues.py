@@ -7,18 +7,19 @@ decides between that one kernel and the library's calls followed by the reader.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from torch_tiles.fx_lowering.fusion.group import Group
-from torch_tiles.fx_lowering.fusion.inlining import Dataflow, inlined, loads_of
+from torch_tiles.fx_lowering.fusion.inlining import Dataflow, fills_its_buffers, inlined, loads_of
 from torch_tiles.fx_lowering.loop_passes.generate_products import as_contraction, record_choice
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
 from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
 from torch_tiles.fx_lowering.loops.dependencies import memories
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, postorder
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, call, fma, load, postorder
 from torch_tiles.fx_lowering.loops.folds import PLAIN_OPS, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, Store
@@ -55,17 +56,18 @@ def fuse_epilogues(program: Program) -> None:
     if not calls or program.keeps_library_products:
         return
     flow, unread = Dataflow(program), dict[Buffer, _Product]()
-    for place, call in calls.items():
-        assert isinstance(call, Call)
-        nest = as_contraction(call, flow)
+    for place, step in calls.items():
+        assert isinstance(step, Call)
+        nest = as_contraction(step, flow)
         if nest and nest.roles.rows and epilogue_costs.is_worth_trying(nest, flow.hinted):
-            unread[call.result] = _Product(place, call, nest)
-            record_choice(program, call, "the library, since no kernel of ours reads it")
+            unread[step.result] = _Product(place, step, nest)
+            record_choice(program, step, "the library, since no kernel of ours reads it")
+    replaced: dict[int, list[Step]] = {}
     for place, reader in enumerate(program.steps):
         if type(reader) is Nest and not reader.horizontal and not reader.given:
             read = [unread.pop(buffer) for buffer in dict.fromkeys(reader.reads()) if buffer in unread]
-            _choose(flow, place, reader, read, program)
-    program.steps = [step for step in flow.steps if step is not None]
+            replaced |= _choose(flow, place, reader, read, program) if read else {}
+    program.steps = [new for place, step in enumerate(program.steps) for new in replaced.get(place, [step])]
 
 
 def _suits_tensor_cores(step: Step, program: Program) -> bool:
@@ -76,30 +78,53 @@ def _suits_tensor_cores(step: Step, program: Program) -> bool:
     return step.result.dtype in _DTYPES and target.is_gpu and target.architecture.has_wgmma
 
 
-def _choose(flow: Dataflow, place: int, reader: Nest, read: list[_Product], program: Program) -> None:
-    """Puts the faster of the two in the reader's place, and records for each product which and why."""
+def _choose(flow: Dataflow, place: int, reader: Nest, read: list[_Product], program: Program) -> dict[int, list[Step]]:
+    """The new steps for some places, if those are faster. Records for each product which is and why."""
     target, taken, nest = program.target(reader.device), list[_Product](), None
+    epilogue, *rest = _cut_before_norm(reader, {each.result for each in read})
     for each in sorted(read, key=lambda each: -flow.hinted(each.depth.size)):
         try:
             _check_order(flow, each, place)
-            nest = _fused(flow, place, reader, [*taken, each], program)
+            nest = _fused(flow, place, epilogue, [*taken, each], program)
             taken.append(each)
         except _Refusal as refusal:
             record_choice(program, each.call, f"the library, since {refusal}")
     if nest is None:
-        return
+        return {}
     ours = epilogue_costs.fused_time(nest, flow.hinted, target)
-    library = epilogue_costs.separate_time([each.nest for each in taken], reader, flow.hinted, target)
+    ours += epilogue_costs.separate_time([], rest, flow.hinted, target)
+    library = epilogue_costs.separate_time([each.nest for each in taken], [reader], flow.hinted, target)
     estimates = f"about {ours:.0f} us, against {library:.0f} for the library and {reader.name}"
     if not epilogue_costs.is_clear_gain(ours, library):
         for each in taken:
             record_choice(program, each.call, f"the library, since a generated kernel would take {estimates}")
-        return
-    flow.put(place, nest)
+        return {}
     for each in taken:
         record_choice(program, each.call, f"generated, since with its epilogue that takes {estimates}")
         each.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
-        flow.put(each.place, None)
+    return {place: [nest, *rest], **{each.place: [] for each in taken}}
+
+
+def _cut_before_norm(reader: Nest, results: set[Buffer]) -> list[Nest]:
+    """A tile never holds whole rows. But if all that a norm needs of the products is stored, such as their sum with a
+    residual, those stores can be the epilogue, and the norm a second kernel that reads them."""
+
+    def uses(roots: Iterable[Expr], is_wanted: Callable[[Expr], bool]) -> bool:
+        return any(map(is_wanted, postorder(roots)))
+
+    def is_result(expr: Expr) -> bool:
+        return expr.op == "load" and expr.detail.buffer in results
+
+    folds = set(reader.folds)
+    whole = [store for store in reader.stores if len(store.axes) == len(reader.axes)]
+    late = [store for store in whole if uses([store.value], folds.__contains__)]
+    early = tuple(store for store in whole if store not in late and uses([store.value], is_result))
+    if not late or not fills_its_buffers(first := replace(reader, stores=early)):
+        return [reader]
+    rewrite = Rewriter()
+    rewrite.done = {store.value: load(store.buffer, store.index) for store in early}
+    second = replace(reader, stores=tuple(store.rewritten(rewrite) for store in reader.stores if store not in early))
+    return [first, second] if results.isdisjoint(second.reads()) else [reader]
 
 
 def _check_order(flow: Dataflow, product: _Product, place: int) -> None:
@@ -110,7 +135,7 @@ def _check_order(flow: Dataflow, product: _Product, place: int) -> None:
 
 
 def _fused(flow: Dataflow, place: int, reader: Nest, products: list[_Product], program: Program) -> TiledProduct:
-    if any(load.operands[0] is not TRUE for load in loads_of(reader, products[0].result)) and not reader.folds:
+    if any(read.operands[0] is not TRUE for read in loads_of(reader, products[0].result)) and not reader.folds:
         # A concatenation reads it once for each piece, and then becomes a store for each.
         reader = with_pieces_unrolled(Group.of(0, reader).as_nest(reader.writes()), program.target(reader.device))
     nest = _over_rows_and_columns(flow, reader, products[0].result)
@@ -121,18 +146,18 @@ def _fused(flow: Dataflow, place: int, reader: Nest, products: list[_Product], p
     for each in products:
         loads = _whole_loads(nest, each.result)
         if each.result in flow.outputs or flow.readers[each.result] != {place}:
-            kept = (Store(each.result, load.detail.index, load, (*nest.rows, *nest.columns)) for load in loads)
+            kept = (Store(each.result, read.detail.index, read, (*nest.rows, *nest.columns)) for read in loads)
             nest = replace(nest, stores=(*kept, *nest.stores))
         longer = inlined(nest, each.nest, {each.depth: Index.of(depths[each.depth.size])})
         assert isinstance(longer, TiledProduct)
         nest = longer
     nest = replace(nest, axes=(*nest.rows, *nest.columns, *depths.values()))
-    if not all(nest.operand(load) for depth in nest.depths for load in nest.operands_over(depth)):
+    if not all(nest.operand(read) for depth in nest.depths for read in nest.operands_over(depth)):
         raise _Refusal("its operands' rows are not dense multiples of 16 bytes")
     symbols = {symbol for axis in nest.axes if type(axis.size) is not int for symbol in axis.size.free_symbols}
     if not symbols <= program.hints.keys():
         raise _Refusal("its size depends on data")
-    nest = nest if program.rounds_every_op else _with_sums_merged(nest)
+    nest = _rewritten(nest if program.rounds_every_op else _with_sums_merged(nest), _with_cheap_tanh)
     if not epilogue_costs.fits(nest, program.target(nest.device)):
         raise _Refusal("its reader is too large for an epilogue")
     return nest
@@ -172,7 +197,7 @@ def _whole_loads(nest: TiledProduct, result: Buffer) -> list[Expr]:
     first = flattened(nest.rows) * result.shape[1] + flattened(nest.columns)
     pieces = {first + width * number for number in range(len(loads))}
     is_whole = (product(axis.size for axis in nest.rows), product([width, len(loads)])) == result.shape
-    if not is_whole or {load.detail.index for load in loads if load.operands[0] is TRUE} != pieces:
+    if not is_whole or {read.detail.index for read in loads if read.operands[0] is TRUE} != pieces:
         raise _Refusal("its reader does not take each element once")
     return loads
 
@@ -221,6 +246,28 @@ def _with_sums_merged(nest: TiledProduct) -> TiledProduct:
             return reduce("sum", (sum(terms_of(second), first.operands[0]),), first.detail.axes)[0]
         return first + second
 
-    result = nest.rewritten(merged)
+    return _rewritten(nest, merged)
+
+
+def _with_cheap_tanh(expr: Expr) -> Expr:
+    """Beside a one, as in a GELU spelt by hand, only a tanh's absolute error counts, which takes few instructions."""
+
+    def cheap(each: Expr) -> Expr:
+        if each.op == "neg":
+            return -cheap(each.operands[0])
+        if each.op != "call" or each.detail != "libdevice.tanh" or each.dtype != torch.float32:
+            return each
+        return fma(1 / (1 + call("tl.exp", each.operands[0] * 2)), -2, 1)
+
+    addends = expr.operands if expr.op in ("add", "sub") else ()
+    if expr.op == "call" and expr.detail == "tl.fma" and expr.operands[0] is -expr.operands[1]:  # tanh's gradient
+        addends = expr.operands[2:]
+    if not any(each.op == "constant" and abs(each.detail) >= 1 for each in addends):
+        return expr
+    return Expr(expr.op, expr.dtype, tuple(map(cheap, expr.operands)), expr.detail)
+
+
+def _rewritten(nest: TiledProduct, visit: Callable[[Expr], Expr]) -> TiledProduct:
+    result = nest.rewritten(visit)
     assert isinstance(result, TiledProduct)
     return result

@@ -18,8 +18,6 @@ from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct, leaves_of
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
-IS_ON = False  # until whole models have been measured
-
 # What one multiprocessor does in a microsecond.
 _PRODUCT_RATE = 3.1e6  # multiply-adds on the tensor cores
 _OPERAND_RATE = 87e3  # bytes from L2
@@ -30,14 +28,15 @@ _LAUNCH = 2.0  # microseconds
 
 _LIBRARY_OVERHEAD = 100  # the library starts and ends a tile in the time of this much depth
 _CACHED_SPEEDUP = 1.3  # of a separate kernel whose tensors stay in L2
-_INTERFERENCE = 0.4  # the share of an epilogue's time that is not hidden under the other consumer's products
-_FEW_STAGES_SLOWDOWN = 1.06  # with three, the producer cannot always keep ahead
+_FOLD_SLOWDOWN = 1.15  # of a separate kernel that also reduces
+_INTERFERENCE = 0.35  # the share of an epilogue's time that is not hidden under the other consumer's products
+_EXPOSED_LOADS = 0.5  # the share of the time that its own tiles take from memory, for which an epilogue waits
 _SPLIT_LINES_SLOWDOWN = 1.15  # where rows do not start on cache lines
-_POINTER_SLOWDOWN = 4  # threads access a tile in pieces of four bytes, or rearrange it first
+_POINTER_ACCESS_BYTES = 30  # what an element costs that the threads access themselves, in short and scattered pieces
 _INSTRUCTIONS = {"div": 3, "divide": 10, "quotient": 20, "rem": 20, "reduce": 18, "bitcast": 0}
 _FUNCTION_INSTRUCTIONS = {"tl.fma": 1, "tl.exp": 4, "tl.exp2": 3, "blocks.fast_tanh": 3}
 _OTHER_FUNCTION_INSTRUCTIONS = 25
-_RANDOM_INSTRUCTIONS = 50  # a thread holds two neighbours, and so uses little of what one round of Philox gives
+_RANDOM_INSTRUCTIONS = 400  # each element runs all of Philox, whose result a separate kernel shares among eight
 
 # A kernel must gain more than the estimates may be off by, and enough to repay the second that compiling it takes.
 _LEAST_GAIN_SHARE, _LEAST_GAIN = 0.05, 4.0
@@ -85,7 +84,7 @@ class Tiling(NamedTuple):
 
 
 def is_worth_trying(nest: Contraction, hinted: SizeValues) -> bool:
-    return IS_ON and hinted(product(axis.size for axis in nest.stores[0].axes)) >= _FEWEST_ELEMENTS
+    return hinted(product(axis.size for axis in nest.stores[0].axes)) >= _FEWEST_ELEMENTS
 
 
 def is_clear_gain(fused: float, separate: float) -> bool:
@@ -105,19 +104,22 @@ def ranked_tilings(nest: TiledProduct, sizes: SizeValues, target: Target) -> lis
 def fused_time(nest: TiledProduct, hinted: SizeValues, target: Target) -> float:
     """In microseconds."""
     arithmetic = min(_time(nest, tiling, hinted, target) for tiling in _tilings(nest, target))
-    memory = _bytes_moved(nest, hinted) / _MEMORY_RATE / target.multiprocessors
-    return _LAUNCH * (1 + bool(nest.totals)) + max(arithmetic, memory)
+    bandwidth = _MEMORY_RATE * target.multiprocessors
+    waits = _EXPOSED_LOADS * sum(bytes_moved(load.detail, hinted) for load in nest.tile_loads) / bandwidth
+    return _LAUNCH + max(arithmetic + waits, _bytes_moved(nest, hinted) / bandwidth)
 
 
-def separate_time(products: Sequence[Contraction], reader: Nest, hinted: SizeValues, target: Target) -> float:
+def separate_time(
+    products: Sequence[Contraction], kernels: Sequence[Nest], hinted: SizeValues, target: Target
+) -> float:
     """The library is taken to fill the device whatever the sizes, so that doubt counts in its favour."""
-    moved = _bytes_moved(reader, hinted)
+    moved = sum(_bytes_moved(nest, hinted) * (_FOLD_SLOWDOWN if nest.folds else 1) for nest in kernels)
     work = moved / _MEMORY_RATE / (_CACHED_SPEEDUP if moved < target.l2_bytes else 1)
     for nest in products:
         *kept, depth = (hinted(axis.size) for axis in nest.axes)
         arithmetic = product(kept) * (depth + _LIBRARY_OVERHEAD) / _PRODUCT_RATE
         work += max(arithmetic, _bytes_moved(nest, hinted) / _MEMORY_RATE)
-    return _LAUNCH * (len(products) + 1 + bool(reader.folds)) + work / target.multiprocessors
+    return _LAUNCH * (len(products) + len(kernels)) + work / target.multiprocessors
 
 
 def _bytes_moved(nest: Nest, sizes: SizeValues) -> int:
@@ -197,8 +199,6 @@ def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, 
     matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
     if any(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize % _LINE_BYTES for matrix in matrices):
         step *= _SPLIT_LINES_SLOWDOWN
-    if tiling.stages == _FEWEST_STAGES:
-        step *= _FEW_STAGES_SLOWDOWN
     return cdiv(sizes(depth.size), block) * block * step
 
 
@@ -215,5 +215,5 @@ def _element_time(nest: TiledProduct) -> float:
     work = (e for e in nest.epilogue if e.op != "load" and (nest.fills_tile(e.axes) or e in nest.totals))
     accesses = [(load.dtype, nest.loaded_tile(load)) for load in nest.tile_loads]
     accesses += [(store.buffer.dtype, nest.stored_tile(store)) for store in nest.tile_stores]
-    moved = sum(dtype.itemsize * (1 if matrix else _POINTER_SLOWDOWN) for dtype, matrix in accesses)
+    moved = sum(dtype.itemsize if matrix else _POINTER_ACCESS_BYTES for dtype, matrix in accesses)
     return sum(map(instructions, work)) / _INSTRUCTION_RATE + moved / _TILE_RATE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from torch_tiles.devices import WARP_SIZE
 from torch_tiles.fx_lowering.loops.expr import Expr, load
 from torch_tiles.fx_lowering.loops.folds import FOLDS
 from torch_tiles.fx_lowering.loops.index import Axis, Index
@@ -16,11 +17,14 @@ from torch_tiles.fx_lowering.plans.planned_nest import PlannedNest, needs_wide_i
 from torch_tiles.runtime import Target
 from torch_tiles.torch_internals.ops import floor_divide
 
+_ROOMY_REGISTERS = 128  # of accumulators in a thread, which leave it a hundred more
+
 
 @dataclass(frozen=True, kw_only=True)
 class TiledPlan(Plan):
     tiling: Tiling
     resident: int  # programs that the device runs at once
+    is_tight: bool  # the accumulators leave few registers for the epilogue
     realigns: bool = False  # the inputs are first copied to where the copy engine can read them
 
     def programs(self, sizes: SizeValues) -> int:
@@ -38,6 +42,7 @@ def tiled_plans(nest: TiledProduct, sizes: SizeValues, target: Target) -> list[T
             num_stages=tiling.stages,
             tiling=tiling,
             resident=target.multiprocessors,
+            is_tight=tiling.rows * tiling.columns * nest.accumulators > _ROOMY_REGISTERS * WARP_SIZE * tiling.warps,
         )
         for tiling in ranked_tilings(nest, sizes, target)
     ]
