@@ -62,12 +62,18 @@ def full_bias(q, k, v):
     return (q @ k.mT / 4 + q[..., :1] * k[..., 0].unsqueeze(2)).softmax(-1) @ v
 
 
+def divided_after(q, k, v):
+    """Past the last key, the divisor reads as zero."""
+    return (q @ k.mT / 4).softmax(-1) / (k[:, :, None, :, 0].detach().abs() + 1) @ v
+
+
 def masked_twice(q, k, v):
     scores = torch.where(future(q, k), torch.finfo(torch.bfloat16).min, q @ k.mT / 4)
     return scores.softmax(-1).masked_fill(k[:, :, None, :, 0] > 1, 0) @ v
 
 
 SPELLINGS = [
+    divided_after,
     shifted,
     by_einsum,
     transposed,
@@ -114,8 +120,8 @@ def test_a_hidden_row_whose_weights_are_refilled_is_zero(by_row):
     check(function, *tensors("cpu"), hidden)
 
 
-@pytest.mark.parametrize("additive", [False, True])
-def test_blocks_that_a_mask_hides_are_skipped(additive):
+@pytest.mark.parametrize(("additive", "queries"), [(False, 150), (True, 40)])
+def test_blocks_that_a_mask_hides_are_skipped(additive, queries):
     """Their values are NaN, so reading them would show."""
 
     def function(q, k, v, keep):
@@ -125,7 +131,7 @@ def test_blocks_that_a_mask_hides_are_skipped(additive):
         return scores.masked_fill(~keep, -math.inf).softmax(-1) @ v
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    q, k, v = tensors(device, 150, 600)
+    q, k, v = tensors(device, queries, 600)
     keep = (torch.arange(600) < torch.tensor([300, 129]).view(2, 1, 1, 1)).to(device)
     check(function, q, k, v, keep)
     poisoned = v.detach().index_fill(2, torch.arange(384, 600, device=device), math.nan).requires_grad_()

@@ -83,7 +83,10 @@ class _Lister:
     def _listed(self, chosen: Expr, shape: tuple[Size, ...]) -> tuple[View, View]:
         cx, index = self.cx, coordinates(shape)
         totals, indices = cx.temporary(torch.int32, shape), cx.temporary(torch.int32, shape)
-        cx.write(totals, Expr("scan", torch.int32, (chosen.to(torch.int32),), Folding("sum", axes_of(shape)[3:])))
+        running = chosen.to(torch.int32)
+        if shape[3] != 1:
+            running = Expr("scan", torch.int32, (running,), Folding("sum", axes_of(shape)[3:]))
+        cx.write(totals, running)
         slot = Index.of(Gathered(where(chosen, loaded(totals) - 1, 0), shape[3]))
         cx.scatter(indices, [*index[:3], slot], place(index[3]), shape, mask=chosen)
         counts = View(totals.buffer, shape[:3], totals.strides[:3], as_size(shape[3] - 1))

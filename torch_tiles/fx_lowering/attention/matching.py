@@ -190,11 +190,7 @@ class _Matcher:
         found = [start]
         for node in found:
             found += [user for user in node.users if user in self.layouts and user not in found]
-        return [
-            node
-            for node in found
-            if start is self.match.nodes.get("dscores") or node is not self.match.nodes.get("dscores")
-        ]
+        return found
 
     def _contraction(self, node: fx.Node) -> tuple[fx.Node, Matrix, Matrix, bool]:
         """A product's operand that is the matrix, its other one, its result, and whether it sums over the keys."""
@@ -242,23 +238,18 @@ class _Matcher:
         _require(dscores in self.layouts and self._factors(gradient, second) == factors)
         _require(_steps(self.layouts[dscores]) == _steps(self.layouts[match.softmax]))
         gradients = self._after(dscores)
-        for node in sorted(
-            {user for tile in self.layouts for user in tile.users if user.target in PRODUCTS} - {last},
-            key=self.order.__getitem__,
-        ):
+        others = {user for tile in self.layouts for user in tile.users if user.target in PRODUCTS} - {last}
+        for node in sorted(others, key=self.order.__getitem__):
             tile, other, result, sums_keys = self._contraction(node)
-            name, role, operand = (
-                (("dq", "dproduct", "k") if sums_keys else ("dk", "dproduct", "q"))
-                if tile in gradients
-                else ("dv", "weights", "dout")
-            )
+            name, role, operand = "dv", "weights", "dout"
+            if tile in gradients:
+                name, role, operand = ("dq", "dproduct", "k") if sums_keys else ("dk", "dproduct", "q")
             if other.original() != match.operands[operand].original() and tile in gradients:
                 continue  # it belongs to a bias that is a product too
             self._same(other, operand)
             _require(name not in match.results and (name != "dv" or not sums_keys))
-            _require(
-                Matrix(match.nodes.setdefault(role, tile), False).original().node is Matrix(tile, False).original().node
-            )
+            earlier = match.nodes.setdefault(role, tile)
+            _require(Matrix(earlier, False).original().node is Matrix(tile, False).original().node)
             match.results[name] = result
 
     def _same(self, matrix: Matrix, name: str) -> None:

@@ -24,7 +24,7 @@ from torch_tiles.fx_lowering.loops.sizes import Size, as_shape, as_size, contigu
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import KERNEL_RULES, VIEWS, aten
 from torch_tiles.fx_lowering.lowering.subgraphs import Subgraph
-from torch_tiles.fx_lowering.lowering.values import Lazy
+from torch_tiles.fx_lowering.lowering.values import Lazy, loaded
 
 
 class _Body:
@@ -48,10 +48,9 @@ class _Body:
         }
         for name in known.keys() & roles["tiles"].keys():
             self.subgraph.values[self.node(name)] = Lazy(self.node(name).meta["val"], known[name])
-        b, h, i, j = self.axes.coordinates
-        self.flat = (b * self.axes.head.size + h) * as_size(rows * columns) + (
-            j * columns + i if roles["flipped"] else i * columns + j
-        )
+        member, head, query, key = self.axes.coordinates
+        within = key * columns + query if roles["flipped"] else query * columns + key
+        self.flat = (member * self.axes.head.size + head) * as_size(rows * columns) + within  # in the product
 
     def node(self, name: str) -> fx.Node:
         return self.nodes[self.roles["tiles"][name][0]]
@@ -95,9 +94,8 @@ class _Body:
         if not transposed:
             return heads, cx.in_memory(meta, plain)
         *rest, feature, position = coordinates(as_shape(meta.shape))
-        return heads, cx.deferred(
-            meta, load(plain.buffer, strided([*rest, position, feature], plain.strides)).to(torch.float32)
-        )
+        element = load(plain.buffer, strided([*rest, position, feature], plain.strides))
+        return heads, cx.deferred(meta, element.to(torch.float32))
 
     def bias_gradient(self, node: fx.Node, meta: Tensor) -> tuple[Store, Lazy]:
         is_sum = node.target in SUMS
@@ -106,11 +104,10 @@ class _Body:
         total = zeroed(self.cx, as_shape(meta.shape))
         index = unflattened(self.flat, value.shape)
         kept = [1 if dim in summed else size for dim, size in enumerate(value.shape)]
-        address = strided(
-            [Index() if dim in summed else each for dim, each in enumerate(index)], contiguous_strides(kept)
-        )
+        place = [Index() if dim in summed else each for dim, each in enumerate(index)]
+        address = strided(place, contiguous_strides(kept))
         store = Store(total.buffer, address, value.at(index), tuple(self.axes), combine="add")
-        return store, self.cx.deferred(meta, load(total.buffer, strided(coordinates(total.shape), total.strides)))
+        return store, self.cx.deferred(meta, loaded(total))
 
 
 def _is_read_by_a_hook(node: fx.Node) -> bool:

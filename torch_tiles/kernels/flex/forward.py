@@ -59,10 +59,8 @@ def _attend(
 ) -> Any:
     """The state of the softmax after one in every `PARTS` of the runs' tiles. `rows` is (batch, head, queries)."""
     lanes = tl.arange(0, tiling.key_tile)
-    k_ptrs, v_ptrs = (
-        pointers(k, rows[0], shared_head, lanes[:, None]),
-        pointers(v, rows[0], shared_head, lanes[:, None]),
-    )
+    k_ptrs = pointers(k, rows[0], shared_head, lanes[:, None])
+    v_ptrs = pointers(v, rows[0], shared_head, lanes[:, None])
     peak, mass = tl.full([q.shape[0]], float("-inf"), tl.float32), tl.zeros([q.shape[0]], tl.float32)
     total = tl.zeros([q.shape[0], v.width], tl.float32)
     for run in runs:
@@ -72,7 +70,8 @@ def _attend(
             keys = load_rows(k, k_ptrs + start.to(tl.int64) * k.strides[2], present).to(q.dtype)
             scores = _products(q, keys, tiling)
             at = (*rows, start + lanes[None, :], hooks.captured)
-            visible = visible_in(run, hooks, at, within(lanes[None, :], tiling.keys - start, run.ragged))
+            columns = within(lanes[None, :], tiling.keys - start, run.ragged)
+            visible = visible_in(run, hooks, at, columns)
             if hooks.score is not None:
                 scores = tl.broadcast_to(hooks.score(scores, *at), scores.shape)
             scores = hide(scores, visible, float("-inf"))
@@ -81,7 +80,7 @@ def _attend(
             weights, decay = _exponentials(scores, shift[:, None], hooks), _decay(peak, shift, hooks)
             peak, mass = higher, tl.fma(mass, decay, tl.sum(weights, 1))
             if hooks.weight is not None:
-                weights *= hooks.weight(*at)
+                weights *= hide(hooks.weight(*at), columns, 0.0)
             values = load_rows(v, v_ptrs + start.to(tl.int64) * v.strides[2], present).to(q.dtype)
             total = tl.dot(weights.to(q.dtype), values, total * decay[:, None], input_precision=tiling.precision)
     return peak[:, None], mass[:, None], total
