@@ -37,7 +37,7 @@ def test_matmul_with_a_residual(device, transposed):
 
 
 def test_a_long_sum_of_few_tiles_is_cut_into_parts(ptx_device):
-    assert matmul_hopper.choose_tiling(768, 768, 256, False, 132).parts > 1
+    assert matmul_hopper.choose_tiling(matmul_hopper.Product(768, 768, 256), 132, 227 * 1024).parts > 1
     a, b, r = (torch.randint(-2, 3, shape, device=ptx_device).half() for shape in [(70, 264), (264, 40), (70, 40)])
     y, z = torch.empty(2, 70, 40, dtype=r.dtype, device=ptx_device)
     matmul_hopper.launch(a, b, r[0], r, y, z, "relu", matmul_hopper.Tiling(64, 64, 4, parts=4))
@@ -100,12 +100,13 @@ def test_attention_saves_memory_linear_in_the_length():
     assert sum(saved) == 512 * (4 * 16 + 1)
 
 
-@pytest.mark.parametrize(("size", "keys", "causal"), [(72, 264, True), (32, 384, False)])
+@pytest.mark.parametrize(("size", "keys", "causal"), [(72, 264, True), (32, 1000, False), (32, 1536, False)])
 def test_long_attention_is_persistent_on_hopper(ptx_device, size, keys, causal):
     q, (k, v) = (
         torch.randn(1, 2, 264, size, device=ptx_device).half(),
         torch.randn(2, 1, 1, keys, size).to(ptx_device).half(),
     )
+    assert attention_op.persistent_tiling(q, keys, causal)
     out, log = attention_op._attend(q, k, v, causal, 0.125)
     scores = q.double() @ k.double().mT / 8
     scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool() & causal, -torch.inf)

@@ -23,7 +23,9 @@ from torch_tiles.runtime import cdiv, next_power_of_2
 
 MAX_HEAD_SIZE = 256
 _NARROWEST = 16
-_SHORTEST_PERSISTENT = 256  # queries and keys: below it, its large tiles would be mostly padding
+# In keys that a query sees on average. Below these, programs that share a multiprocessor overlap better.
+_SHORTEST_PERSISTENT, _SHORTEST_NARROW = 128, 1000
+_SHORTEST_FOR_THREE_GROUPS = 1536  # whose taller tiles compute more that a causal mask hides
 
 
 class Tiling(NamedTuple):
@@ -84,15 +86,22 @@ def _launch(kernel: str, tensors: tuple[Tensor, ...], causal: bool, scale: float
     getattr(attention_tiles, kernel)[grid](*arguments, **keywords)
 
 
-def persistent_tiling(q: Tensor, keys: int) -> Tiling:
-    """Narrow heads leave the exponentials most of the work, and a third warpgroup keeps more of them going."""
-    size, queries = q.shape[3], q.shape[2]
+def persistent_tiling(q: Tensor, keys: int, causal: bool) -> Tiling | None:
+    """None where the plain kernel is as fast."""
+    (batch, heads, queries, size), (_, has_wgmma, multiprocessors, _) = q.shape, device_limits(q.device)
+    seen = min(queries, keys) // 2 if causal else keys
+    if not has_wgmma or q.itemsize != 2 or min(queries, seen) < _SHORTEST_PERSISTENT:
+        return None
     if size > 128:
         return Tiling(128, 64, 8, 2)
     if size > 64:
-        return Tiling(128, 128, 8, 2)
+        is_sparse = 2 * batch * heads * cdiv(queries, 128 * (1 + causal)) <= multiprocessors
+        return _SQUARE if is_sparse else Tiling(128, 128, 8, 2)
+    if seen < _SHORTEST_NARROW:
+        return None
+    # Narrow heads leave the exponentials most of the work, and a third warpgroup keeps more of them going.
     pads_little = cdiv(queries, 192) * 192 <= 1.1 * cdiv(queries, 128) * 128
-    return Tiling(192, 128, 12, 3) if pads_little else Tiling(128, 128, 8, 3)
+    return Tiling(192, 128, 12, 3) if pads_little and seen >= _SHORTEST_FOR_THREE_GROUPS else Tiling(128, 192, 8, 3)
 
 
 def launch_persistent(tensors: tuple[Tensor, ...], causal: bool, scale: float, tiling: Tiling) -> None:
@@ -113,9 +122,8 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tu
 @whole_on_hopper("attend(Tensor q, Tensor k, Tensor v, bool causal, float scale) -> (Tensor, Tensor)", _allocate)
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     out, log = _allocate(q, k, v, causal, scale)
-    is_long = device_limits(q.device)[1] and min(q.shape[2], k.shape[2]) >= _SHORTEST_PERSISTENT
-    if is_long and q.itemsize == 2 and all(map(has_aligned_rows, (q, k, v, out))):
-        launch_persistent((q, k, v, out, log), causal, scale, persistent_tiling(q, k.shape[2]))
+    if (tiling := persistent_tiling(q, k.shape[2], causal)) and all(map(has_aligned_rows, (q, k, v, out))):
+        launch_persistent((q, k, v, out, log), causal, scale, tiling)
     else:
         _launch("attention_forward", (q, k, v, out, log), causal, scale)
     return out, log
