@@ -1,6 +1,5 @@
 """Cuts a joint graph into forward and backward. PyTorch's min-cut chooses what is saved, within limits set here."""
 
-import operator
 from typing import Any
 
 import torch
@@ -8,7 +7,8 @@ from torch import fx
 
 from torch_tiles.fx_lowering.graph_passes.editing import Editor, fake
 from torch_tiles.fx_lowering.loops.sizes import as_shape
-from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, UPDATES, VIEWS, aten, is_view
+from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, SIZE_QUERIES, UPDATES, VIEWS, aten
+from torch_tiles.fx_lowering.lowering.reinplacing import is_alias
 from torch_tiles.torch_internals import ops as op_info
 from torch_tiles.torch_internals import partitioning
 
@@ -109,7 +109,7 @@ def _read_through_a_copy(changed: fx.Node) -> None:
 def _views_down_to_memory(node: Any) -> list[fx.Node]:
     """The node, then what it is a view of, and so on."""
     chain = [node]
-    while is_view((node.args[0] if node.target is operator.getitem else node).target):
+    while is_alias(node):
         chain.append(node := node.args[0])
     return chain
 

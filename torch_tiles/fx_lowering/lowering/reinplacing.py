@@ -65,7 +65,7 @@ def _placement(meta: torch.Tensor) -> Any:
     return _steps(meta), as_size(meta.storage_offset())
 
 
-def _is_alias(node: fx.Node) -> bool:
+def is_alias(node: fx.Node) -> bool:
     parent = node.args[0] if node.target is operator.getitem else node
     return isinstance(parent, fx.Node) and is_view(parent.target) and isinstance(node.args[0], fx.Node)
 
@@ -78,7 +78,7 @@ class _Storage:
         self.deadline: dict[fx.Node, float] = {}  # when an input's memory receives its final value
         self.pinned: set[fx.Node] = set()
         for node in graph.nodes:
-            self.owner[node] = self.owner[node.args[0]] if _is_alias(node) else node
+            self.owner[node] = self.owner[node.args[0]] if is_alias(node) else node
             if self.owner[node] is not node or node.target in SIZE_QUERIES:
                 continue
             used = [self.owner[leaf] for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, fx.Node)]
