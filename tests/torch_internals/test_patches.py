@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
+from torch._higher_order_ops.schema import HopSchemaGenerator
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -31,6 +32,16 @@ def elsewhere(function):
 def _(request):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(lambda x: x.unique(return_inverse=True)[1] + 1, torch.tensor([2.0, 0.5, 2.0]))
+
+
+@case("remembered_schema")
+def _(request):
+    made, finish = [], HopSchemaGenerator.gen_schema
+    counting = lambda self: made.append(self) or finish(self)  # noqa: E731
+    request.getfixturevalue("monkeypatch").setattr(HopSchemaGenerator, "gen_schema", counting)
+    region = torch.compiler.nested_compile_region(lambda x: x.sin() * x)
+    check(lambda x: region(region(region(region(region(region(x * 1)))))), torch.randn(4, requires_grad=True))
+    assert 0 < len(made) < 6
 
 
 @case("bincount")

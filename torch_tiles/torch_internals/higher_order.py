@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import fx
 
 # Ops that call their body once, with the places of the body and of its first operand among their arguments.
 _REGIONS = {"invoke_subgraph": (0, 2), "invoke_quant": (0, 1), "hints_wrapper": (0, 1), "control_deps": (1, 2)}
+_schemas: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class Region(NamedTuple):
@@ -55,3 +58,13 @@ def called_region(node: fx.Node) -> Region | None:
         return None
     body = body_at(node.args[places[0]])
     return None if body is None else Region(body, places[1])
+
+
+def remembered_schema(pytorchs: Callable[..., Any], op: Any, body: Any, identifier: Any, *operands: Any) -> Any:
+    """A region's schema says only which operands it writes and what kinds of value go in and out."""
+    if not isinstance(body, fx.GraphModule):
+        return pytorchs(op, body, identifier, *operands)
+    known, key = _schemas.setdefault(body, {}), (identifier, *map(type, operands))
+    if key not in known:
+        known[key] = pytorchs(op, body, identifier, *operands)
+    return known[key]

@@ -18,10 +18,11 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops.invoke_subgraph import InvokeSubgraphHOP
 from torch._subclasses.fake_impls import op_implementations_dict as fake_ops
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from torch_tiles.torch_internals import caching, fakes, gradients, in_place
+from torch_tiles.torch_internals import caching, fakes, gradients, higher_order, in_place
 
 aten = torch.ops.aten
 NEVER_RECOMPUTED = "torch_tiles_never_recomputed"  # a key of `node.meta`
@@ -66,6 +67,8 @@ PATCHES = [
           "a view that a custom op writes is misplaced if its base starts inside its storage"),
     Patch("tracing", RuntimeWrapper, ["post_compile"], gradients.leave_absent_gradients,
           "an output that gets no gradient is given zeros"),
+    Patch("tracing", InvokeSubgraphHOP, ["gen_schema"], higher_order.remembered_schema,
+          "a region is traced again for each of its calls, to learn its schema"),
     Patch("partitioning", partitioners, ["get_default_op_list"], _our_op_list,
           "the ops that fuse, and that may be recomputed, are taken to be Inductor's"),
     Patch("partitioning", partitioners, ["choose_saved_values_set"], _with_pinned_values,
