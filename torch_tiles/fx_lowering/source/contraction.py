@@ -14,12 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
-from torch_tiles.fx_lowering.loops.expr import (
-    TRUE,
-    Access,
-    Expr,
-    postorder,
-)
+from torch_tiles.fx_lowering.loops.expr import TRUE, Access, Expr, postorder
 from torch_tiles.fx_lowering.loops.index import flattened
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
@@ -163,7 +158,9 @@ class _OperandWriter(_Part):
         """The codes of one word meet inputs that lie side by side, which are loaded as one row and then dealt out."""
         geometry, depth, families = self.geometry, self.depth, defaultdict[Access, dict[int, Expr]](dict)
         count = len(self.contraction.terms) // len(self.contraction.products)
-        for load in self.loads if count > 2 and count == next_power_of_2(count) else ():  # the compiler joins pairs
+        if count <= 2 or count != next_power_of_2(count):  # the compiler itself joins pairs
+            return
+        for load in self.loads:
             rest = load.detail.index - flattened(depth.axes) * count
             if load.operands[0] is TRUE and rest.axes.isdisjoint(depth.axes) and type(rest.constant) is int:
                 families[Access(load.detail.buffer, rest - rest.constant % count)][rest.constant % count] = load
@@ -172,11 +169,10 @@ class _OperandWriter(_Part):
                 continue
             lanes = f"tl.arange(0, {depth.block * count})[{'None, ' * (geometry.rank - 1)}:]"
             place = self.body.assign("place", f"{geometry.start_of(depth).within(PRODUCT)} * {count} + {lanes}", True)
-            masks = [geometry.mask(first.index.axes)]
-            masks.append(
-                Code(f"({place} < {geometry.size(depth.size * count)})") if geometry.is_ragged(depth) else None
-            )
-            mask = f", mask={' & '.join(str(each) for each in masks if each)}, other=0" if any(masks) else ""
+            masks = [str(inside)] if (inside := geometry.mask(first.index.axes)) else []
+            if geometry.is_ragged(depth):
+                masks.append(f"({place} < {geometry.size(depth.size * count)})")
+            mask = f", mask={' & '.join(masks)}, other=0" if masks else ""
             address = geometry.address(self.pointers[first.buffer], first.index)
             row = self.body.assign("neighbours", f"tl.load({address} + {place}{mask})", varies=True)
             dealt = self.body.assign("dealt", f"products.dealt({row}, {count})", varies=True)
@@ -199,12 +195,10 @@ class _OperandWriter(_Part):
         return inputs, with_fast_conversions(weights) if self.plan.is_gpu else weights
 
     def _zero_past_the_end(self, operand: Expr) -> Code:
-        inside, source = self.geometry.own_mask(self.depth), operand.operands[0] if operand.op == "cast" else operand
-        return (
-            Code(f"tl.where({inside}, {self.typed(operand)}, 0)")
-            if inside and source.op != "load"
-            else self.typed(operand)
-        )
+        is_loaded = (operand.operands[0] if operand.op == "cast" else operand).op == "load"  # and so zero already
+        if is_loaded or not (inside := self.geometry.own_mask(self.depth)):
+            return self.typed(operand)
+        return Code(f"tl.where({inside}, {self.typed(operand)}, 0)")
 
     def _code(self, expr: Expr) -> tuple[Code, str | None]:
         if expr.op == "with_bits":

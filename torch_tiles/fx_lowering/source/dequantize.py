@@ -164,7 +164,7 @@ def narrowed(weight: Expr) -> Expr:
         if a is not None and b is not None:
             return _times(b, a) if b.op == "sub" else _times(a, b)
     if value.op in ("add", "sub") and (scaled := value.operands[0]).op == "mul":
-        a, b = (_small_integer(operand, dtype) for operand in scaled.operands)
+        a, b = (_exact_or_code(operand, dtype) for operand in scaled.operands)
         if a is not None and b is not None and (c := _exact(value.operands[1], dtype)) is not None:
             return fma(a, b, c if value.op == "add" else -c)
     return with_fast_conversions(weight)
@@ -174,17 +174,20 @@ def _times(a: Expr, b: Expr) -> Expr:
     """(n - 7.5) * b as (n - 8) * b + b / 2, since 8 merges into the conversion and b serves a whole group."""
     if a.op != "sub" or a.operands[1].op != "constant" or a.operands[1].detail % 1 != 0.5 or b.axes >= a.axes:
         return a * b
-    code = a.operands[0]
-    is_code = code.op == "sub" and code.operands[0].op == "with_bits" and code.operands[1].op == "constant"
-    # Halving a subnormal fp16 would round.
-    return fma(_minus(code, a.operands[1].detail + 0.5), b, b * 0.5) if is_code and a.dtype == torch.bfloat16 else a * b
+    code, zero = a.operands
+    if not _is_code(code) or a.dtype != torch.bfloat16:  # halving a subnormal fp16 would round
+        return a * b
+    return fma(_minus(code, zero.detail + 0.5), b, b * 0.5)
 
 
-def _small_integer(value: Expr, dtype: torch.dtype) -> Expr | None:
-    """As `_exact`, and also a code less a constant that was merged into its conversion."""
+def _is_code(value: Expr) -> bool:
+    """Whether it is a masked code less one constant, which is exact."""
+    return value.op == "sub" and [operand.op for operand in value.operands] == ["with_bits", "constant"]
+
+
+def _exact_or_code(value: Expr, dtype: torch.dtype) -> Expr | None:
     result = _rounded_once(value, dtype)
-    is_code = result is not None and result.op == "sub" and result.operands[0].op == "with_bits"
-    return result if is_code and result is not None and result.operands[1].op == "constant" else _exact(value, dtype)
+    return result if result is not None and _is_code(result) else _exact(value, dtype)
 
 
 def with_fast_conversions(weight: Expr) -> Expr:
