@@ -32,7 +32,7 @@ def graphs_of(function, *args):
 
 def layers(x, weight):
     for _ in range(3):
-        x = (x @ weight).softmax(-1)
+        x = (x @ weight).softmax(0)  # along rows, it would be attention
     return x
 
 

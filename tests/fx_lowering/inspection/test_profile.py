@@ -15,7 +15,7 @@ def real_device(request):
 
 def layers(x, weight):
     for _ in range(2):
-        x = (x @ weight).softmax(-1)  # </pre><script>alert("é")</script>
+        x = (x @ weight).softmax(0)  # </pre><script>alert("é")</script>
     return x
 
 

@@ -73,8 +73,8 @@ def test_a_product_of_any_shape_and_layout(device, rows, columns, depth, dtype, 
         (lambda c, x, w: torch.addmm(c / 0, x, w, beta=0), [(4, 24), (4, 128), (128, 24)]),
     ],
 )
-def test_each_op_that_multiplies_matrices(device, function, shapes):
-    check(function, *(randn(device, *shape) for shape in shapes))
+def test_each_op_that_multiplies_matrices(ptx_device, function, shapes):
+    check(function, *(randn(ptx_device, *shape) for shape in shapes))
 
 
 def nibbles(w, dtype):
@@ -118,8 +118,13 @@ def check_recipe(device, name, rows, dtype):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_weights_are_computed_as_they_load(device, name):
-    check_recipe(device, name, 1, BF16)
+def test_weights_are_computed_as_they_load(ptx_device, name):
+    check_recipe(ptx_device, name, 1, BF16)
+
+
+@pytest.mark.parametrize("name", ["int8", "nibbles with offsets", "words"])
+def test_a_cpu_computes_weights_as_they_load(name):
+    check_recipe("cpu", name, 2, BF16)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("int8", 9), ("nibbles with offsets", 20), ("words", 9), ("fp8", 3)])

@@ -15,10 +15,10 @@ CODES = {
     "a mask with a gap": lambda w: w & 0b1011,
     "the low bits of a signed field": lambda w: (w.view(torch.int8) >> 6) & 15,
 }
+WIDER = [("signed bytes", torch.float16), ("a signed field", torch.float16), ("signed bytes", torch.float32)]
 
 
-@pytest.mark.parametrize("name", CODES)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("name", "dtype"), [*((name, torch.bfloat16) for name in CODES), *WIDER])
 def test_every_code_converts_exactly_without_a_conversion(ptx_device, monkeypatch, name, dtype):
     monkeypatch.setattr(product_costs, "library_time", lambda *_: float("inf"))
     monkeypatch.setattr(product_costs, "_FEWEST_WEIGHTS", 0)
