@@ -6,7 +6,6 @@ When a graph fails, each sample goes through `torch.compile` alone, and counts o
 
 import argparse
 import contextlib
-import functools
 import os
 import random
 import re
@@ -26,16 +25,15 @@ from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.backend import compile_graph
 from torch_tiles.fx_lowering.execution.module import CompiledGraph
 from torch_tiles.fx_lowering.graph_passes.decompositions import decompositions
-from torch_tiles.fx_lowering.graph_passes.partition import RECOMPUTABLE
+from torch_tiles.fx_lowering.graph_passes.partition import partition
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
 from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.lowering.graph import lower_graph
-from torch_tiles.fx_lowering.lowering.registry import LOWERINGS, VIEWS, is_view
+from torch_tiles.fx_lowering.lowering.registry import is_view
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.stages import Stages
 from torch_tiles.torch_internals import compilation
 from torch_tiles.torch_internals.ops import is_random
-from torch_tiles.torch_internals.partitioning import min_cut
 
 VARIANTS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int64": torch.int64, "gradients": torch.float32}
 OPS = {op.full_name: op for op in op_db}
@@ -174,7 +172,6 @@ def _together(samples, compiler, eager_random):
         given = iter(tensors)
         return [sample(*(next(given) for _ in sample.tensors)) for sample in samples]
 
-    partition = functools.partial(min_cut, [*LOWERINGS, *VIEWS], RECOMPUTABLE)
     function = aot_function(
         every_sample, compiler, None, partition, decompositions(eager_random), 0, True, dynamic=samples[0].dynamic
     )
