@@ -1,7 +1,11 @@
 """Plans for a reduction across rows, with the tile's other side along contiguous memory."""
 
+from dataclasses import replace
+
+from torch_tiles.devices import MULTIPROCESSOR_REGISTERS, WARP_SIZE
 from torch_tiles.fx_lowering.plans.footprint import Axes
 from torch_tiles.fx_lowering.plans.plan import Plan
+from torch_tiles.fx_lowering.plans.thresholds import LOOP_WARPS
 from torch_tiles.fx_lowering.plans.tiler import Tiler
 
 _ROWS_FOLDED_AT_ONCE = 8  # for each read and write of the running results
@@ -31,4 +35,10 @@ def plan(tiler: Tiler, order: Axes) -> Plan:
         block = max(block, _ROWS_FOLDED_AT_ONCE)
     rows = tiler.looped("row", outer, block, (columns,), limits.programs)
     per_thread = tiler.per_thread // tiler.narrowness(inner)
-    return Plan.of(rows, columns, warps=tiler.warps(rows, columns, per_thread=per_thread))
+    streamed = Plan.of(rows, columns, warps=tiler.warps(rows, columns, per_thread=per_thread))
+    # Told no limit, the assembler saves registers by making a masked loop's loads wait for each other's arithmetic.
+    is_masked = type(rows.size) is not int or rows.size % rows.block != 0
+    has_long_steps = not footprint.is_plain and not footprint.scans and not footprint.revisits and tiler.words == 1
+    if tiler.is_gpu and is_masked and has_long_steps and rows.parts > 1 and streamed.num_warps == LOOP_WARPS:
+        return replace(streamed, maxnreg=MULTIPROCESSOR_REGISTERS // (2 * LOOP_WARPS * WARP_SIZE))
+    return streamed
