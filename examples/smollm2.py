@@ -7,6 +7,7 @@ import copy
 import functools
 import sys
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -63,7 +64,7 @@ def generator(model: PreTrainedModel, compiled: bool) -> Callable[[Tensor], list
     def generate(prompt: Tensor) -> list[int]:
         cache.reset()
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        tokens = model.generate(prompt, cache=cache, do_sample=False, disable_compile=True, **lengths)
+        tokens = model.generate(prompt, past_key_values=cache, do_sample=False, disable_compile=True, **lengths)
         return tokens[0, prompt.shape[1] :].tolist()
 
     return generate
@@ -76,6 +77,7 @@ def tokens_per_second(generate: Callable[[Tensor], list[int]], prompt: Tensor) -
 
 
 def main(name: str = MODEL) -> None:
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # older transformers know no other name
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
