@@ -98,6 +98,7 @@ EPILOGUES = {
     "residual": (lambda x, w, y: y + F.linear(x, w), [(2, 68, K), W, (2, 68, N)]),
     "broadcast": (lambda x, w, r, y: F.linear(x, w) * r + y, [(2, 68, K), W, (2, 1, 1), (68, N)]),
     "wide_and_bool": (lambda x, w, y: (F.linear(x, w).float() + y, y > 0), [X, W, TILE]),
+    "transposed": (lambda x, w: F.linear(x, w).relu().T.contiguous(), [X, W]),
     "column_major": (lambda x, w: (x.T @ w).relu(), [(K, M), (K, N)]),
     "sliced": (lambda x, w: F.linear(x[1:, 8:], w[:, :-8]).tanh(), [(M + 1, K), W]),
     "gated": (gated, [X, W, W]),
@@ -163,6 +164,22 @@ def test_a_residual_leaves_the_norm_that_it_was_fused_with(small, norm):
 
     fused, rest = check(function, randn(small, X, W, TILE))
     assert isinstance(fused, TiledProduct) and rest.reads() == fused.writes()
+
+
+def test_masks_pass_through_the_copy_engine(small):
+    def function(x, w, kept):
+        y = F.linear(x, w) * kept
+        return y, y > 0
+
+    fast, graphs = spied(function, False)
+    args = (
+        *(torch.randint(-1, 2, shape, device=small).bfloat16() for shape in (X, W)),
+        torch.rand(TILE, device=small) < 0.5,
+    )
+    assert all(map(torch.equal, fast(*args), function(*args)))
+    (schedule,), target = graphs[0].schedules.values(), Target.for_device(torch.device(small))
+    (launch,) = schedule.launches(target, SizeValues({}))
+    assert "ld.global" not in (ptx := launch.compile(target).ptx) and "st.global" not in ptx
 
 
 def test_a_tanh_is_cheaper_only_where_it_meets_a_one(small):
@@ -240,6 +257,15 @@ def test_the_library_keeps_what_does_not_fit(small, function, shapes, reason):
     if reason:
         (verdict,) = tt.explain(function, *args).products
         assert "the library" in verdict and reason in verdict
+
+
+def test_a_product_does_not_wait_for_its_reader_if_that_raises_the_peak(small):
+    def parallel_branches(x, up, down):
+        first = F.linear(F.linear(x, up), down)
+        return first + F.linear(F.linear(x.flip(0), up), down)
+
+    products = tt.explain(parallel_branches, *randn(small, X, (640, K), (M, 640))).products
+    assert sum("raise the peak" in verdict for verdict in products) == 2
 
 
 def test_options_keep_the_library(small):

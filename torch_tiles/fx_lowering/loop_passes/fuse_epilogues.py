@@ -6,7 +6,6 @@ decides between that one kernel and the library's calls followed by the reader.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,11 +15,13 @@ import torch
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.inlining import Dataflow, fills_its_buffers, inlined, loads_of
 from torch_tiles.fx_lowering.loop_passes.generate_products import as_contraction, record_choice
+from torch_tiles.fx_lowering.loop_passes.order_steps import Lifetimes
+from torch_tiles.fx_lowering.loop_passes.simplify_epilogues import with_cheap_tanh, with_sums_merged
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
-from torch_tiles.fx_lowering.loops.contraction import Contraction, terms_of
+from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.dependencies import memories
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, call, fma, load, postorder
-from torch_tiles.fx_lowering.loops.folds import PLAIN_OPS, reduce
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Rewriter, load, postorder
+from torch_tiles.fx_lowering.loops.folds import PLAIN_OPS
 from torch_tiles.fx_lowering.loops.index import Axis, Index, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Step, Store
 from torch_tiles.fx_lowering.loops.sizes import exact_quotient, product
@@ -51,6 +52,33 @@ class _Product(NamedTuple):
         return self.nest.roles.depth[0]
 
 
+class _Memory:
+    """A product that waits for its reader holds its operands meanwhile, and not its result."""
+
+    def __init__(self, program: Program) -> None:
+        lifetimes = Lifetimes(program)
+        self.bytes, self.spans = lifetimes.bytes, lifetimes.spans(program.steps)
+        self.in_use = lifetimes.in_use(program.steps)
+        self.peak = max(self.in_use)
+
+    def delay(self, products: list[_Product], place: int, fused: Nest, rest: list[Nest]) -> bool:
+        """Unless that would raise the peak."""
+        in_use = list(self.in_use)
+        operands = self.spans.keys() & memories(buffer for each in products for buffer in each.call.reads())
+        for buffer in operands:
+            for step in range(self.spans[buffer][1] + 1, place + 1):
+                in_use[step] += self.bytes[buffer]
+        for each in products:
+            for step in range(each.place, place + (each.result not in fused.writes())):
+                in_use[step] -= self.bytes[each.result]
+        unborn = sum(self.bytes[buffer] for nest in rest for buffer in set(nest.writes()) if buffer.owned)
+        if max([*in_use[min(each.place for each in products) : place], in_use[place] - unborn]) > self.peak:
+            return False
+        self.in_use = in_use
+        self.spans |= {buffer: (self.spans[buffer][0], max(self.spans[buffer][1], place)) for buffer in operands}
+        return True
+
+
 def fuse_epilogues(program: Program) -> None:
     calls = {place: step for place, step in enumerate(program.steps) if _suits_tensor_cores(step, program)}
     if not calls or program.keeps_library_products:
@@ -62,11 +90,11 @@ def fuse_epilogues(program: Program) -> None:
         if nest and nest.roles.rows and epilogue_costs.is_worth_trying(nest, flow.hinted):
             unread[step.result] = _Product(place, step, nest)
             record_choice(program, step, "the library, since no kernel of ours reads it")
-    replaced: dict[int, list[Step]] = {}
+    memory, replaced = _Memory(program), dict[int, list[Step]]()
     for place, reader in enumerate(program.steps):
         if type(reader) is Nest and not reader.horizontal and not reader.given:
             read = [unread.pop(buffer) for buffer in dict.fromkeys(reader.reads()) if buffer in unread]
-            replaced |= _choose(flow, place, reader, read, program) if read else {}
+            replaced |= _choose(flow, memory, place, read, program) if read else {}
     program.steps = [new for place, step in enumerate(program.steps) for new in replaced.get(place, [step])]
 
 
@@ -78,8 +106,12 @@ def _suits_tensor_cores(step: Step, program: Program) -> bool:
     return step.result.dtype in _DTYPES and target.is_gpu and target.architecture.has_wgmma
 
 
-def _choose(flow: Dataflow, place: int, reader: Nest, read: list[_Product], program: Program) -> dict[int, list[Step]]:
+def _choose(
+    flow: Dataflow, memory: _Memory, place: int, read: list[_Product], program: Program
+) -> dict[int, list[Step]]:
     """The new steps for some places, if those are faster. Records for each product which is and why."""
+    reader = program.steps[place]
+    assert isinstance(reader, Nest)
     target, taken, nest = program.target(reader.device), list[_Product](), None
     epilogue, *rest = _cut_before_norm(reader, {each.result for each in read})
     for each in sorted(read, key=lambda each: -flow.hinted(each.depth.size)):
@@ -96,13 +128,17 @@ def _choose(flow: Dataflow, place: int, reader: Nest, read: list[_Product], prog
     library = epilogue_costs.separate_time([each.nest for each in taken], [reader], flow.hinted, target)
     estimates = f"about {ours:.0f} us, against {library:.0f} for the library and {reader.name}"
     if not epilogue_costs.is_clear_gain(ours, library):
-        for each in taken:
-            record_choice(program, each.call, f"the library, since a generated kernel would take {estimates}")
-        return {}
+        verdict, changes = f"the library, since a generated kernel would take {estimates}", {}
+    elif not memory.delay(taken, place, nest, rest):
+        verdict, changes = "the library, since keeping its operands for its reader would raise the peak of memory", {}
+    else:
+        verdict = f"generated, since with its epilogue that takes {estimates}"
+        changes = {place: list[Step]([nest, *rest]), **{each.place: [] for each in taken}}
     for each in taken:
-        record_choice(program, each.call, f"generated, since with its epilogue that takes {estimates}")
-        each.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
-    return {place: [nest, *rest], **{each.place: [] for each in taken}}
+        record_choice(program, each.call, verdict)
+        if changes:
+            each.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
+    return changes
 
 
 def _cut_before_norm(reader: Nest, results: set[Buffer]) -> list[Nest]:
@@ -157,7 +193,7 @@ def _fused(flow: Dataflow, place: int, reader: Nest, products: list[_Product], p
     symbols = {symbol for axis in nest.axes if type(axis.size) is not int for symbol in axis.size.free_symbols}
     if not symbols <= program.hints.keys():
         raise _Refusal("its size depends on data")
-    nest = _rewritten(nest if program.rounds_every_op else _with_sums_merged(nest), _with_cheap_tanh)
+    nest = with_cheap_tanh(nest if program.rounds_every_op else with_sums_merged(nest))
     if not epilogue_costs.fits(nest, program.target(nest.device)):
         raise _Refusal("its reader is too large for an epilogue")
     return nest
@@ -222,52 +258,3 @@ def _check_epilogue(nest: TiledProduct) -> None:
         or any(frozenset(store.axes) not in results for store in nest.stores)
     ):
         raise _Refusal("its reader needs whole rows or columns at once")
-
-
-def _with_sums_merged(nest: TiledProduct) -> TiledProduct:
-    """Products that are only added to each other are not rounded first, and those of one depth become one."""
-    uses = Counter(child for expr in nest.exprs for child in expr.children)
-    uses.update(store.value for store in nest.stores)
-    shared = {expr for expr, count in uses.items() if count > 1}
-
-    def unrounded(expr: Expr) -> Expr:
-        if expr.op == "cast" and (narrow := expr.operands[0]).op == "cast" and shared.isdisjoint([expr, narrow]):
-            return narrow.operands[0] if narrow.operands[0].dtype == expr.dtype else expr
-        return expr
-
-    def is_product(expr: Expr) -> bool:
-        return expr.op == "reduce" and expr.detail.axes[0] in nest.depths and expr not in shared
-
-    def merged(expr: Expr) -> Expr:
-        if expr.op != "add" or not all(any(map(is_product, postorder([each]))) for each in expr.operands):
-            return expr
-        first, second = (bare if is_product(bare := unrounded(each)) else each for each in expr.operands)
-        if is_product(first) and is_product(second) and first.detail.axes == second.detail.axes:
-            return reduce("sum", (sum(terms_of(second), first.operands[0]),), first.detail.axes)[0]
-        return first + second
-
-    return _rewritten(nest, merged)
-
-
-def _with_cheap_tanh(expr: Expr) -> Expr:
-    """Beside a one, as in a GELU spelt by hand, only a tanh's absolute error counts, which takes few instructions."""
-
-    def cheap(each: Expr) -> Expr:
-        if each.op == "neg":
-            return -cheap(each.operands[0])
-        if each.op != "call" or each.detail != "libdevice.tanh" or each.dtype != torch.float32:
-            return each
-        return fma(1 / (1 + call("tl.exp", each.operands[0] * 2)), -2, 1)
-
-    addends = expr.operands if expr.op in ("add", "sub") else ()
-    if expr.op == "call" and expr.detail == "tl.fma" and expr.operands[0] is -expr.operands[1]:  # tanh's gradient
-        addends = expr.operands[2:]
-    if not any(each.op == "constant" and abs(each.detail) >= 1 for each in addends):
-        return expr
-    return Expr(expr.op, expr.dtype, tuple(map(cheap, expr.operands)), expr.detail)
-
-
-def _rewritten(nest: TiledProduct, visit: Callable[[Expr], Expr]) -> TiledProduct:
-    result = nest.rewritten(visit)
-    assert isinstance(result, TiledProduct)
-    return result

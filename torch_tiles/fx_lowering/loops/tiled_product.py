@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.loops.contraction import terms_of
 from torch_tiles.fx_lowering.loops.expr import TRUE, Access, Expr, load, postorder
@@ -22,6 +24,8 @@ from torch_tiles.fx_lowering.loops.folds import Axes
 from torch_tiles.fx_lowering.loops.index import Axis, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Store
 from torch_tiles.fx_lowering.loops.sizes import Size, exact_quotient, known_nonnegative, product
+
+_TILE_DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32)
 
 
 class Matrix(NamedTuple):
@@ -42,8 +46,8 @@ class Matrix(NamedTuple):
             return None
         unit = VECTOR_BYTES // buffer.dtype.itemsize
         is_aligned = all(exact_quotient(size, unit) is not None for size in (index.constant, pitch, width))
-        is_number = buffer.dtype.is_floating_point and buffer.dtype.itemsize in (2, 4)
-        return Matrix(buffer, index.constant, outer, inner, pitch) if is_aligned and is_number else None
+        is_known = buffer.dtype in _TILE_DTYPES
+        return Matrix(buffer, index.constant, outer, inner, pitch) if is_aligned and is_known else None
 
 
 @dataclass(eq=False)
@@ -77,15 +81,17 @@ class TiledProduct(Nest):
         return [expr for expr in self.epilogue if expr.op == "load" and self.fills_tile(expr.axes)]
 
     @cached_property
+    def uses(self) -> Counter[Expr]:
+        return Counter([*(child for expr in self.exprs for child in expr.children), *(s.value for s in self.stores)])
+
+    @cached_property
     def starts(self) -> dict[Expr, Expr]:
         """For a product that is only added to what an earlier one gave, that sum. The two share an accumulator."""
-        uses = Counter(child for expr in self.exprs for child in expr.children)
-        uses.update(store.value for store in self.stores)
         found = {}
         for total in (expr for expr in self.epilogue if expr.op == "add"):
             for last, rest in (total.operands, total.operands[::-1]):
                 earlier = [expr for expr in postorder([rest]) if expr in self.products]
-                if last in self.products and uses[last] == 1 and earlier:
+                if last in self.products and self.uses[last] == 1 and earlier:
                     place = self.depths.index(last.detail.axes[0])
                     if all(self.depths.index(each.detail.axes[0]) < place for each in earlier):
                         found[last] = total

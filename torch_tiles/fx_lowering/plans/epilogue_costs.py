@@ -139,11 +139,15 @@ def _tilings(nest: TiledProduct, target: Target) -> Iterator[Tiling]:
     for rows, together, warps in SHAPES:
         if not (columns := together // nest.accumulators // _NARROWEST_PIECE * _NARROWEST_PIECE):
             continue
-        room, stage = target.shared_bytes - _RESERVED_SHARED_BYTES - rows * columns * loaded, 0
+        once, rings = rows * columns * loaded, {}
         for depth, block in zip(nest.depths, depths, strict=True):
             step = block * _operand_bytes(nest, depth, rows, columns)
-            room, stage = (room - step, stage) if is_one_block(depth, block) else (room, stage + step)
-        stages = min(_MOST_STAGES, room // max(1, stage))
+            if is_one_block(depth, block):
+                once += step
+            else:  # loops whose operands are alike share a ring
+                rings[block, _layouts(nest, depth)] = step
+        room = target.shared_bytes - _RESERVED_SHARED_BYTES - once
+        stages = min(_MOST_STAGES, room // max(1, sum(rings.values())))
         elements = rows * columns // (warps * WARP_SIZE)
         spare = _TILE_REGISTERS - elements * nest.accumulators
         beside = elements * (held / 4 - nest.accumulators)
@@ -162,6 +166,11 @@ def _block_of(nest: TiledProduct, depth: Axis) -> int:
     terms = max(len(nest.factors(fold)) for fold in nest.products_over(depth))
     block = _LINE_BYTES // 2 // next_power_of_2(terms)
     return max(_SHORTEST_BLOCK, next_power_of_2(depth.size) if is_one_block(depth, block) else block)
+
+
+def _layouts(nest: TiledProduct, depth: Axis) -> tuple[tuple[bool, bool], ...]:
+    """For each operand, whether it is on the left, and whether it is contiguous along the depth."""
+    return tuple((nest.is_left(load), load.detail.index.terms[depth] == 1) for load in nest.operands_over(depth))
 
 
 def _operand_bytes(nest: TiledProduct, depth: Axis, rows: int, columns: int) -> int:

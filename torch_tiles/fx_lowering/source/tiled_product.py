@@ -11,6 +11,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.folds import Axes
 from torch_tiles.fx_lowering.loops.index import Axis
@@ -161,7 +163,8 @@ class _TileWriter(KernelWriter):
     def _access(self, pointer: str, matrix: Matrix) -> tuple[str, str]:
         """A descriptor, and where the current block lies in it."""
         size, outer, inner = self.geometry.size, self.sides[matrix.outer], self.sides[matrix.inner]
-        base = pointer if matrix.offset == 0 else f"{pointer} + {size(matrix.offset)}"
+        base = f"{pointer}.to(tl.pointer_type(tl.uint8))" if matrix.buffer.dtype == torch.bool else pointer
+        base += f" + {size(matrix.offset)}" if matrix.offset != 0 else ""
         shape = ", ".join(size(product(axis.size for axis in side)).text for side in (matrix.outer, matrix.inner))
         arguments = f"{base}, [{shape}], [{size(matrix.pitch)}, 1], [{outer.block}, {inner.block}]"
         if arguments not in self.descriptors:
@@ -175,7 +178,7 @@ class _TileWriter(KernelWriter):
 
     def _code(self, expr: Expr) -> tuple[Code, str | None]:
         if expr.op == "load" and (matrix := self.nest.loaded_tile(expr)):
-            return Code(self._loaded(matrix)), "x"
+            return Code(self._loaded(matrix) + " != 0" * (expr.dtype == torch.bool)), "x"
         return super()._code(expr)
 
     def _store(self, store: Store) -> str:

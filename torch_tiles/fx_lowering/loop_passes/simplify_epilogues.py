@@ -1,0 +1,61 @@
+"""Spares an epilogue registers and instructions, which bound it where memory bounded the separate kernel."""
+
+from collections.abc import Callable
+
+import torch
+
+from torch_tiles.fx_lowering.loops.contraction import terms_of
+from torch_tiles.fx_lowering.loops.expr import Expr, call, fma, postorder
+from torch_tiles.fx_lowering.loops.folds import reduce
+from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
+
+
+def with_sums_merged(nest: TiledProduct) -> TiledProduct:
+    """Products that are only added to each other are not rounded first, and those of one depth become one."""
+    shared = {expr for expr, count in nest.uses.items() if count > 1}
+
+    def unrounded(expr: Expr) -> Expr:
+        if expr.op == "cast" and (narrow := expr.operands[0]).op == "cast" and shared.isdisjoint([expr, narrow]):
+            return narrow.operands[0] if narrow.operands[0].dtype == expr.dtype else expr
+        return expr
+
+    def is_product(expr: Expr) -> bool:
+        return expr.op == "reduce" and expr.detail.axes[0] in nest.depths and expr not in shared
+
+    def merged(expr: Expr) -> Expr:
+        if expr.op != "add" or not all(any(map(is_product, postorder([each]))) for each in expr.operands):
+            return expr
+        first, second = (bare if is_product(bare := unrounded(each)) else each for each in expr.operands)
+        if is_product(first) and is_product(second) and first.detail.axes == second.detail.axes:
+            return reduce("sum", (sum(terms_of(second), first.operands[0]),), first.detail.axes)[0]
+        return first + second
+
+    return _rewritten(nest, merged)
+
+
+def with_cheap_tanh(nest: TiledProduct) -> TiledProduct:
+    return _rewritten(nest, _cheap_beside_one)
+
+
+def _cheap_beside_one(expr: Expr) -> Expr:
+    """Beside a one, as in a GELU spelt by hand, only a tanh's absolute error counts, which takes few instructions."""
+
+    def cheap(each: Expr) -> Expr:
+        if each.op == "neg":
+            return -cheap(each.operands[0])
+        if each.op != "call" or each.detail != "libdevice.tanh" or each.dtype != torch.float32:
+            return each
+        return fma(1 / (1 + call("tl.exp", each.operands[0] * 2)), -2, 1)
+
+    addends = expr.operands if expr.op in ("add", "sub") else ()
+    if expr.op == "call" and expr.detail == "tl.fma" and expr.operands[0] is -expr.operands[1]:  # tanh's gradient
+        addends = expr.operands[2:]
+    if not any(each.op == "constant" and abs(each.detail) >= 1 for each in addends):
+        return expr
+    return Expr(expr.op, expr.dtype, tuple(map(cheap, expr.operands)), expr.detail)
+
+
+def _rewritten(nest: TiledProduct, visit: Callable[[Expr], Expr]) -> TiledProduct:
+    result = nest.rewritten(visit)
+    assert isinstance(result, TiledProduct)
+    return result
