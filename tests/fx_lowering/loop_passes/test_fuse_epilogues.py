@@ -107,6 +107,7 @@ EPILOGUES = {
     "column_sums": (with_total(0, torch.sum), [X, W, TILE]),
     "row_maxima": (with_total(1, torch.amax), [X, W, TILE]),
     "two_layers": (lambda x, w, y, v: F.linear(x, w) + F.linear(y, v), [X, W, X, W]),
+    "kept_low_rank": (lambda x, w, y, v: (z := F.linear(y, v), F.linear(x, w) + z), [X, W, (M, 8), (N, 8)]),
     "low_rank": (lambda x, w, y, v: F.linear(x, w) + F.linear(y, v) * 2, [X, W, (M, 8), (N, 8)]),
 }
 
@@ -118,11 +119,11 @@ def test_a_product_and_its_epilogue_are_one_kernel(small, name):
     assert Call not in kinds(steps) and kinds(steps).count(TiledProduct) == 1
 
 
-@pytest.mark.parametrize("name", ["two_layers", "low_rank"])
-def test_a_sum_of_products_has_one_accumulator(small, name):
+@pytest.mark.parametrize(("name", "count"), [("two_layers", 1), ("low_rank", 1), ("kept_low_rank", 2)])
+def test_products_that_are_only_added_share_an_accumulator(small, name, count):
     function, shapes = EPILOGUES[name]
     (nest,) = check(function, randn(small, *shapes, dtype=torch.float16))
-    assert nest.accumulators == 1
+    assert nest.accumulators == count
 
 
 @pytest.mark.parametrize("shape", epilogue_costs.SHAPES, ids=str)

@@ -6,7 +6,6 @@ decides between that one kernel and the library's calls followed by the reader.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,6 +31,9 @@ aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
 _DTYPES = (torch.float16, torch.bfloat16)
+_IRREGULAR = "its reader does not take each element once, row by row"
+
+Changes = dict[int, list[Step]]  # the new steps for some places
 
 
 class _Refusal(Exception):
@@ -71,6 +73,7 @@ class _Memory:
         for each in products:
             for step in range(each.place, place + (each.result not in fused.writes())):
                 in_use[step] -= self.bytes[each.result]
+        # What the rest of the reader writes does not exist yet.
         unborn = sum(self.bytes[buffer] for nest in rest for buffer in set(nest.writes()) if buffer.owned)
         if max([*in_use[min(each.place for each in products) : place], in_use[place] - unborn]) > self.peak:
             return False
@@ -90,7 +93,7 @@ def fuse_epilogues(program: Program) -> None:
         if nest and nest.roles.rows and epilogue_costs.is_worth_trying(nest, flow.hinted):
             unread[step.result] = _Product(place, step, nest)
             record_choice(program, step, "the library, since no kernel of ours reads it")
-    memory, replaced = _Memory(program), dict[int, list[Step]]()
+    memory, replaced = _Memory(program), Changes()
     for place, reader in enumerate(program.steps):
         if type(reader) is Nest and not reader.horizontal and not reader.given:
             read = [unread.pop(buffer) for buffer in dict.fromkeys(reader.reads()) if buffer in unread]
@@ -106,10 +109,8 @@ def _suits_tensor_cores(step: Step, program: Program) -> bool:
     return step.result.dtype in _DTYPES and target.is_gpu and target.architecture.has_wgmma
 
 
-def _choose(
-    flow: Dataflow, memory: _Memory, place: int, read: list[_Product], program: Program
-) -> dict[int, list[Step]]:
-    """The new steps for some places, if those are faster. Records for each product which is and why."""
+def _choose(flow: Dataflow, memory: _Memory, place: int, read: list[_Product], program: Program) -> Changes:
+    """Fuses the products that one step reads, if that is faster. Records for each product what was chosen and why."""
     reader = program.steps[place]
     assert isinstance(reader, Nest)
     target, taken, nest = program.target(reader.device), list[_Product](), None
@@ -128,33 +129,29 @@ def _choose(
     library = epilogue_costs.separate_time([each.nest for each in taken], [reader], flow.hinted, target)
     estimates = f"about {ours:.0f} us, against {library:.0f} for the library and {reader.name}"
     if not epilogue_costs.is_clear_gain(ours, library):
-        verdict, changes = f"the library, since a generated kernel would take {estimates}", {}
-    elif not memory.delay(taken, place, nest, rest):
-        verdict, changes = "the library, since keeping its operands for its reader would raise the peak of memory", {}
-    else:
-        verdict = f"generated, since with its epilogue that takes {estimates}"
-        changes = {place: list[Step]([nest, *rest]), **{each.place: [] for each in taken}}
+        _record(program, taken, f"the library, since a generated kernel would take {estimates}")
+        return {}
+    if not memory.delay(taken, place, nest, rest):
+        _record(program, taken, "the library, since keeping its operands for its reader would raise the peak of memory")
+        return {}
+    _record(program, taken, f"generated, since with its epilogue that takes {estimates}")
     for each in taken:
+        each.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
+    return {place: [nest, *rest], **{each.place: [] for each in taken}}
+
+
+def _record(program: Program, products: list[_Product], verdict: str) -> None:
+    for each in products:
         record_choice(program, each.call, verdict)
-        if changes:
-            each.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
-    return changes
 
 
 def _cut_before_norm(reader: Nest, results: set[Buffer]) -> list[Nest]:
-    """A tile never holds whole rows. But if all that a norm needs of the products is stored, such as their sum with a
+    """A tile never holds whole rows. But if a norm needs only what is stored anyway, such as a product's sum with a
     residual, those stores can be the epilogue, and the norm a second kernel that reads them."""
-
-    def uses(roots: Iterable[Expr], is_wanted: Callable[[Expr], bool]) -> bool:
-        return any(map(is_wanted, postorder(roots)))
-
-    def is_result(expr: Expr) -> bool:
-        return expr.op == "load" and expr.detail.buffer in results
-
-    folds = set(reader.folds)
-    whole = [store for store in reader.stores if len(store.axes) == len(reader.axes)]
-    late = [store for store in whole if uses([store.value], folds.__contains__)]
-    early = tuple(store for store in whole if store not in late and uses([store.value], is_result))
+    whole = {store: set(postorder([store.value])) for store in reader.stores if len(store.axes) == len(reader.axes)}
+    products = [read for result in results for read in loads_of(reader, result)]
+    late = [store for store, exprs in whole.items() if not exprs.isdisjoint(reader.folds)]
+    early = tuple(store for store, exprs in whole.items() if store not in late and not exprs.isdisjoint(products))
     if not late or not fills_its_buffers(first := replace(reader, stores=early)):
         return [reader]
     rewrite = Rewriter()
@@ -201,10 +198,10 @@ def _fused(flow: Dataflow, place: int, reader: Nest, products: list[_Product], p
 
 def _over_rows_and_columns(flow: Dataflow, reader: Nest, result: Buffer) -> TiledProduct:
     """The reader, with its axes cut where a row of the result ends."""
-    index = loads_of(reader, result)[0].detail.index
+    index = next((read.detail.index for read in loads_of(reader, result)), Index())
     axes = [axis for axis in reader.axes if axis.size != 1]
     if not index.is_affine() or index.axes != set(axes):
-        raise _Refusal("its reader does not take each element once")
+        raise _Refusal(_IRREGULAR)
     columns = sorted(axes, key=lambda axis: -flow.hinted(index.terms[axis]))
     rows: list[Axis] = []
     left, mapping = result.shape[0], {axis: Index() for axis in reader.axes if axis.size == 1}
@@ -219,7 +216,7 @@ def _over_rows_and_columns(flow: Dataflow, reader: Nest, result: Buffer) -> Tile
         else:
             break
     if left != 1 or not columns:
-        raise _Refusal("its reader does not take each element once")
+        raise _Refusal(_IRREGULAR)
     rewrite = Rewriter(mapping)
     stores = tuple(store.rewritten(rewrite) for store in reader.stores)
     return TiledProduct(
@@ -234,7 +231,7 @@ def _whole_loads(nest: TiledProduct, result: Buffer) -> list[Expr]:
     pieces = {first + width * number for number in range(len(loads))}
     is_whole = (product(axis.size for axis in nest.rows), product([width, len(loads)])) == result.shape
     if not is_whole or {read.detail.index for read in loads if read.operands[0] is TRUE} != pieces:
-        raise _Refusal("its reader does not take each element once")
+        raise _Refusal(_IRREGULAR)
     return loads
 
 

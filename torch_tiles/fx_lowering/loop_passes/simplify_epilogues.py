@@ -1,5 +1,6 @@
 """Spares an epilogue registers and instructions, which bound it where memory bounded the separate kernel."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,8 @@ from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
 
 def with_sums_merged(nest: TiledProduct) -> TiledProduct:
     """Products that are only added to each other are not rounded first, and those of one depth become one."""
-    shared = {expr for expr, count in nest.uses.items() if count > 1}
+    uses = Counter([*(child for expr in nest.exprs for child in expr.children), *(s.value for s in nest.stores)])
+    shared = {expr for expr, count in uses.items() if count > 1}
 
     def unrounded(expr: Expr) -> Expr:
         if expr.op == "cast" and (narrow := expr.operands[0]).op == "cast" and shared.isdisjoint([expr, narrow]):

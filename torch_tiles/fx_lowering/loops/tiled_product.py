@@ -9,10 +9,9 @@ Unlike a `Contraction`'s, its operands lie in memory as they are multiplied, and
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -38,6 +37,7 @@ class Matrix(NamedTuple):
     pitch: Size
 
     @staticmethod
+    @lru_cache(maxsize=1 << 10)  # each launch with new sizes asks again
     def of(access: Access, outer: Axes, inner: Axes) -> Matrix | None:
         buffer, index = access.buffer, access.index
         pitch, width = index.terms.get(outer[-1], 0), product(axis.size for axis in inner)
@@ -81,17 +81,13 @@ class TiledProduct(Nest):
         return [expr for expr in self.epilogue if expr.op == "load" and self.fills_tile(expr.axes)]
 
     @cached_property
-    def uses(self) -> Counter[Expr]:
-        return Counter([*(child for expr in self.exprs for child in expr.children), *(s.value for s in self.stores)])
-
-    @cached_property
     def starts(self) -> dict[Expr, Expr]:
         """For a product that is only added to what an earlier one gave, that sum. The two share an accumulator."""
-        found = {}
+        found, values = {}, [store.value for store in self.stores]
         for total in (expr for expr in self.epilogue if expr.op == "add"):
             for last, rest in (total.operands, total.operands[::-1]):
-                earlier = [expr for expr in postorder([rest]) if expr in self.products]
-                if last in self.products and self.uses[last] == 1 and earlier:
+                earlier = set(self.products).intersection(postorder([rest]))
+                if last in self.products and earlier and {last, *earlier}.isdisjoint(postorder(values, {total})):
                     place = self.depths.index(last.detail.axes[0])
                     if all(self.depths.index(each.detail.axes[0]) < place for each in earlier):
                         found[last] = total
