@@ -66,7 +66,7 @@ def speedup(name: str, sizes: Sizes) -> float:
     args = [torch.randn([lengths[dim] for dim in dims], device=DEVICE).bfloat16() for dims in operands.split()]
     args[1] *= lengths["k"] ** -0.5
     torch.compiler.reset()
-    if not any("generated" in choice for choice in explain(function, *args).products):
+    if not any(": generated" in choice for choice in explain(function, *args).products):
         print(f"| {name} | {sizes} | | the library | |", flush=True)
         return 1.0
     library, ours = (

@@ -5,10 +5,11 @@ The rates were fitted to `python -m benchmarks.epilogues` on an H100. Only their
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch_tiles.devices import WARP_SIZE
+from torch_tiles.devices import SECTOR_BYTES, WARP_SIZE
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Access, Expr, postorder
 from torch_tiles.fx_lowering.loops.index import Axis
@@ -31,7 +32,8 @@ _CACHED_SPEEDUP = 1.3  # of a separate kernel whose tensors stay in L2
 _FOLD_SLOWDOWN = 1.15  # of a separate kernel that also reduces
 _INTERFERENCE = 0.35  # the share of an epilogue's time that is not hidden under the other consumer's products
 _EXPOSED_LOADS = 0.5  # the share of the time that its own tiles take from memory, for which an epilogue waits
-_SPLIT_LINES_SLOWDOWN = 1.15  # where rows do not start on cache lines
+_SPLIT_LINES_SLOWDOWN = 1.3  # where an operand's rows do not start on cache lines
+_SPLIT_SECTORS_SLOWDOWN = 1.9  # and where they do not even start on sectors
 _POINTER_ACCESS_BYTES = 30  # what an element costs that the threads access themselves, in short and scattered pieces
 _INSTRUCTIONS = {"div": 3, "divide": 10, "quotient": 20, "rem": 20, "reduce": 18, "bitcast": 0}
 _FUNCTION_INSTRUCTIONS = {"tl.fma": 1, "tl.exp": 4, "tl.exp2": 3, "blocks.fast_tanh": 3}
@@ -39,7 +41,7 @@ _OTHER_FUNCTION_INSTRUCTIONS = 25
 _RANDOM_INSTRUCTIONS = 400  # each element runs all of Philox, whose result a separate kernel shares among eight
 
 # A kernel must gain more than the estimates may be off by, and enough to repay the second that compiling it takes.
-_LEAST_GAIN_SHARE, _LEAST_GAIN = 0.05, 4.0
+_LEAST_GAIN_SHARE, _LEAST_GAIN = 0.07, 4.0
 _FEWEST_ELEMENTS = 1 << 20  # of a result; with fewer no epilogue can gain that
 _MOST_EXPRESSIONS = 150  # each is repeated for every element that a thread holds
 _MOST_BUFFERS = 12  # each may need a tensor map, and its tile room in shared memory
@@ -206,8 +208,9 @@ def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, 
     loading = _operand_bytes(nest, depth, tiling.rows, tiling.columns) / _OPERAND_RATE
     step = max(terms * tiling.rows * tiling.columns / _PRODUCT_RATE, loading)
     matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
-    if any(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize % _LINE_BYTES for matrix in matrices):
-        step *= _SPLIT_LINES_SLOWDOWN
+    alignment = math.gcd(*(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize for matrix in matrices))
+    if alignment % _LINE_BYTES:
+        step *= _SPLIT_SECTORS_SLOWDOWN if alignment % SECTOR_BYTES else _SPLIT_LINES_SLOWDOWN
     return cdiv(sizes(depth.size), block) * block * step
 
 
