@@ -1,6 +1,6 @@
 """The tilings of a large product, and how long each takes, as against the library followed by a separate kernel.
 
-The rates were fitted to `python -m benchmarks.epilogues` on an H100. Only their ratios decide.
+The rates were fitted on an H100, to products like those of `benchmarks.epilogues`. Only their ratios decide.
 """
 
 from __future__ import annotations
