@@ -19,6 +19,10 @@ def test_the_gradient_of_a_plain_sum_of_a_scatter(scatter, dims, device):
     check(lambda x: scatter(x).sum(dims), torch.randn(6, 6, device=device, requires_grad=True))
 
 
+def test_a_tensor_that_is_filled_slice_by_slice(device):
+    check(lambda x: torch.nn.functional.pad(x, (0, 1), "circular"), torch.randn(1, 3, 3, device=device))
+
+
 def known_to_be_nonnegative(at):
     torch._check((index := at.item()) >= 0)
     return index

@@ -35,6 +35,7 @@ def reuse_buffers(program: Program) -> None:
         if not isinstance(nest, Nest) or nest.horizontal:
             continue
         ending = [b for b in touched[place] if b in givers and spans[b][1] == place]
+        ending = [b for b in ending if spans[b][0] < place or b in program.donated]  # else it was never written
         ending = [buffer for buffer in ending if lifetimes.bytes[buffer] >= least_bytes]
         renamed = {}
         for store in nest.stores if ending else ():
