@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -49,45 +48,6 @@ def negation_bit() -> Bit | None:
         if [ctypes.c_uint64.from_address(x._cdata + offset).value for x in (plain, negated)] == keys:
             return Bit(offset, keys[0] ^ keys[1]) if keys[0] != keys[1] else None
     return None
-
-
-class CublasSettings(NamedTuple):
-    allows_tf32: bool
-    is_usual: bool  # nothing else is set that changes how PyTorch multiplies matrices
-
-
-def cublas_settings() -> CublasSettings:
-    """Asked at every call of a graph, so what is seldom changed is looked at only when one of these has changed."""
-    c: Any = torch._C
-    return _cublas_settings(
-        c._get_fp32_precision_getter("cuda", "matmul"),
-        c._get_cublas_allow_bf16_reduced_precision_reduction(),
-        c._get_cublas_allow_fp16_reduced_precision_reduction(),
-        c._get_cublas_allow_fp16_accumulation(),
-    )
-
-
-@functools.cache
-def _cublas_settings(precision: str, bf16_sums: Any, fp16_sums: Any, accumulates_in_fp16: bool) -> CublasSettings:
-    unusual = (
-        precision not in ("none", "ieee", "tf32"),
-        not all((*bf16_sums, *fp16_sums)),
-        accumulates_in_fp16,
-        torch._C._get_sm_carveout_experimental(),
-        torch.backends.cuda.preferred_blas_library() == torch._C._BlasBackend.Cublaslt,
-        torch.cuda.is_available() and torch.cuda.tunable.is_enabled(),
-        *map(os.environ.get, ("CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE", "DISABLE_ADDMM_CUDA_LT")),
-    )
-    return CublasSettings(allows_tf32=precision == "tf32", is_usual=not any(unusual))
-
-
-def cublas_workspace_bytes(device: torch.device, has_bias: bool) -> int:
-    """What PyTorch allows a product, which decides the algorithm. One with a bias goes through cuBLASLt."""
-    if torch.__version__ >= "2.13":
-        plain, with_bias = torch.backends.cuda.cublas_workspace_size(), torch.backends.cuda.cublaslt_workspace_size()
-    else:
-        plain, with_bias = (32 if torch.cuda.get_device_capability(device)[0] >= 9 else 8) << 20, 1 << 20
-    return min(plain, with_bias) if has_bias else plain
 
 
 def current_stream_getter() -> Callable[[int], int]:

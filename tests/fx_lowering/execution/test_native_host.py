@@ -1,8 +1,9 @@
-"""Runs of launches. Without a GPU the call list is real, and calls back into CPU kernels and PyTorch's products."""
+"""Runs of launches. Without a GPU the call list is real, and a stand-in for the driver runs CPU kernels."""
 
 import ctypes
 import itertools
 import random
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,40 +20,27 @@ from tests.fx_lowering.random_graphs import Program
 from tests.runtime.fake_driver import FakeDriver
 from torch_tiles.fx_lowering.execution import group_runs, native_host, native_run
 from torch_tiles.runtime import CompiledKernel, driver
-from torch_tiles.runtime.launch import call_list, cublas
+from torch_tiles.runtime.launch import call_list, stub
 from torch_tiles.torch_internals import hosting, launching
 
-_callbacks = []
 
+class CpuDriver(FakeDriver):
+    """A packet's function is a place in `bound`, and its arguments are the pointers."""
 
-def add_callback(calls, function, addresses):
-    def callback(words):
-        function(*words[: len(addresses)])
+    def __init__(self):
+        self.bound = []
+        super().__init__()
+
+    def packet(self, kernel, device, *arguments):
+        count = sum(parameter.type.is_ptr() for parameter in kernel.parameters)
+        self.bound.append((partial(kernel.address_launcher(device), *arguments[:-count]), count))
+        header = struct.pack(stub.PACKET_HEADER, 1, len(self.bound), 0, 1, 1, 1, 1, 0, count, 0, 0)
+        return header + bytes(8 * count)
+
+    def _launch(self, function, x, y, z, block_x, block_y, block_z, shared_bytes, stream, arguments, extra):
+        launch, count = self.bound[function - 1]
+        launch(*(ctypes.c_uint64.from_address(arguments[i]).value for i in range(count)))
         return 0
-
-    _callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))(callback))
-    calls.call(ctypes.cast(_callbacks[-1], ctypes.c_void_p).value, [calls.data(addresses)], RuntimeError)
-
-
-class CpuProduct:
-    workspace_bytes = 64
-
-    def __init__(self, device, dtype, left, right, bias, allows_tf32):
-        shape = (*left.shape[:2], right.shape[2])
-        self.dtype = dtype
-        self.layouts = [(shape, torch.empty(shape).stride()), left[:2], right[:2], (shape[2:], (1,))]
-
-    def multiply(self, *addresses):
-        tensors = []
-        for address, (shape, strides) in zip(addresses, self.layouts, strict=False):
-            count = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-            memory = (ctypes.c_char * (count * self.dtype.itemsize)).from_address(address)
-            tensors.append(torch.frombuffer(memory, dtype=self.dtype).as_strided(shape, strides))
-        result, left, right, *bias = tensors
-        result.copy_(left @ right + sum(bias))
-
-    def add_to(self, calls, workspace, *operands):
-        add_callback(calls, self.multiply, operands)
 
 
 def poisoned(empty, *layout):
@@ -64,15 +52,10 @@ def poisoned(empty, *layout):
 @pytest.fixture(params=["cpu", GPU])
 def device(request, monkeypatch):
     if request.param == "cpu":
-
-        def packet(kernel, device, *arguments):
-            return lambda *pointers: kernel.address_launcher(device)(*arguments[: -len(pointers)], *pointers)
-
+        fake = CpuDriver()
         monkeypatch.setattr(group_runs, "DEVICE_TYPE", "cpu")
-        monkeypatch.setattr(CompiledKernel, "packet", packet)
-        monkeypatch.setattr(call_list.CallList, "launch", lambda calls, run, at, name: add_callback(calls, run, at))
-        monkeypatch.setattr(cublas, "product", CpuProduct)
-        monkeypatch.setattr(driver, "api", lambda fake=FakeDriver(): fake)  # noqa: B008
+        monkeypatch.setattr(CompiledKernel, "packet", lambda *arguments: fake.packet(*arguments))
+        monkeypatch.setattr(driver, "api", lambda: fake)
         monkeypatch.setattr(hosting, "current_device_getter", lambda: lambda: None)
         monkeypatch.setattr(launching, "current_stream_getter", lambda: lambda index: 0)
     for kind, empty in hosting.EMPTY_STRIDED.items():  # else an earlier call's right values would hide a missed write
@@ -93,7 +76,7 @@ def runs(monkeypatch):
 
 def layers(x, weight, bias):
     for _ in range(3):
-        x = x + F.linear(F.layer_norm(x, x.shape[-1:]), weight, bias).softmax(-1) @ weight
+        x = x + (F.layer_norm(x, x.shape[-1:]) * weight[0] + bias).flip(1).softmax(0).flip(0)
     return x, x.sum(0)
 
 
@@ -101,12 +84,12 @@ def arguments(device, rows=160):
     return [torch.randn(shape, device=device) / 4 for shape in ((rows, 64), (64, 64), (64,))]
 
 
-def test_kernels_and_products_are_one_call_from_the_second_on(device, runs):
+def test_consecutive_kernels_are_one_call_from_the_second_on(device, runs):
     function, args = compiled(layers), arguments(device)
     first = function(*args)
     assert not runs
     results = [function(*args) for _ in range(2)]
-    assert len(runs) == 2 and len(runs[0].steps) > 8 and runs[0].temporaries
+    assert len(runs) == 2 and len(runs[0].steps) > 3 and runs[0].temporaries
     torch.testing.assert_close([first, *results], [layers(*args)] * 3, rtol=1e-4, atol=1e-4)
     assert len({each.data_ptr() for result in results for each in result}) == 4
 
@@ -198,24 +181,6 @@ def test_temporaries_that_live_at_once_never_overlap():
             assert at + a.nbytes <= other or other + b.nbytes <= at
     assert all(at % 256 == 0 and at + piece.nbytes <= total for piece, at in zip(pieces, offsets, strict=True))
     assert total < sum(piece.nbytes for piece in pieces) / 3
-
-
-PRODUCTS = {
-    "linear": lambda x, w, b: F.linear(x, w).relu(),
-    "with a bias": lambda x, w, b: (F.linear(x, w, b), x.sum()),
-    "not transposed": lambda x, w, b: (x[:, 8:] @ w.t().contiguous()[8:]).relu(),
-    "left transposed": lambda x, w, b: (x.t() @ x).relu(),
-    "batched": lambda x, w, b: (x.unflatten(1, (4, -1)).transpose(0, 1) @ w.view(4, -1, w.shape[0])).relu(),
-}
-
-
-@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_product_has_the_bits_that_pytorch_gave_it(product, dtype, gpu, runs):
-    args = [torch.randn(shape, device=gpu, dtype=dtype) for shape in ((160, 2048), (768, 2048), (768,))]
-    function = compiled(product)
-    torch.testing.assert_close(function(*args), function(*args), rtol=0, atol=0)
-    assert runs
 
 
 def test_threads_and_streams_share_a_run_while_another_waits_for_the_device(gpu, runs):

@@ -1,6 +1,5 @@
 """A list of calls, against a stand-in for the driver."""
 
-import ctypes
 import struct
 import sys
 
@@ -12,7 +11,7 @@ from tests.runtime.fake_driver import STATUS
 from tests.runtime.launch.test_driver import fake  # noqa: F401
 from tests.runtime.samples import increment
 from torch_tiles.runtime.launch import call_list
-from torch_tiles.runtime.launch.call_list import OTHER_ALIGNMENT, STREAM, CallList, in_tensor
+from torch_tiles.runtime.launch.call_list import OTHER_ALIGNMENT, CallList, in_tensor
 
 
 @pytest.fixture
@@ -46,20 +45,9 @@ def test_nothing_starts_if_a_tensor_is_aligned_otherwise_than_promised(driver):
     assert issue(0, x[1:], x[1:]) == issue(0, x, x) == OTHER_ALIGNMENT and not driver.launches
 
 
-def test_a_failure_ends_the_list_and_names_its_call(driver):
-    def library(words, stream):
-        seen.append((words[0], words[1], stream))
-        words[0] = 0  # in this call's own copy
-        driver.launch_status = STATUS.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-        return 0
-
-    seen, x, calls = [], torch.zeros(8), CallList([16, 0])
-    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64), ctypes.c_uint64)(library)
-    calls.call(ctypes.cast(function, ctypes.c_void_p).value, [calls.data([7, in_tensor(1, 4)]), STREAM], RuntimeError)
-    packet = tt.jit(increment.fn).compile(x, 1, 4, target="sm_90").packet(torch.device("cuda:0"), 1, 1, 1, 0)
-    for name in ("first", "second"):
-        calls.launch(packet, [in_tensor(0)], name)
-    for _ in range(2):
-        with pytest.raises(tt.LaunchError, match="launching first failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
-            raise calls.error(calls.issuer()(5, x, x))
-    assert seen == [(7, x.data_ptr() + 4, 5)] * 2 and len(driver.launches) == 2
+def test_a_failure_ends_the_list_and_names_its_kernel(driver):
+    x, calls = torch.zeros(8), launches(in_tensor(0), in_tensor(1))
+    driver.launch_status = STATUS.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    with pytest.raises(tt.LaunchError, match="launching kernel 1 failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        raise calls.error(calls.issuer()(0, x, x[1:]))
+    assert len(driver.launches) == 1

@@ -1,7 +1,7 @@
-"""Replaces each run of launches and matrix products in a program by one call. Other steps stay between the runs."""
+"""Replaces each run of launches in a program by one call. Other steps stay between the runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any
@@ -13,19 +13,17 @@ from torch_tiles.fx_lowering.execution import native_run
 from torch_tiles.fx_lowering.execution.cuda_graphs.boundary import extent
 from torch_tiles.fx_lowering.execution.host import write_host
 from torch_tiles.fx_lowering.execution.native_host import MOST_RUN_BYTES, Grouped, Host, NativeHost
-from torch_tiles.fx_lowering.execution.native_run import Kernels, NativeRun, Operand, Product, Temporary
-from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Origin, Program, Step, View, buffers_in
-from torch_tiles.fx_lowering.loops.sizes import Size, contiguous_strides, known_nonnegative
-from torch_tiles.runtime.launch import cublas
+from torch_tiles.fx_lowering.execution.native_run import Kernels, NativeRun, Temporary
+from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Origin, Program, Step, buffers_in
+from torch_tiles.fx_lowering.loops.sizes import Size
 from torch_tiles.torch_internals import compilation, launching
 
-aten = torch.ops.aten
 DEVICE_TYPE = "cuda"
 _MOST_BYTES_OVER_PEAK = 2 << 20  # the allocator's own step for small tensors
 
 
 def with_native_runs(program: Program, schedules: Mapping[Nest, Any], in_python: Host) -> Host:
-    on_gpu = sum(buffer.device.type == DEVICE_TYPE for step in program.steps for buffer in step.writes()[:1])
+    on_gpu = sum(isinstance(step, Nest) and step.device.type == DEVICE_TYPE for step in program.steps)
     if on_gpu < 2 or launching.tensor_library() is None:
         return in_python
     symbols: dict[Any, tuple[int, int | None]] = {}
@@ -34,9 +32,9 @@ def with_native_runs(program: Program, schedules: Mapping[Nest, Any], in_python:
             if isinstance(size, sympy.Symbol) and size.is_integer:
                 symbols.setdefault(size, (place, dim))
 
-    def write(settings: launching.CublasSettings, names: tuple[str, ...]) -> Grouped | None:
+    def write(names: tuple[str, ...]) -> Grouped | None:
         steady = [symbol for symbol in symbols if str(symbol) in names]
-        grouped, largest = _Grouping(program, schedules, settings, steady).program_with_runs()
+        grouped, largest = _Grouping(program, schedules, steady).program_with_runs()
         return Grouped(write_host(grouped, schedules).run, list(map(_code, largest))) if largest else None
 
     return NativeHost(in_python, {str(symbol): source for symbol, source in symbols.items()}, write, {})
@@ -48,28 +46,6 @@ def _bytes(buffer: Buffer) -> Size:
 
 def _code(size: Size) -> native_run.Size:
     return size if type(size) is int else compilation.python_code(size)
-
-
-def _needs_no_copy(view: View) -> bool:
-    """Whether a matrix's rows or its columns are contiguous, and do not overlap."""
-    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
-    by_rows = across == 1 and (rows == 1 or known_nonnegative(down - columns))
-    return by_rows or (down == 1 and (columns == 1 or known_nonnegative(across - rows)))
-
-
-def _operands_of_product(call: Call) -> list[View] | None:
-    """The result, both matrices and any bias, if PyTorch would hand just these to cuBLAS."""
-    if call.target not in (aten.mm.default, aten.addmm.default, aten.bmm.default) or call.kwargs:
-        return None
-    *bias, left, right = call.args
-    result = View.of(call.result)
-    if call.result.dtype not in cublas.DTYPES or 0 in (*left.shape, *right.shape):
-        return None
-    if result.strides != contiguous_strides(result.shape) or not (_needs_no_copy(left) and _needs_no_copy(right)):
-        return None
-    if bias and ((bias[0].shape, bias[0].strides) != (right.shape[1:], (1,)) or 1 in right.shape):
-        return None
-    return [result, left, right, *bias]
 
 
 def _touched(steps: Iterable[Step]) -> list[Buffer]:
@@ -131,10 +107,8 @@ class _Memories:
 
 
 class _Grouping:
-    def __init__(
-        self, program: Program, schedules: Mapping[Nest, Any], settings: launching.CublasSettings, symbols: list[Any]
-    ) -> None:
-        self.program, self.schedules, self.settings, self.symbols = program, schedules, settings, symbols
+    def __init__(self, program: Program, schedules: Mapping[Nest, Any], symbols: list[Any]) -> None:
+        self.program, self.schedules, self.symbols = program, schedules, symbols
         self.memories = _Memories(program)
         self.reused = dict(self.memories.in_place)
 
@@ -146,7 +120,7 @@ class _Grouping:
             limit = start + len(list(alike))
             while start < limit:
                 members = self.program.steps[start : self.memories.end_of_run(start, limit) if device else limit]
-                if device and (len(members) > 1 or isinstance(members[0], Call)):
+                if device and len(members) > 1:
                     steps.append(self._run(members, start, device))
                     in_runs.update(_touched(members))
                     made = (each for each in _touched(members) if self.memories.first[self.memories.of(each)] >= start)
@@ -159,19 +133,15 @@ class _Grouping:
         return replace(self.program, steps=steps, reused=between_runs | self.reused), largest
 
     def _device_if_native(self, step: Step) -> torch.device | None:
-        buffers = _touched([step])
-        sizes: list[Any] = [size for buffer in buffers for size in (*buffer.shape, *buffer.strides)]
-        if isinstance(step, Nest) and not step.scalars:
-            sizes += self.schedules[step].symbols
-        elif isinstance(step, Call) and self.settings.is_usual and (operands := _operands_of_product(step)):
-            sizes += [size for view in operands for size in (*view.shape, *view.strides, view.offset)]
-        else:
+        if not isinstance(step, Nest) or step.scalars:
             return None
+        buffers = step.buffers
+        sizes = [*self.schedules[step].symbols, *(n for buffer in buffers for n in (*buffer.shape, *buffer.strides))]
         is_known = all(size.free_symbols.issubset(self.symbols) for size in sizes if type(size) is not int)
         is_plain = all(buffer.plain and buffer.device == buffers[0].device for buffer in buffers)
         return buffers[0].device if is_known and is_plain and buffers[0].device.type == DEVICE_TYPE else None
 
-    def _run(self, members: list[Step], start: int, device: torch.device) -> Call:
+    def _run(self, members: list[Any], start: int, device: torch.device) -> Call:
         memories = self.memories
         first, last = memories.first, memories.last
         names = {memories.of(buffer): buffer for buffer in _touched(members)}
@@ -179,7 +149,11 @@ class _Grouping:
         inside = dict.fromkeys(each for each in names if start <= first[each] and last[each] < start + len(members))
         passed = [memory for memory in names if memory not in inside]
         numbers = {memory: number for number, memory in enumerate([*passed, *inside])}
-        steps = [self._step(step, lambda buffer: numbers[memories.of(buffer)]) for step in members]
+        steps = [
+            Kernels(schedule, list(map(str, schedule.symbols)), [numbers[memories.of(each)] for each in nest.buffers])
+            for nest in members
+            for schedule in [self.schedules[nest]]
+        ]
         temporaries = [Temporary(_code(_bytes(each)), first[each] - start, last[each] - start) for each in inside]
         run = NativeRun(device, list(map(str, self.symbols)), steps, temporaries)
         arguments = tuple(self.symbols), *(names[memory] for memory in passed)
@@ -193,16 +167,3 @@ class _Grouping:
             giver = self.reused.pop(buffer)
             if memories.first[memories.of(buffer)] < start:
                 self.reused[buffer] = self.reused.pop(giver) if giver in renamed else giver
-
-    def _step(self, step: Step, number: Callable[[Buffer], int]) -> Kernels | Product:
-        if isinstance(step, Nest):
-            schedule = self.schedules[step]
-            return Kernels(schedule, list(map(str, schedule.symbols)), list(map(number, step.buffers)))
-        operands = []
-        for view in _operands_of_product(step) or ():
-            missing = 3 - len(view.shape)
-            shape, strides = tuple(map(_code, view.shape)), tuple(map(_code, view.strides))
-            operands.append(
-                Operand(number(view.buffer), (1,) * missing + shape, (0,) * missing + strides, _code(view.offset))
-            )
-        return Product(step.result.dtype, operands)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from torch_tiles.fx_lowering.execution.native_run import Size
 from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, evaluate
-from torch_tiles.torch_internals.launching import CublasSettings, cublas_settings
 
 # A run holds its memory from start to end. Steps that need more than this keep the GPU busy without our help.
 MOST_RUN_BYTES = 32 << 20
@@ -24,7 +23,7 @@ class Grouped(NamedTuple):
     largest: list[Size]  # the bytes of each run's largest buffer
 
 
-Writer = Callable[[CublasSettings, tuple[str, ...]], Grouped | None]  # given the symbols that runs may depend on
+Writer = Callable[[tuple[str, ...]], Grouped | None]  # given the symbols that runs may depend on
 
 
 class NativeHost:
@@ -38,17 +37,17 @@ class NativeHost:
     def __call__(self, inputs: list[Any]) -> Any:
         sources = self._sources
         sizes = [inputs[place] if dim is None else inputs[place].size(dim) for place, dim in sources.values()]
-        key = cublas_settings(), *sizes
+        key = tuple(sizes)
         return (self._hosts.get(key) or self._choose(key, dict(zip(sources, sizes, strict=True))))(inputs)
 
     def __reduce__(self) -> Any:
-        """A copy keeps the host for today's settings, and cannot write others."""
-        self._grouped(cublas_settings(), tuple(self._sources))
+        """A copy keeps the host for these symbols, and cannot write others."""
+        self._grouped(tuple(self._sources))
         return NativeHost, (self._in_python, self._sources, None, self._written)
 
     def _choose(self, key: tuple[Any, ...], values: dict[str, int]) -> Host:
         if key in self._hosts:
-            grouped = self._grouped(key[0], tuple(values))
+            grouped = self._grouped(tuple(values))
             fits = grouped and all(evaluate(nbytes, values) <= MOST_RUN_BYTES for nbytes in grouped.largest)
             host = self._hosts[key] = grouped.host if grouped and fits else self._in_python
             return host
@@ -60,7 +59,7 @@ class NativeHost:
         self._sources = {name: each for name, each in self._sources.items() if len(self._values[name]) <= _MOST_VALUES}
         return self._in_python
 
-    def _grouped(self, *key: Any) -> Grouped | None:
-        if key not in self._written and self._write:
-            self._written[key] = self._write(*key)
-        return self._written.get(key)
+    def _grouped(self, symbols: tuple[str, ...]) -> Grouped | None:
+        if symbols not in self._written and self._write:
+            self._written[symbols] = self._write(symbols)
+        return self._written.get(symbols)

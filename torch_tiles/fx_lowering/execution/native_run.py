@@ -1,4 +1,4 @@
-"""Consecutive launches and matrix products of a program, issued by one native call.
+"""Consecutive launches of a program, issued by one native call.
 
 What is made and used up inside the run lies in one allocation, its arena. This file is all that a run needs when it is
 called, and so works on plain data: a size is a number or Python code, and a memory is its place in a list.
@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tiles.devices import VECTOR_BYTES
-from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, evaluate
-from torch_tiles.runtime.launch import cublas
-from torch_tiles.runtime.launch.call_list import OTHER_ALIGNMENT, Address, CallList, in_tensor
+from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, Bound, evaluate
+from torch_tiles.runtime.launch.call_list import OTHER_ALIGNMENT, CallList, in_tensor
 from torch_tiles.torch_internals import hosting, launching
 
 Size = int | str
-_ALIGNMENT = 256  # of each temporary, as cuBLAS wants for a workspace
+_ALIGNMENT = 256  # of each temporary, so that none shares a cache line with another
 
 
 class Kernels(NamedTuple):
@@ -28,17 +27,9 @@ class Kernels(NamedTuple):
     symbols: list[str]
     memories: list[int]
 
-
-class Operand(NamedTuple):
-    memory: int
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    offset: Size
-
-
-class Product(NamedTuple):
-    dtype: torch.dtype
-    operands: list[Operand]  # the result, the left and right matrices, and any bias
+    def bound(self, values: dict[str, int], alignments: list[int]) -> Bound:
+        is_misaligned = any(alignments[memory] < VECTOR_BYTES for memory in self.memories)
+        return self.schedule.bound((None, is_misaligned, *(values[name] for name in self.symbols)))
 
 
 class Temporary(NamedTuple):
@@ -47,20 +38,13 @@ class Temporary(NamedTuple):
     last: int
 
 
-class _Bound(NamedTuple):
-    """A step for given sizes."""
-
-    workspace_bytes: list[int]
-    add: Callable[[CallList, list[Address], list[Address]], None]  # given the addresses of memories and of workspaces
-
-
 @dataclass(eq=False)
 class NativeRun:
     """Memories are numbered: first the tensors that it is called with, then its temporaries."""
 
     device: torch.device
     symbols: list[str]
-    steps: list[Kernels | Product]
+    steps: list[Kernels]
     temporaries: list[Temporary]
 
     def __post_init__(self) -> None:
@@ -87,19 +71,19 @@ class NativeRun:
 
     def _function(self, sizes: tuple[int, ...], alignments: list[int]) -> Callable[..., None]:
         values, given = dict(zip(self.symbols, sizes, strict=True)), len(alignments) - len(self.temporaries)
-        bound = [
-            _bound_kernels(step, values, alignments, self.device)
-            if isinstance(step, Kernels)
-            else _bound_product(step, values, alignments, self.device)
-            for step in self.steps
-        ]
+        bound = [step.bound(values, alignments) for step in self.steps]
         pieces = [each._replace(nbytes=evaluate(each.nbytes, values)) for each in self.temporaries]
-        pieces += [Temporary(n, place, place) for place, step in enumerate(bound) for n in step.workspace_bytes]
+        for place, (_, workspaces) in enumerate(bound):
+            pieces += [Temporary(math.prod(shape) * dtype.itemsize, place, place) for shape, dtype in workspaces]
         offsets, arena_bytes = lay_out(pieces)
         addresses = [*(in_tensor(1 + place) for place in range(given)), *(in_tensor(0, at) for at in offsets)]
-        calls, workspaces = CallList([0, *alignments[:given]]), iter(addresses[len(alignments) :])
-        for step in bound:
-            step.add(calls, addresses, [next(workspaces) for _ in step.workspace_bytes])
+        calls, spare = CallList([0, *alignments[:given]]), iter(addresses[len(alignments) :])
+        for step, (launches, workspaces) in zip(self.steps, bound, strict=True):
+            known = [*(addresses[memory] for memory in step.memories), *(next(spare) for _ in workspaces)]
+            for kernel, numbers, places in launches:
+                pointers = known if places is None else [known[place] for place in places]
+                if packet := kernel.packet(self.device, *numbers, *[0] * len(pointers)):
+                    calls.launch(packet, pointers, kernel.name)
         issue, current_stream, index = calls.issuer(), launching.current_stream_getter(), self.device.index
         empty, layout = hosting.EMPTY_STRIDED[self.device.type], ((arena_bytes,), (1,), torch.uint8)
 
@@ -111,43 +95,6 @@ class NativeRun:
                 raise calls.error(outcome)
 
         return run
-
-
-def _bound_kernels(step: Kernels, values: dict[str, int], alignments: list[int], device: torch.device) -> _Bound:
-    is_misaligned = any(alignments[memory] < VECTOR_BYTES for memory in step.memories)
-    launches, workspaces = step.schedule.bound((None, is_misaligned, *(values[name] for name in step.symbols)))
-
-    def add(calls: CallList, addresses: list[Address], own: list[Address]) -> None:
-        known = [*(addresses[memory] for memory in step.memories), *own]
-        for kernel, numbers, places in launches:
-            pointers = known if places is None else [known[place] for place in places]
-            if packet := kernel.packet(device, *numbers, *[0] * len(pointers)):
-                calls.launch(packet, pointers, kernel.name)
-                calls.owners.append(kernel)
-
-    return _Bound([math.prod(shape) * dtype.itemsize for shape, dtype in workspaces], add)
-
-
-def _bound_product(step: Product, values: dict[str, int], alignments: list[int], device: torch.device) -> _Bound:
-    offsets = [evaluate(each.offset, values) * step.dtype.itemsize for each in step.operands]
-    _, left, right, *bias = (
-        cublas.Matrix(
-            tuple(evaluate(size, values) for size in each.shape),
-            tuple(evaluate(size, values) for size in each.strides),
-            math.gcd(alignments[each.memory], offset),
-        )
-        for each, offset in zip(step.operands, offsets, strict=True)
-    )
-    allows_tf32 = launching.cublas_settings().allows_tf32
-    product = cublas.product(device, step.dtype, left, right, bias[0].alignment if bias else None, allows_tf32)
-
-    def add(calls: CallList, addresses: list[Address], own: list[Address]) -> None:
-        starts = (addresses[each.memory] for each in step.operands)
-        product.add_to(
-            calls, *own, *(Address(base, at + more) for (base, at), more in zip(starts, offsets, strict=True))
-        )
-
-    return _Bound([product.workspace_bytes], add)
 
 
 def lay_out(pieces: Sequence[Any]) -> tuple[list[int], int]:

@@ -1,7 +1,7 @@
-"""Many launches and library calls, issued by one native call.
+"""Many launches, issued by one native call.
 
 A list is data, like an object file: an image of 8-byte words, the places in it that hold an address relative to some
-base, and where each call starts. Issuing copies the image, adds the bases, and makes the calls in order, on the current
+base, and where each launch starts. Issuing copies the image, adds the bases, and launches in order, on the current
 stream. So it captures nothing, keeps no state, and may run in any number of threads.
 """
 
@@ -22,18 +22,13 @@ from torch_tiles.runtime.launch.builtin import Builtin, symbol_address
 from torch_tiles.runtime.launch.tensor_readers import read_property
 from torch_tiles.torch_internals.launching import tensor_library
 
-_IMAGE, _STREAM, _FIRST_TENSOR = range(3)  # the bases
-_MOST_ARGUMENTS = 16  # cublasLtMatmul has as many. Every call passes them all, which C functions do not mind
-_LAUNCH = 0  # in place of a function's address: a kernel's packet follows
+_STREAM, _FIRST_TENSOR = range(2)  # the bases
 OTHER_ALIGNMENT = -1  # what `issue` returns, having done nothing, if a tensor is not aligned as was promised
 
 
 class Address(NamedTuple):
     base: int
     offset: int = 0
-
-
-STREAM = Address(_STREAM)
 
 
 def in_tensor(place: int, offset: int = 0) -> Address:
@@ -45,37 +40,26 @@ class CallList:
         """For each tensor, the greatest common divisor of its address and 16, or 0 if any will do."""
         self._alignments = list(alignments)
         self._image, self._relocations, self._starts = array("Q"), array("Q"), array("Q")
-        self.owners: list[object] = []  # of other memory that the calls point to
-        self._failures: list[Callable[[int], Exception]] = []
-
-    def data(self, words: Iterable[int | Address]) -> Address:
-        """Memory that calls may read and change, until the list ends."""
-        start = len(self._image)
-        for word in words:
-            if isinstance(word, Address):
-                self._relocations.extend((len(self._image), word.base))
-            self._image.append(word.offset if isinstance(word, Address) else word)
-        return Address(_IMAGE, 8 * start)
-
-    def call(self, function: int, arguments: Sequence[int | Address], failure: Callable[[int], Exception]) -> None:
-        """Of a C function that returns 0, or else a status for `failure`."""
-        self._starts.append(self.data([function, *arguments]).offset)
-        self._failures.append(failure)
+        self._names: list[str] = []
 
     def launch(self, packet: bytes, pointers: Sequence[Address], name: str) -> None:
         """`pointers` take the place of the packet's last arguments."""
-        words: list[int | Address] = [*array("Q", packet)]
-        words[stub.STREAM_WORD], words[len(words) - len(pointers) :] = STREAM, pointers
-        self.call(_LAUNCH, words, functools.partial(driver.failure, action=f"launching {name}"))
+        start = len(self._image)
+        self._image.frombytes(packet)
+        first_pointer = len(self._image) - len(pointers)
+        for word, address in [(start + stub.STREAM_WORD, Address(_STREAM)), *enumerate(pointers, first_pointer)]:
+            self._image[word] = address.offset
+            self._relocations.extend((word, address.base))
+        self._starts.append(start)
+        self._names.append(name)
 
     def issuer(self) -> Callable[..., int]:
         """`issue(stream, *tensors)` returns 0, OTHER_ALIGNMENT, or an outcome for `error`."""
         counts = array("Q", [len(self._relocations) // 2, len(self._starts), *self._alignments])
-        image = self._image.tobytes() + bytes(8 * _MOST_ARGUMENTS)
-        return functools.partial(_issue(), (counts + self._relocations + self._starts).tobytes(), image)
+        return functools.partial(_issue(), (counts + self._relocations + self._starts).tobytes(), self._image.tobytes())
 
     def error(self, outcome: int) -> Exception:
-        return self._failures[outcome >> 32](outcome & 0xFFFFFFFF)
+        return driver.failure(outcome & 0xFFFFFFFF, f"launching {self._names[outcome >> 32]}")
 
 
 @functools.cache
@@ -99,7 +83,6 @@ def _issue() -> Callable[..., int]:
     copy = b.c("PyBytes_FromStringAndSize", POINTER, *original)
     b.leave_if(b.icmp_unsigned("==", copy, POINTER(None)), lambda: copy)
     words = b.c("PyBytes_AsString", POINTER, copy)
-    b.store(b.ptrtoint(words, I64), b.item(bases, _IMAGE, I64))
     b.store(b.c("PyLong_AsLongLong", I64, b.get(b.arguments, 2, POINTER)), b.item(bases, _STREAM, I64))
     thread = b.c("PyEval_SaveThread", POINTER)
 
@@ -112,23 +95,10 @@ def _issue() -> Callable[..., int]:
         word, base = (b.get(b.item(relocations, part, I64), b.mul(i, I64(2)), I64) for part in range(2))
         b.store(b.add(b.get(words, word, I64), b.get(bases, base, I64)), b.item(words, word, I64))
     with b.loop(call_count) as i:
-        status = _call(b, b.item(words, b.get(starts, i, I64)))
+        top = b.c("llvm.stacksave.p0", POINTER)
+        status = stub.emit_launch(b, b.item(words, b.get(starts, i, I64), I64))
+        b.c("llvm.stackrestore.p0", VOID, top)
         failure = b.or_(b.shl(i, I64(32)), b.zext(status, I64))
         b.leave_if(b.icmp_unsigned("!=", status, I32(0)), lambda: leave(failure))
     b.ret(leave(I64(0)))
     return b.finish(lambda name: driver.entry_point(name) if name.startswith("cu") else symbol_address(library, name))
-
-
-def _call(b: Builtin, record: ll.Value) -> ll.Value:
-    """Emit one call, and give its status."""
-    function, top = b.get(record, 0, I64), b.c("llvm.stacksave.p0", POINTER)
-    status = b.stack(I32)
-    with b.if_else(b.icmp_unsigned("==", function, I64(_LAUNCH))) as (of_kernel, of_function):
-        with of_kernel:
-            b.store(stub.emit_launch(b, b.item(record, 1, I64)), status)
-        with of_function:
-            callee = b.inttoptr(function, ll.FunctionType(I32, [I64] * _MOST_ARGUMENTS).as_pointer())
-            b.store(b.call(callee, [b.get(record, 1 + place, I64) for place in range(_MOST_ARGUMENTS)]), status)
-    result = b.get(status, 0, I32)
-    b.c("llvm.stackrestore.p0", VOID, top)
-    return result
