@@ -104,9 +104,9 @@ def test_sizes_vary_and_inputs_start_anywhere(device, runs):
     assert len(runs) >= 10
 
 
-@pytest.mark.parametrize("name", ["llama"])
-def test_a_model_trains_as_in_its_first_step(name, device, runs):
-    model, batch = on_device(name, device)
+@pytest.mark.parametrize("device", [GPU], indirect=True)
+def test_a_model_trains_as_in_its_first_step(device, runs):
+    model, batch = on_device("llama", device)
     function, steps = compiled(model), []
     for _ in range(2):
         loss = function(**batch).loss
