@@ -7,7 +7,7 @@ from typing import Literal
 from torch_tiles.fx_lowering.attention.problem import Blocks, Problem
 from torch_tiles.fx_lowering.loops.expr import Expr, postorder
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
-from torch_tiles.kernels.flex.forward import FEW_ROWS
+from torch_tiles.kernels.flex.parts import FEW_ROWS
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 Kernel = Literal["forward", "backward_queries", "backward_keys"]
@@ -66,7 +66,7 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
         return _split(problem, blocks, target, sizes)
     fitting = (
         tiles
-        for tiles in _candidates(kernel, problem, target)
+        for tiles in _candidates(kernel, problem, target, queries)
         if _within_blocks(tiles, blocks) == tiles and _shared_bytes(kernel, problem, tiles) <= target.shared_bytes
     )
     tiles = next(fitting, _within_blocks(_SMALL[-1], blocks))
@@ -77,7 +77,10 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
     return replace(tiles, section=min(_power_of_2_in(max(cached, balanced)), _LARGEST_SECTION, pairs))
 
 
-def _candidates(kernel: Kernel, problem: Problem, target: Target) -> list[Tiles]:
+def _candidates(kernel: Kernel, problem: Problem, target: Target, queries: int) -> list[Tiles]:
+    if problem.dtype.itemsize > 2 and queries <= FEW_ROWS:
+        few = next_power_of_2(queries)
+        return [Tiles(32, few, 4, 1) if kernel == "backward_keys" else Tiles(few, 32, 4, 1), *_SMALL]
     if problem.dtype.itemsize > 2:
         return [_EXACT if problem.precision == "ieee" or _widest(problem) > 128 else _TF32, *_SMALL]
     table = _HOPPER[kernel] if target.architecture.has_wgmma else _MMA

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch_tiles.language as tl
 from torch_tiles.kernels.flex.parts import (
+    FEW_ROWS,
     hide,
     load_rows,
     load_tile,
     own_tile,
     pointers,
     row_numbers,
+    row_products,
     runs_of,
     start_of,
     store_rows,
@@ -78,8 +80,8 @@ def backward_queries(
             present = within(lanes[:, None], tiling.keys - start, run.ragged)
             keys = load_rows(k, k_ptrs + start.to(tl.int64) * k.strides[2], present).to(queries.dtype)
             values = load_rows(v, v_ptrs + start.to(tl.int64) * v.strides[2], present).to(queries.dtype)
-            products = tl.dot(queries, tl.trans(keys), input_precision=tiling.precision)
-            dweights = tl.dot(grads, tl.trans(values), input_precision=tiling.precision)
+            products = row_products(queries, keys, tiling)
+            dweights = row_products(grads, values, tiling)
             at = (*rows, start + lanes[None, :], hooks.captured)
             columns = within(lanes[None, :], tiling.keys - start, run.ragged)
             visible, weights = visible_in(run, hooks, at, columns), _weights(products, log, shift, at, hooks)
@@ -89,7 +91,10 @@ def backward_queries(
             if hooks.accumulate is not None:
                 hooks.accumulate(products, weights * (dweights - offset), True if visible is None else visible, *at)
             dproducts = slopes * (dweights - offset)
-            total = tl.dot(dproducts.to(keys.dtype), keys, total, input_precision=tiling.precision)
+            if keys.dtype.is_fp32() and tiling.query_tile <= FEW_ROWS:
+                total += tl.sum(dproducts[:, :, None] * keys[None, :, :], 1)
+            else:
+                total = tl.dot(dproducts.to(keys.dtype), keys, total, input_precision=tiling.precision)
     store_rows(dq, pointers(dq, *rows), total * hooks.gradient_gain, inside)
 
 
@@ -119,8 +124,8 @@ def backward_keys(
                 present = within(lanes[:, None], tiling.queries - start, run.ragged)
                 queries = load_tile(q, batch, head, start, tiling.query_tile, present)
                 grads = load_tile(dout, batch, head, start, tiling.query_tile, present)
-                products = tl.dot(keys, tl.trans(queries), input_precision=tiling.precision)
-                dweights = tl.dot(values, tl.trans(grads), input_precision=tiling.precision)
+                products = row_products(keys, queries, tiling)
+                dweights = row_products(values, grads, tiling)
                 at = (batch, head, start + lanes[None, :], rows[2], hooks.captured)
                 columns = within(lanes[None, :], tiling.queries - start, run.ragged)
                 numbers = row_numbers(tiling, *at[:3])

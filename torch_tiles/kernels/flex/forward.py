@@ -13,6 +13,7 @@ from torch_tiles.kernels.flex.parts import (
     own_tile,
     pointers,
     row_numbers,
+    row_products,
     runs_of,
     start_of,
     store_rows,
@@ -23,7 +24,6 @@ from torch_tiles.language.extra import cuda
 from torch_tiles.runtime import jit
 
 STATE_PADDING = 4  # after a part's total: its peak, its mass, and a gap that keeps the next one on 16 bytes
-FEW_ROWS = 4  # of fp32. Up to here a sum in a tree keeps all threads busy, and rounds less than a dot
 _SCANNED_KEYS = 512  # at a time, in the search for visible ones: a few for each thread
 
 
@@ -47,13 +47,6 @@ def _decay(peak: Any, shift: Any, hooks: Any) -> Any:
 
 
 @jit
-def _products(q: Any, keys: Any, tiling: Any) -> Any:
-    if q.dtype.is_fp32() and q.shape[0] <= FEW_ROWS:
-        return tl.sum(q[:, None, :] * keys[None, :, :], 2)
-    return tl.dot(q, tl.trans(keys), input_precision=tiling.precision)
-
-
-@jit
 def _attend(
     q: Any, k: Any, v: Any, rows: Any, shared_head: Any, runs: Any, hooks: Any, tiling: Any, part: Any, PARTS: Any
 ) -> Any:
@@ -68,7 +61,7 @@ def _attend(
             start = start_of(run, tile, tiling.keys, tiling.key_tile)
             present = within(lanes[:, None], tiling.keys - start, run.ragged)
             keys = load_rows(k, k_ptrs + start.to(tl.int64) * k.strides[2], present).to(q.dtype)
-            scores = _products(q, keys, tiling)
+            scores = row_products(q, keys, tiling)
             at = (*rows, start + lanes[None, :], hooks.captured)
             columns = within(lanes[None, :], tiling.keys - start, run.ragged)
             visible = visible_in(run, hooks, at, columns)

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch_tiles.language as tl
 from torch_tiles.runtime import jit
 
+FEW_ROWS = 4  # of fp32. Up to here a sum in a tree keeps all threads busy, and rounds less than a dot
+
 
 class Heads(NamedTuple):
     """A tensor of [batch, head, position, feature]."""
@@ -147,6 +149,14 @@ def load_rows(x: Any, ptrs: Any, present: Any) -> Any:
 @jit
 def store_rows(x: Any, ptrs: Any, rows: Any, present: Any) -> None:
     tl.store(ptrs, rows, both(present, within(tl.arange(0, x.width)[None, :], x.size, x.size < x.width)))
+
+
+@jit
+def row_products(a: Any, b: Any, tiling: Any) -> Any:
+    """Of each row of `a` with each row of `b`."""
+    if a.dtype.is_fp32() and min(a.shape[0], b.shape[0]) <= FEW_ROWS:
+        return tl.sum(a[:, None, :] * b[None, :, :], 2)
+    return tl.dot(a, tl.trans(b), input_precision=tiling.precision)
 
 
 @jit
