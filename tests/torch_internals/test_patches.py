@@ -151,7 +151,7 @@ def test_the_case_passes_with_its_patch(patch, request):
 
 def test_the_fault_shows_without_its_patch_in_the_versions_listed(patch, request, monkeypatch):
     monkeypatch.setattr(patches, "PATCHES", [other for other in patches.PATCHES if other is not patch])
-    if patch.fixed_in and torch.__version__ >= patch.fixed_in:
+    if torch.__version__ < patch.since or (patch.fixed_in and torch.__version__ >= patch.fixed_in):
         CASES[patch.replacement.__name__](request)
     else:
         with pytest.raises((AssertionError, RuntimeError)):

@@ -13,7 +13,7 @@ import torch
 
 from torch_tiles import devices, settings
 from torch_tiles.errors import LaunchError
-from torch_tiles.runtime import driver
+from torch_tiles.runtime import cuda_driver
 
 _EMULATED_ARCHS = ("sm_80", "sm_90", "sm_100", "sm_120")
 _TYPICAL_CORE_L2_BYTES = 1 << 20
@@ -93,7 +93,7 @@ def _gpu_target(index: int) -> Target:
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     cluster = devices.architecture(arch).max_cluster
     if cluster > 1:  # a cut-down card or a MIG slice allows fewer blocks than its architecture
-        cluster = min(cluster, 1 << driver.largest_cluster(index, shared_bytes).bit_length() - 1)
+        cluster = min(cluster, 1 << cuda_driver.largest_cluster(index, shared_bytes).bit_length() - 1)
     return Target("cuda", arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, cluster)
 
 

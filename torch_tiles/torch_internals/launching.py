@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A tensor's Python object holds its at::Tensor first, and a pointer to that is the C interface's handle.
 TENSOR_HANDLE_OFFSET = object.__basicsize__
 CLASS_OFFSET = object.__basicsize__ - 8  # every object's header ends with a pointer to its class
-_TENSOR_IMPL_BYTES = 176  # its size in every supported version
+_TENSOR_IMPL_BYTES = 184  # its largest size in a supported version; the dispatch keys come last
 
 
 def linked_libraries() -> ctypes.CDLL:

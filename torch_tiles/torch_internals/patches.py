@@ -36,6 +36,7 @@ class Patch(NamedTuple):
     replacement: Callable[..., Any]
     reason: str
     fixed_in: str | None = None  # the first PyTorch without the fault; None if every version up to 2.14 has it
+    since: str = "2.11"  # the first supported PyTorch with it
 
 
 def _our_op_list(pytorchs: Callable[[], Any], extend: Callable[[Any], Any]) -> Any:
@@ -60,7 +61,7 @@ PATCHES = [
     Patch("tracing", fake_ops, [aten.bincount.default], fakes.bincount,
           "the counts are predicted to have the indices' dtype", "2.12"),
     Patch("tracing", MemoryFormatMeta, ["from_tensor"], fakes.tangent_layout,
-          "a gradient is copied into its output's layout, which loses values if that overlaps itself"),
+          "a gradient is copied into its output's layout, which loses values if that overlaps itself", since="2.12"),
     Patch("tracing", FunctionalTensorMode, ["__torch_dispatch__"], in_place.keep_strides,
           "an update in place loses its tensor's strides"),
     Patch("tracing", auto_functionalize, ["write_view_information_to_args"], in_place.place_written_views,

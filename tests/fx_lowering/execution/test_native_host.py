@@ -19,7 +19,7 @@ from tests.fx_lowering.models import on_device
 from tests.fx_lowering.random_graphs import Program
 from tests.runtime.fake_driver import FakeDriver
 from torch_tiles.fx_lowering.execution import group_runs, native_host, native_run
-from torch_tiles.runtime import CompiledKernel, driver
+from torch_tiles.runtime import CompiledKernel, cuda_driver
 from torch_tiles.runtime.launch import call_list, stub
 from torch_tiles.torch_internals import hosting, launching
 
@@ -55,7 +55,7 @@ def device(request, monkeypatch):
         fake = CpuDriver()
         monkeypatch.setattr(group_runs, "DEVICE_TYPE", "cpu")
         monkeypatch.setattr(CompiledKernel, "packet", lambda *arguments: fake.packet(*arguments))
-        monkeypatch.setattr(driver, "api", lambda: fake)
+        monkeypatch.setattr(cuda_driver, "api", lambda: fake)
         monkeypatch.setattr(hosting, "current_device_getter", lambda: lambda: None)
         monkeypatch.setattr(launching, "current_stream_getter", lambda: lambda index: 0)
     for kind, empty in hosting.EMPTY_STRIDED.items():  # else an earlier call's right values would hide a missed write

@@ -177,9 +177,9 @@ def test_max_autotune_keeps_its_winner(gpu, monkeypatch):
     x = torch.randn(512, 1000, device=gpu)
     check(lambda x: x.softmax(-1), x, mode="max-autotune-no-cudagraphs")
     torch.compiler.reset()
-    monkeypatch.setattr(tuning, "do_bench", None)
+    monkeypatch.setattr(tuning.bench, "do_bench", None)
     check(lambda x: x.softmax(-1), x, mode="max-autotune-no-cudagraphs")
-    assert list((settings.cache_dir() / "plans").iterdir())
+    assert list((settings.cache_dir() / "autotune").iterdir())
 
 
 def test_a_tensor_past_2_to_the_31_elements(gpu):

@@ -12,7 +12,7 @@ import torch_tiles.language as tl
 from tests.runtime.fake_driver import ATTRIBUTE, STATUS, FakeDriver, Launch
 from tests.runtime.samples import increment, put
 from torch_tiles.fx_lowering.plans.thresholds import thresholds_of
-from torch_tiles.runtime import Target, assembler, driver, target
+from torch_tiles.runtime import Target, assembler, cuda_driver, target
 from torch_tiles.runtime.launch import stub, tensor_maps
 from torch_tiles.torch_internals import launching
 
@@ -22,12 +22,12 @@ STREAM = 0x7F00_0000_3000
 @pytest.fixture
 def fake(monkeypatch):
     def forget():
-        driver._primary_context.cache_clear()
+        cuda_driver._primary_context.cache_clear()
         stub.launch_stub.cache_clear()
         tensor_maps.encoder_address.cache_clear()
 
     stand_in = FakeDriver()
-    monkeypatch.setattr(driver, "api", lambda: stand_in)
+    monkeypatch.setattr(cuda_driver, "api", lambda: stand_in)
     monkeypatch.setattr(launching, "current_stream_getter", lambda: lambda index: STREAM + index)
     forget()
     yield stand_in
@@ -106,7 +106,7 @@ def test_a_cluster_of_16_is_allowed_and_counted_in_blocks(fake):
 
 
 def test_large_shared_memory_is_asked_for(fake):
-    driver.load_function(b"\x7fELF.text.k\0", "k", 0, 100_000, 1)
+    cuda_driver.load_function(b"\x7fELF.text.k\0", "k", 0, 100_000, 1)
     assert fake.attributes == {ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: 100_000}
 
 

@@ -16,7 +16,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
 from torch_tiles.devices import VECTOR_BYTES
-from torch_tiles.runtime import driver
+from torch_tiles.runtime import cuda_driver
 from torch_tiles.runtime.launch import stub
 from torch_tiles.runtime.launch.builtin import Builtin, symbol_address
 from torch_tiles.runtime.launch.tensor_readers import read_property
@@ -59,7 +59,7 @@ class CallList:
         return functools.partial(_issue(), (counts + self._relocations + self._starts).tobytes(), self._image.tobytes())
 
     def error(self, outcome: int) -> Exception:
-        return driver.failure(outcome & 0xFFFFFFFF, f"launching {self._names[outcome >> 32]}")
+        return cuda_driver.failure(outcome & 0xFFFFFFFF, f"launching {self._names[outcome >> 32]}")
 
 
 @functools.cache
@@ -101,4 +101,6 @@ def _issue() -> Callable[..., int]:
         failure = b.or_(b.shl(i, I64(32)), b.zext(status, I64))
         b.leave_if(b.icmp_unsigned("!=", status, I32(0)), lambda: leave(failure))
     b.ret(leave(I64(0)))
-    return b.finish(lambda name: driver.entry_point(name) if name.startswith("cu") else symbol_address(library, name))
+    return b.finish(
+        lambda name: cuda_driver.entry_point(name) if name.startswith("cu") else symbol_address(library, name)
+    )

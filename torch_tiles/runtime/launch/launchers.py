@@ -11,7 +11,7 @@ import torch
 
 from torch_tiles.errors import LaunchError
 from torch_tiles.ir import ElementType, Parameter, types
-from torch_tiles.runtime import driver
+from torch_tiles.runtime import cuda_driver
 from torch_tiles.runtime.launch import tensor_maps
 from torch_tiles.runtime.launch.builtin import define
 from torch_tiles.runtime.launch.pointer_tables import listed_storages
@@ -69,7 +69,7 @@ def _define_launch(parameters: Sequence[Parameter], statement: str, packed: bool
 def cuda_launcher(
     kernel: PtxKernel, image: bytes, parameters: Sequence[Parameter], device_index: int, cooperative: bool
 ) -> Launchers:
-    loaded = driver.load_function(image, kernel.name, device_index, kernel.shared_bytes, kernel.num_ctas)
+    loaded = cuda_driver.load_function(image, kernel.name, device_index, kernel.shared_bytes, kernel.num_ctas)
     blocks = "x" if kernel.num_ctas == 1 else f"x * {kernel.num_ctas}"
     flags = (COOPERATIVE if cooperative else 0) | (DEPENDENT_LAUNCH if kernel.starts_early else 0)
     pointers = tuple(position for position, parameter in enumerate(parameters) if parameter.type.is_ptr())
@@ -84,7 +84,7 @@ def cuda_launcher(
     def failure(status: int, grid: tuple[int, ...], *arguments: Any) -> Exception:
         for tensor_map in kernel.tensor_maps:  # the driver would not say which rule is broken
             tensor_maps.checked_fields(tensor_map, arguments)
-        return driver.failure(status, f"launching {kernel.name} on cuda:{device_index} with grid {grid}")
+        return cuda_driver.failure(status, f"launching {kernel.name} on cuda:{device_index} with grid {grid}")
 
     launchers = _define_launch(
         parameters,

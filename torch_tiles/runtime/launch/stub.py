@@ -13,7 +13,7 @@ from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I8, I16, I32, I64, POINTER, VOID
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import MAX_TENSOR_MAPS, TENSOR_MAP_BYTES
-from torch_tiles.runtime import driver
+from torch_tiles.runtime import cuda_driver
 from torch_tiles.runtime.launch.builtin import Builtin
 
 # Context, function, stream; grid x, y, z; threads, shared bytes; argument count, flags; the function that makes the
@@ -102,4 +102,4 @@ def launch_stub() -> Callable[[bytes], int]:
     status = emit_launch(b, packet)
     b.c("PyEval_RestoreThread", VOID, thread)
     b.ret(b.c("PyLong_FromLongLong", POINTER, b.sext(status, I64)))
-    return b.finish(driver.entry_point)
+    return b.finish(cuda_driver.entry_point)

@@ -14,7 +14,7 @@ from llvmlite import ir as ll
 from torch_tiles.codegen.llvm import I8, I32, I64, POINTER
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES, Formula, TensorMap, evaluate
 from torch_tiles.ir.descriptors import ALIGNMENT
-from torch_tiles.runtime import driver
+from torch_tiles.runtime import cuda_driver
 from torch_tiles.runtime.descriptors import check_array
 from torch_tiles.runtime.launch.builtin import Builtin
 
@@ -82,4 +82,4 @@ def encoder_address(tensor_maps: tuple[TensorMap, ...], pointers: tuple[int, ...
         )  # fmt: skip
         b.leave_if(b.icmp_unsigned("!=", status, I32(0)), functools.partial(b.inttoptr, status, POINTER))
     b.ret(POINTER(None))
-    return b.compile(driver.entry_point)
+    return b.compile(cuda_driver.entry_point)
