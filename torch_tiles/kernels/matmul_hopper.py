@@ -12,7 +12,7 @@ from torch_tiles.kernels.common import FLAT_BLOCK, device_limits, dot_precision,
 from torch_tiles.kernels.matmul_persistent import add_parts, matmul_persistent, repack
 from torch_tiles.runtime import cdiv
 
-_STEP_BYTES = 128  # of k in one iteration: the widest swizzle
+STEP_BYTES = 128  # of k in one iteration: a cache line, and the widest swizzle
 _THINNEST = 33  # rows or columns. The copy engine pads a block more slowly than it loads one
 _FEWEST_STAGES, _MOST_STAGES = 4, 8  # fewer leave the tensor cores waiting, and more hide nothing
 _STAGING_BYTES = 17 * 1024  # kept from the rings, for the mbarriers and the results' way out
@@ -56,7 +56,7 @@ _TILINGS = (
 def _stages(tiling: Tiling, product: Product, shared_bytes: int) -> int:
     rows, columns = tiling.rows // tiling.num_ctas, tiling.columns
     room = shared_bytes - _STAGING_BYTES - rows * columns * product.residual_bytes
-    return min(_MOST_STAGES, room // ((rows + columns) * _STEP_BYTES))
+    return min(_MOST_STAGES, room // ((rows + columns) * STEP_BYTES))
 
 
 def _duration(tiling: Tiling, product: Product, multiprocessors: int) -> float:
@@ -97,7 +97,7 @@ def suits(a: Tensor, b: Tensor, y: Tensor) -> bool:
 def _by_rows(matrix: Tensor) -> Tensor:
     if has_aligned_rows(matrix):
         return matrix
-    (m, n), unit = matrix.shape, _STEP_BYTES // matrix.itemsize
+    (m, n), unit = matrix.shape, STEP_BYTES // matrix.itemsize
     copy = matrix.new_empty(m, cdiv(n, unit) * unit)
     grid = (cdiv(m, _REPACK_BLOCK) * cdiv(n, _REPACK_BLOCK),)
     repack[grid](matrix, copy, m, n, *matrix.stride(), copy.stride(0), _REPACK_BLOCK)
@@ -110,7 +110,7 @@ def launch(
 ) -> None:  # fmt: skip
     if a.itemsize != 2:  # the tensor cores transpose no other types, and a copy is faster than the threads
         a, b = _by_rows(a), _by_rows(b.T).T
-    (m, k), n, depth = a.shape, b.shape[1], _STEP_BYTES // a.itemsize
+    (m, k), n, depth = a.shape, b.shape[1], STEP_BYTES // a.itemsize
     multiprocessors, shared_bytes = device_limits(a.device)[2:]
     a_transposed, b_transposed = not has_aligned_rows(a), not has_aligned_rows(b) or b.itemsize != 2
     strides = a.stride(int(a_transposed)), b.stride(int(b_transposed))

@@ -24,7 +24,6 @@ from torch_tiles.kernels.matmul_tiles import activation_backward, matmul_forward
 from torch_tiles.runtime import cdiv
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
-_STEP_BYTES = 128  # of k in one trip: a cache line, and the widest swizzle
 _MOST_STAGES = 6
 
 
@@ -54,7 +53,7 @@ def choose_tiling(m: int, n: int, dtype: torch.dtype, device: torch.device) -> T
         if duration(*size) < duration(rows, columns):
             rows, columns = size
     # A small tile has little to do in an iteration, so it takes longer steps to keep as many bytes on their way.
-    step = _STEP_BYTES * (2 if rows * columns <= 64 * 64 and has_wgmma else 1)
+    step = matmul_hopper.STEP_BYTES * (2 if rows * columns <= 64 * 64 and has_wgmma else 1)
     spare = has_wgmma and dtype.itemsize != 2  # a stage's worth, in which to transpose
     stages = min(_MOST_STAGES, shared_bytes // ((rows + columns) * step) - spare)
     return Tiling(rows, columns, step // dtype.itemsize, 8 if rows * columns >= 128 * 128 else 4, stages)

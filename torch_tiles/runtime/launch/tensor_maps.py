@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir as ll
 
 from torch_tiles.codegen.llvm import I8, I32, I64, POINTER
-from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES, Formula, TensorMap, evaluate
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import SWIZZLE_BYTES, TENSOR_MAP_BYTES, Formula, TensorMap, evaluate
 from torch_tiles.ir.descriptors import ALIGNMENT
 from torch_tiles.runtime import cuda_driver
 from torch_tiles.runtime.descriptors import check_array
@@ -20,7 +20,6 @@ from torch_tiles.runtime.launch.builtin import Builtin
 
 # The driver's numbers for each, by position.
 _ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")
-_SWIZZLE_BYTES = (0, 32, 64, 128)
 _PROMOTE_TO_128_BYTES = 2  # what L2 fetches at a miss: a row of the widest panel
 
 
@@ -78,7 +77,7 @@ def encoder_address(tensor_maps: tuple[TensorMap, ...], pointers: tuple[int, ...
             b.inttoptr(unless_zero(value(address), borrowed), POINTER),
             array(I64, [unless_zero(value(size), I64(1)) for size in sizes]), array(I64, list(map(value, strides))),
             array(I32, list(map(I32, box.shape))), array(I32, [I32(1)] * rank), I32(0),
-            I32(_SWIZZLE_BYTES.index(box.swizzle_bytes)), I32(_PROMOTE_TO_128_BYTES), I32(int(box.pads_with_nan)),
+            I32(SWIZZLE_BYTES.index(box.swizzle_bytes)), I32(_PROMOTE_TO_128_BYTES), I32(int(box.pads_with_nan)),
         )  # fmt: skip
         b.leave_if(b.icmp_unsigned("!=", status, I32(0)), functools.partial(b.inttoptr, status, POINTER))
     b.ret(POINTER(None))

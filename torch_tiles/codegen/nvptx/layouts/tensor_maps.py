@@ -18,6 +18,7 @@ from torch_tiles.ir.descriptors import Descriptor
 
 TENSOR_MAP_BYTES = 128
 MAX_TENSOR_MAPS = 28  # of a kernel: more would not fit its 4 KiB of parameters
+SWIZZLE_BYTES = (0, 32, 64, 128)  # in the order of their codes
 MAX_BOX = 256  # elements along a dimension
 
 # A number, ("argument", position), or (opcode, formula, formula).

@@ -11,6 +11,9 @@ from torch_tiles.ir import Block, Op, Value
 from torch_tiles.ir.ops import CONTROL_FLOW
 from torch_tiles.ir.provenance import value_flows
 
+# Ops with effects that every copy of a program may repeat.
+REPEATABLE = ("assert", "assume", "check_descriptor", "prefetch", "gdc_wait", "gdc_launch_dependents")
+
 
 class Dependences:
     def __init__(self, block: Block) -> None:

@@ -21,7 +21,7 @@ from dataclasses import replace
 
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR, Roles
 from torch_tiles.codegen.nvptx.passes.rewriting import Writer, blocks_of, buffers_of, within
-from torch_tiles.codegen.nvptx.passes.slicing import Dependences, Slice
+from torch_tiles.codegen.nvptx.passes.slicing import REPEATABLE, Dependences, Slice
 from torch_tiles.devices import MAX_REGISTERS, MULTIPROCESSOR_REGISTERS, WARPGROUP_SIZE
 from torch_tiles.ir import Block, Effect, Op, Value, effect_of, make_op
 from torch_tiles.ir.ops import CONTROL_FLOW
@@ -30,7 +30,6 @@ from torch_tiles.ir.types import int32
 
 PRODUCTS, EPILOGUE = 0, 1  # the parts of an iteration, which only one consumer is in at a time
 _FILLING = ("update_map", "claim_slot", "fill_slot")
-_REPEATABLE = ("assert", "assume", "prefetch", "gdc_wait", "gdc_launch_dependents")  # each consumer may do these
 _PRODUCER_REGISTERS = 40  # enough to divide by run-time values, as in finding a tile's place
 _MAPPING_REGISTERS = 72  # and to keep the fields of the tensor maps that it makes
 _FEWEST_REGISTERS = 24  # that setmaxnreg allows
@@ -116,7 +115,7 @@ def _end_of_products(body: Block) -> int:
 
 def _loop_to_alternate(kernel: KernelIR) -> Op | None:
     """The outer loop, if all the kernel's work is in it and no iteration needs a tile of the one before."""
-    working = [op for op in kernel.body.ops if effect_of(op) & ~Effect.READ and op.opcode not in _REPEATABLE]
+    working = [op for op in kernel.body.ops if effect_of(op) & ~Effect.READ and op.opcode not in REPEATABLE]
     if kernel.cta.block_threads != WARPGROUP_SIZE or len(working) != 1:
         return None
     (loop,) = working

@@ -18,14 +18,13 @@ from typing import Any
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import blocks_of, copy_block, copy_op
-from torch_tiles.codegen.nvptx.passes.slicing import Dependences
+from torch_tiles.codegen.nvptx.passes.slicing import REPEATABLE, Dependences
 from torch_tiles.ir import OPS, Block, Effect, Op, Shape, TileType, Value, make_op
 from torch_tiles.ir.ops import CONTROL_FLOW
 from torch_tiles.ir.provenance import alias_groups, written_groups
 from torch_tiles.ir.types import int32
 
 _STORES = ("store", "descriptor_store", "descriptor_reduce")
-_DONE_BY_BOTH = ("yield", "assert", "assume", "check_descriptor", "prefetch", "gdc_wait", "gdc_launch_dependents")
 
 
 class _Uncuttable(Exception):
@@ -46,7 +45,9 @@ def split_among_blocks(kernel: KernelIR) -> None:
             if effect == Effect.READ:  # one block could read what the other writes
                 is_safe = groups[op.operands[0]].isdisjoint(written) and not op.attributes.get("volatile")
             else:
-                is_safe = op.opcode in (*_STORES, *_DONE_BY_BOTH) or (not effect and op.attributes.get("pure", True))
+                is_safe = op.opcode in (*_STORES, *REPEATABLE, "yield") or (
+                    not effect and op.attributes.get("pure", True)
+                )
             if not is_safe:
                 raise _Uncuttable(op)
         _Cutter(function.body).run()

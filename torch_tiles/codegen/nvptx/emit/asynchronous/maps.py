@@ -16,7 +16,7 @@ from torch_tiles.codegen.nvptx.emit.asynchronous.rings import wait_until_filled
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import to_bits
 from torch_tiles.codegen.nvptx.emit.ptx import TRUE, Address
-from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
+from torch_tiles.codegen.nvptx.layouts.tensor_maps import SWIZZLE_BYTES, TENSOR_MAP_BYTES
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.ir import Op
 from torch_tiles.ir.descriptors import Descriptor
@@ -26,7 +26,6 @@ _LOCK_BYTES = 4
 _GLOBAL_SPACE = 1
 # The numbers that `tensormap.replace` takes, by position.
 _ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32.ftz", "f64", "bf16")
-_SWIZZLE_BYTES = (0, 32, 64, 128)
 _FIND_LEASE = f"""{{ .reg .pred taken; .reg .b32 was; .reg .b64 lock; mov.u32 $0, $1;
     again: add.u32 $0, $0, 1; and.b32 $0, $0, {_LEASES - 1}; mad.wide.u32 lock, $0, {_LOCK_BYTES}, $2;
     atom.acquire.gpu.global.exch.b32 was, [lock], 1; setp.ne.u32 taken, was, 0; @taken bra again; }}"""
@@ -105,6 +104,6 @@ def _draft(context: Context, op: Op, fields: list[ll.Value]) -> ll.Value:
         replace("global_stride", builder.mul(stride, I64(box.dtype.itemsize)), dim)
     replace("elemtype", _ELEMENTS.index(box.element))
     replace("interleave_layout", 0)
-    replace("swizzle_mode", _SWIZZLE_BYTES.index(box.swizzle_bytes))
+    replace("swizzle_mode", SWIZZLE_BYTES.index(box.swizzle_bytes))
     replace("fill_mode", int(box.pads_with_nan))
     return draft
