@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from benchmarks.blocks import BLOCKS
-from benchmarks.kernels import measure_bandwidth
 from benchmarks.model_zoo import MODELS, Workload, by_name
 from benchmarks.timing import DEVICE, use_side_stream
 
@@ -134,6 +133,8 @@ class Job:
         if self.options.profile:
             result["notes"] = "\n".join([self._kernel_profile(), *_unfused_ops(self.backend)])
         if self.work.nbytes:
+            from benchmarks.kernels import measure_bandwidth  # it imports the backend, which a first call must pay for
+
             use_side_stream()
             result["floor_share"] = self.work.nbytes / measure_bandwidth()[1] / (1e3 * result["step_ms"])
         self._free_memory()

@@ -16,20 +16,16 @@ from torch_tiles.torch_internals import ops, patches
 saving_all = partitioners.default_partition
 
 
-def min_cut(
-    fusible: Iterable[Any], recomputable: Iterable[Any], joint: fx.GraphModule, inputs: Any, **kwargs: Any
-) -> Any:
+def min_cut(fusible: Iterable[Any], recomputable: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     """Partition a joint graph, given which ops this backend fuses and which it recomputes."""
 
     def extend(theirs: Any) -> Any:
         fused = theirs.fusible_ops | type(theirs.fusible_ops)(op.overloadpacket for op in fusible)
         return replace(theirs, fusible_ops=fused, recomputable_ops=theirs.recomputable_ops | type(fused)(recomputable))
 
-    settings = {"cse": False}  # its search for common subexpressions would import Inductor's lowerings
-    if not inputs:  # a region's body, whose callers would not pass the generators that this adds to it
-        settings["graphsafe_rng_functionalization"] = False
-    with patches.applied("settings", settings), patches.applied("partitioning", extend):
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    # Its search for common subexpressions would import Inductor's lowerings.
+    with patches.applied("settings", {"cse": False}), patches.applied("partitioning", extend):
+        return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
 
 
 def is_backward(node: fx.Node) -> bool:

@@ -100,7 +100,7 @@ class Tiles:
         buffer, wide = self.held[source], llvm.vector_of(I64, point.lanes)
         strides = dict(zip(axes_of(source), buffer.strides, strict=True))
         xor, lanes = op.attributes.get("xor"), point.lanes or 1
-        is_along = point.dim is not None and axes_of(source)[point.dim] == axis
+        is_along = point.dim is not None and axes_of(index)[point.dim] == axis
         if xor and source.shape[axis].bit_count() == 1 and (lanes.bit_count() == 1 or not is_along):
             return self._butterfly(buffer, point, axes_of(source).index(axis), xor)
         across = tuple(0 if other == axis else strides[other] for other in axes_of(index))

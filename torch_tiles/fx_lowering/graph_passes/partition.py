@@ -1,5 +1,6 @@
 """Cuts a joint graph into forward and backward. PyTorch's min-cut chooses what is saved, within limits set here."""
 
+import operator
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
 
 def partition_region(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Saves all that is not checkpointed. The region is inlined next, and then cut with the graph around it."""
+    for node in joint.graph.nodes:
+        if op_info.is_random(node.target):  # drawing again on a GPU takes a generator, which no caller would pass
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta.pop("recompute", None)
     _keep_random_numbers(joint.graph)
     parts = partitioning.saving_all(joint, *args, **kwargs)
     for part in parts:

@@ -78,6 +78,14 @@ def test_rings_run_on_across_ragged_tiles(ptx_device, block, options, epilogue, 
         assert ("setmaxnreg" in kernel.ptx) == (threads == 384)
 
 
+def test_a_wide_residual_is_read_as_it_is_stored(ptx_device):
+    a, b, y, r = operands(264, 200, 16, ptx_device)
+    kernel = product[(1,)](a, b, y, r, 264, 200, 16, (128, 192, 16), "residual")
+    assert torch.equal(y, (a.float() @ b.float() + r).half())
+    if kernel.target.arch == 90:
+        assert kernel.ptx.index("stmatrix") < kernel.ptx.rindex("ldmatrix")
+
+
 def test_consumers_get_the_producers_registers():
     kernel = product.compile(*operands(256, 256, 64), 256, 256, 64, (128, 192, 64), num_stages=4, target="sm_90")
     assert (kernel.registers, kernel.spills) == (168, 0)  # at the start, and 192 accumulators fit later

@@ -49,7 +49,7 @@ class Context:
             if op.opcode == "barrier" and following and following.opcode == "yield":
                 for value in following.operands:  # computed first, while other warps catch up
                     self.registers.scalars(value)
-            if op.opcode not in ("read_shared", "dot", "release") and not is_arithmetic(op):
+            if op.opcode not in ("read_shared", "dot", "release", "descriptor_store") and not is_arithmetic(op):
                 self.registers.finish_reads()
             if op.opcode != "yield":
                 self.lines.point_at(op.location)

@@ -18,6 +18,8 @@ from torch_tiles.ir import OPS, Block, Effect, Op, make_op
 from torch_tiles.ir.nodes import iterations_of
 from torch_tiles.ir.ops import CONTROL_FLOW
 
+_MOST_BESIDE_A_TILE = 128  # sums in a thread: 16-bit elements take half as many registers again
+
 
 def release_buffers(kernel: KernelIR) -> None:
     for block in blocks_of(kernel.body):
@@ -39,7 +41,18 @@ def free_slots(kernel: KernelIR) -> None:
             ]
             after_reads = any(op.opcode == "read_shared" for _, op in users)
             free = make_op("free_slot", [take.result], take.location, **take.attributes, after_reads=after_reads)
-            block.ops.insert(1 + (users[-1][0] if users else block.ops.index(take)), free)
+            end = 1 + (users[-1][0] if users else block.ops.index(take))
+            block.ops.insert(_past_store(kernel, block, end) if after_reads else end, free)
+
+
+def _past_store(kernel: KernelIR, block: Block, end: int) -> int:
+    """A tile that would not fit beside the sums that it joins is read a piece at a time, as those are stored."""
+    at = next(
+        at for at in range(end, len(block.ops)) if block.ops[at].opcode == "yield" or not is_arithmetic(block.ops[at])
+    )
+    if block.ops[at].opcode != "descriptor_store":
+        return end
+    return at + 1 if block.ops[at].operands[-1].type.numel > _MOST_BESIDE_A_TILE * kernel.cta.block_threads else end
 
 
 def _end_of(block: Block, at: int) -> int:
