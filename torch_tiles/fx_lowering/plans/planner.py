@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch_tiles.devices import MAX_THREADS, WARP_SIZE
+from torch_tiles.devices import MAX_REGISTERS, MAX_THREADS, MULTIPROCESSOR_REGISTERS, WARP_SIZE
 from torch_tiles.fx_lowering.plans import chained_scan, columns, pointwise, rows, rows_and_columns, sorting
 from torch_tiles.fx_lowering.plans.footprint import Footprint
 from torch_tiles.fx_lowering.plans.plan import Plan, Walk
@@ -16,10 +16,16 @@ _MOST_ELEMENTS_PER_THREAD = 128  # more would spill
 
 def choose_plan(footprint: Footprint, target: Target) -> Plan:
     tiler = Tiler(footprint, target)
-    if not footprint.folded:
-        return pointwise.transposing_plan(tiler) or pointwise.plan(tiler)
     if footprint.sorts:
         return sorting.plan(tiler)
+    plan = _folding_plan(tiler) if footprint.folded else pointwise.transposing_plan(tiler) or pointwise.plan(tiler)
+    # With no limit the assembler trades registers for occupancy, and a streamed row then has fewer loads in flight.
+    may_have_all = plan.num_warps * WARP_SIZE * MAX_REGISTERS <= MULTIPROCESSOR_REGISTERS
+    return replace(plan, maxnreg=MAX_REGISTERS) if target.is_gpu and may_have_all and not plan.maxnreg else plan
+
+
+def _folding_plan(tiler: Tiler) -> Plan:
+    footprint = tiler.footprint
     if len(footprint.folded) == 2:
         plan = rows_and_columns.plan(tiler)
     else:
@@ -77,7 +83,7 @@ def neighbours(plan: Plan, target: Target) -> list[Plan]:
 def _changed(plan: Plan) -> Iterator[Plan]:
     yield replace(plan, ahead=0)
     for scale in (0.5, 2):
-        yield replace(plan, num_warps=int(plan.num_warps * scale))
+        yield replace(plan, num_warps=int(plan.num_warps * scale), maxnreg=None)  # a limit suits one size of block
         if plan.num_ctas > 1:
             yield replace(plan, num_ctas=int(plan.num_ctas * scale))
         for place, dim in enumerate(plan.dims):
