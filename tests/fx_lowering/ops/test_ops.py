@@ -24,6 +24,15 @@ def test_pooling_and_upsampling(device):
     assert tt.explain(function, there).fallbacks == []
 
 
+def test_a_window_wider_than_the_input_costs_only_the_input(device):
+    def pooled(x):
+        padded = (F.avg_pool2d(x, 900, padding=2, ceil_mode=True, count_include_pad=each) for each in (True, False))
+        return F.avg_pool2d(x, (900, 2), ceil_mode=True), F.max_pool2d(x, 900, ceil_mode=True), *padded
+
+    report = check_lowered(pooled, torch.randn(2, 3, 7, 6, device=device, requires_grad=True))
+    assert not any("900" in line for kernel in report.kernels for line in kernel.source.splitlines() if "#" not in line)
+
+
 @pytest.mark.parametrize(("pool", "sizes"), [(F.fractional_max_pool2d, (4, 6)), (F.fractional_max_pool3d, (3, 1, 4))])
 def test_fractional_pooling(pool, sizes, device):
     x = torch.randn(2, 3, *(7, 9, 6)[: len(sizes)], device=device, requires_grad=True)

@@ -1,7 +1,7 @@
 """Pooling. A window is a few more axes to reduce over, and a gradient gathers from the windows over its element."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,12 @@ class Sliding:
     @property
     def _span(self) -> Size:
         return (self.width - 1) * self.dilation + 1
+
+    def clipped(self) -> "Sliding":
+        """`ceil_mode` allows one window far wider than the input, and some models pool globally so."""
+        padded = self.inputs + 2 * self.padding
+        is_wider = type(padded) is int and self.dilation == 1 and self.width > padded
+        return replace(self, width=padded, stride=padded) if is_wider else self
 
     def element(self, window: Index, step: Index) -> tuple[Index, Expr]:
         found = window * self.stride + step * self.dilation - self.padding
@@ -128,7 +134,7 @@ def _sliding(rank: int, x: Lazy, pooled: Shape, *lists: Any, counts_padding: boo
     if any(type(number) is not int for numbers in lists for number in numbers):
         raise Unsupported("its window is known only at run time")
     rows = zip(x.shape[-rank:], pooled[-rank:], *((list(numbers) * rank)[:rank] for numbers in lists), strict=True)
-    return [partial(Sliding, counts_padding=counts_padding)(*row) for row in rows]
+    return [partial(Sliding, counts_padding=counts_padding)(*row).clipped() for row in rows]
 
 
 def _adaptive(rank: int, x: Lazy, pooled: Shape) -> Windows:
