@@ -2,6 +2,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torch_tiles as tt
 
@@ -71,3 +72,17 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(tmp_path, real_devic
     assert (tags.count("circle"), tags.count("path")) == (4, 3)
     ((_, frame),) = Page(profile._repr_html_()).tags
     assert frame["srcdoc"] == text
+
+
+def test_attention_with_shared_heads_counts_its_visible_products():
+    q, k, v = (torch.randn(1, heads, 256, 32, requires_grad=True) for heads in (4, 2, 2))
+    report = tt.explain(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True), q, k, v)
+    forward = 2 * 2 * 4 * 256 * 256 * 32 // 2
+    assert [row.flops for row in report.rows if row.flops] == [forward, forward * 5 // 2]
+
+
+def test_a_depthwise_convolution_counts_one_channel_for_each_output():
+    image, weight = (torch.randn(shape, requires_grad=True) for shape in ((2, 6, 9, 9), (6, 1, 3, 3)))
+    report = tt.explain(lambda *args: F.conv2d(*args, groups=6), image, weight)
+    forward = 2 * (2 * 6 * 7 * 7) * 9
+    assert [row.flops for row in report.rows if row.flops] == [forward, 2 * forward]

@@ -35,14 +35,13 @@ def render(profile: Profile) -> str:
     for timing in profile.timings:
         kinds[timing.kind] += timing.ms
     timing_of = {timing.row: timing for timing in profile.timings if timing.row}
-    ranked_rows = list(dict.fromkeys([*timing_of, *report.rows]))
+    ranked_rows = sorted(dict.fromkeys([*timing_of, *report.rows]), key=lambda row: row.kernel is None)
     return environment.get_template("page.html").render(
         profile=profile,
         kinds=[*sorted(kinds.items()), ("idle", profile.idle_ms)],
         timing_of=timing_of,
         longest_ms=max((timing.ms / len(row.steps) for row, timing in timing_of.items()), default=1),
         ranked_rows=ranked_rows,
-        first_kernel=next((row for row in ranked_rows if row.kernel), None),
         anchors={row: f"row{place}" for place, row in enumerate(report.rows)},
         drawings=[_drawing(graph, report.names, rows) for graph in report.graphs],
     )

@@ -93,6 +93,7 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
     session = Session(function, args, kwargs)
     step = partial(session.step, seed=lambda result: result)  # a gradient that costs no kernel
     for _ in range(_WARM_STEPS):
+        session.graphs.clear()  # a model that changes its own state may be compiled again
         step()
     report = Report.of(session.graphs, session.graph_breaks)
     gpu = next((row.device for row in report.rows if row.device.type == "cuda"), None)

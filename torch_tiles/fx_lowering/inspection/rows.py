@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.flop_counter import flop_registry
 
 from torch_tiles.fx_lowering.execution.launches import PRELUDE, Launch, print_launches
 from torch_tiles.fx_lowering.execution.schedule import Schedule
@@ -19,9 +18,11 @@ from torch_tiles.fx_lowering.loops.sizes import Shape, SizeValues, as_size
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
 from torch_tiles.fx_lowering.plans.plan import Walk
 from torch_tiles.runtime import CompiledKernel, Target
-from torch_tiles.torch_internals.ops import tree_leaves, tree_map
+from torch_tiles.torch_internals.ops import schema_of, tree_leaves, tree_map
 
 _SHOWN_SHAPES = 2  # on each side of the arrow; the largest tell a kernel from its namesakes
+_PRODUCTS = {"mm": "mat2", "addmm": "mat2", "bmm": "mat2", "baddbmm": "batch2"}  # with the name of the right operand
+_CONVOLUTIONS = ("convolution", "convolution_backward")
 _SHORT_TYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 
@@ -148,11 +149,25 @@ def _products(step: Step, program: Program) -> tuple[int, torch.dtype | None]:
 
     flops, dtype = 0, None
     for node in (program.nodes[origin.node][0] for origin in step.origins if origin.node in program.nodes):
-        if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
+        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+        if name in _PRODUCTS or name in _CONVOLUTIONS or name.startswith("_scaled_dot"):
             fakes = fx.node.map_arg((node.args, node.kwargs, node), lambda each: each.meta.get("val"))
             args, kwargs, result = tree_map(with_hints, fakes)
-            flops, dtype = flops + formula(*args, **kwargs, out_val=result), args[1].dtype
+            given = dict(zip((formal.name for formal in schema_of(node.target).arguments), args, strict=False))
+            flops, dtype = flops + _flops(name, given | kwargs, result), args[1].dtype
     return flops, dtype
+
+
+def _flops(name: str, given: dict[str, Any], result: Any) -> int:
+    """PyTorch's own counter overlooks groups in a convolution's gradient, and shared heads and causal masks."""
+    if name in _PRODUCTS:
+        return 2 * result.numel() * given[_PRODUCTS[name]].shape[-2]
+    if name in _CONVOLUTIONS:
+        image = given["input"] if given["transposed"] else given.get("grad_output", result)
+        return 2 * image.numel() * math.prod(given["weight"].shape[1:]) * sum(given.get("output_mask", [True])[:2])
+    query, value = given["query"], given["value"]
+    forward = 2 * math.prod(query.shape[:-1]) * value.shape[-2] * (query.shape[-1] + value.shape[-1])
+    return forward * (5 if "backward" in name else 2) // (4 if given.get("is_causal") else 2)
 
 
 def size_text(nbytes: int) -> str:
