@@ -54,7 +54,7 @@ def codes(device, *shape, dtype=torch.uint8):
         (3, 20, 77, torch.float64, False),
         (5, 70, 328, BF16, True),
         (33, 40, 1050, torch.float16, False),
-        (100, 128, 64, BF16, False),
+        (64, 128, 64, BF16, False),
     ],
 )
 def test_a_product_of_any_shape_and_layout(device, rows, columns, depth, dtype, by_column):
@@ -256,6 +256,13 @@ def test_the_report_says_who_computes_each_product_and_why():
         few, many = tt.explain(lambda: (F.linear(x, w), F.linear(tall, w))).products
     assert "[1, 128] by [128, 256]: generated" in few
     assert "the library, since it has more than 128 rows" in many
+
+
+def test_more_rows_than_a_block_holds_are_generated_only_with_quantised_weights(ptx_device):
+    x, w = randn(ptx_device, 100, 64), codes(ptx_device, 128, 64, dtype=torch.int8)
+    check(lambda x, w: F.linear(x, w.to(x.dtype)), x, w)
+    (dense,) = tt.explain(F.linear, x, w.to(BF16)).products
+    assert "the library, since with more than 64 rows" in dense
 
 
 def test_an_option_leaves_every_product_to_the_library(device):

@@ -35,7 +35,7 @@ _LANE_COLUMNS_UNDER_NORM = 8  # which share the work of normalising the inputs
 _MOST_LANE_BLOCK_ROWS = 8  # each holds a vector of inputs in a thread's registers
 _MMA_COLUMNS, _MMA_ROWS, _MMA_DEPTH = 16, 8, 16  # of one instruction, with the weights as its first operand
 _WGMMA_COLUMNS = 64
-_MOST_BLOCK_ROWS = 64  # the sums of more would not fit in registers
+MOST_BLOCK_ROWS = 64  # the sums of more would not fit in registers
 _CPU_ROWS, _CPU_COLUMNS, _CPU_DEPTH = 4, 4, 64  # four vectors along the depth hide the latency of a multiply-add
 
 
@@ -165,7 +165,7 @@ def _lanes_plan(extents: Extents, width: int, may_split: bool) -> ContractionPla
 
 def _tensor_core_plan(extents: Extents, width: int, may_split: bool) -> ContractionPlan:
     cores, products = extents.target.multiprocessors, len(extents.nest.products)
-    rows = 1 if extents.rows == 1 else min(max(_MMA_ROWS, next_power_of_2(extents.rows)), _MOST_BLOCK_ROWS)
+    rows = 1 if extents.rows == 1 else min(max(_MMA_ROWS, next_power_of_2(extents.rows)), MOST_BLOCK_ROWS)
     kind = extents.packed > 1, width >= _WGMMA_COLUMNS * cores
     tiling = next(each for (packed, most, wide), each in _TILINGS.items() if (packed, wide) == kind and rows <= most)
     if extents.nest.is_by_column:

@@ -54,6 +54,15 @@ def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> 
     return None
 
 
+def why_only_if_quantised(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:
+    """Here a generated kernel wins only if the library would need the weights widened in memory first."""
+    if any(type(axis.size) is not int for axis in nest.roles.rows):
+        return "another call may have many rows"
+    if target.is_gpu and Extents(nest, hinted, target).rows > contraction.MOST_BLOCK_ROWS:
+        return f"with more than {contraction.MOST_BLOCK_ROWS} rows a generated kernel would read the weights twice"
+    return None
+
+
 def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) -> bool:
     """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
     extents = Extents(nest, hinted, target)
