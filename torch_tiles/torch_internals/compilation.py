@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -39,6 +39,29 @@ def computing_fakes(mode: Any) -> Iterator[None]:
     """Ops on fake tensors then give what they gave while the graph was traced."""
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         yield
+
+
+def fake_mode_with_size(hint: int, taken: Container[Any]) -> tuple[Any, torch.SymInt]:
+    """A mode apart from the tracer's, so that what its ops assume of the size adds no guard to the user's function.
+
+    The size's symbol is none of those in `taken`.
+    """
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    shapes = ShapeEnv()
+    symbols = (shapes.create_symbol(hint, ConstantSource(f"size{n}"), DimDynamic.DYNAMIC) for n in count())
+    symbol = next(each for each in symbols if each not in taken)
+    size: Any = shapes.create_symintnode(symbol, hint=hint)
+    return FakeTensorMode(shape_env=shapes), size
+
+
+def guard_equal(fake: Any, first: Any, second: Any) -> bool:
+    """Whether two sympy sizes are equal as `fake` was traced. The function is compiled again if that changes."""
+    import sympy
+
+    return bool(fake.fake_mode.shape_env.evaluate_expr(sympy.Eq(first, second)))
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -29,7 +29,7 @@ from torch_tiles.fx_lowering.graph_passes.padding import shortfall
 from torch_tiles.fx_lowering.loops.sizes import Shape, as_shape, as_size, product
 from torch_tiles.fx_lowering.lowering.values import symbols_in
 from torch_tiles.torch_internals import compilation
-from torch_tiles.torch_internals.symbolic import fake_mode_with_size
+from torch_tiles.torch_internals.compilation import fake_mode_with_size
 
 _RESHAPES = (
     *(aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.detach, aten.alias, aten.clone),

@@ -11,7 +11,7 @@ from torch import fx
 
 from torch_tiles.fx_lowering.graph_passes.editing import aten, fake, hinted_sizes
 from torch_tiles.fx_lowering.loops.sizes import Shape, Size, as_shape, as_size, product
-from torch_tiles.torch_internals.symbolic import guard_equal
+from torch_tiles.torch_internals.compilation import guard_equal
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 NLL_FORWARD = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
