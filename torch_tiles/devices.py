@@ -10,6 +10,7 @@ WARP_SIZE = 32
 WARPGROUP_SIZE = 4 * WARP_SIZE
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment that is worth knowing
 SECTOR_BYTES = 32  # the least that a GPU's caches move
+GRID_LIMITS = (2**31 - 1, 65535, 65535)  # kept on the CPU too, so that a launch that works on one target works on all
 MAX_THREADS = 1024  # in a block
 MAX_REGISTERS = 255  # of a thread
 MULTIPROCESSOR_REGISTERS = 65536  # one block may have them all

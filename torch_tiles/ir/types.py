@@ -236,3 +236,5 @@ float16 = DType("fp16")
 bfloat16 = DType("bf16")
 float32 = DType("fp32")
 float64 = DType("fp64")
+
+DTYPES_BY_NAME = {dtype.name: dtype for dtype in globals().values() if isinstance(dtype, DType)}

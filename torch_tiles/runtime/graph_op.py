@@ -42,7 +42,6 @@ Layout = tuple[tuple[str, str, Any], ...]
 
 _DESCRIPTOR_FIELDS = ("base", "shape", "strides", "block_shape", "padding")
 _CONSTANT_KINDS = ("plain", "dtype", "kernel")
-_DTYPES = {dtype.name: dtype for dtype in vars(types).values() if isinstance(dtype, DType)}
 _kernels: weakref.WeakValueDictionary[str, Launchable] = weakref.WeakValueDictionary()
 _serial_numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 sites: dict[str, Site] = {}
@@ -145,12 +144,12 @@ def _decode(kind: str, detail: Any) -> Any:
     if kind in ("int", "float"):
         return VECTOR_BYTES if kind == "int" else 0.0  # not 1, and fit for a descriptor's stride
     if kind in ("dtype", "kernel"):
-        return _DTYPES[detail] if kind == "dtype" else kernel_of(detail)
+        return types.DTYPES_BY_NAME[detail] if kind == "dtype" else kernel_of(detail)
     return detail
 
 
 def _as_declared(tensor: torch.Tensor, dtype_name: str | None) -> torch.Tensor | Reinterpreted:
-    return tensor if dtype_name is None else Reinterpreted(tensor, _DTYPES[dtype_name])
+    return tensor if dtype_name is None else Reinterpreted(tensor, types.DTYPES_BY_NAME[dtype_name])
 
 
 def _constants_of(layout: Layout) -> dict[str, Any]:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from torch_tiles.devices import GRID_LIMITS
 from torch_tiles.errors import LaunchError
-
-# A GPU's limits, kept on every target so that a launch that works on one works on all.
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 def cdiv(numerator: int, denominator: int) -> int:

@@ -32,7 +32,6 @@ from torch_tiles.runtime.jit import JITFunction
 _LIBRARIES = sys.stdlib_module_names | {"torch", "torch_tiles", "numpy"}
 # Where a function is defined may change between releases. Where the docs say to import it from does not.
 _PUBLIC_MODULES = ("", ".language", ".language.math", ".language.extra.libdevice", ".language.extra.cuda")
-_DTYPES = {dtype.name: dtype for dtype in vars(types).values() if isinstance(dtype, DType)}
 Path = tuple[str, ...]  # the attributes that are read in turn from a name
 
 
@@ -166,7 +165,7 @@ class _Decoder:
             case {"constexpr": value}:
                 return constexpr(self.decode(value))
             case {"dtype": name}:
-                return _DTYPES[name]
+                return types.DTYPES_BY_NAME[name]
             case {"module": module, "name": name}:
                 return getattr(importlib.import_module(module), name)
             case {"module": module}:

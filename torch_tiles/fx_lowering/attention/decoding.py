@@ -15,7 +15,7 @@ from torch_tiles.fx_lowering.attention.hooks import Axes, make_hooks
 from torch_tiles.fx_lowering.attention.problem import Heads, Statistics
 from torch_tiles.fx_lowering.attention.steps import add_forward, heads_of, make_problem
 from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES, MAX_HEAD_SIZE
-from torch_tiles.fx_lowering.graph_passes.attention import attention_calls
+from torch_tiles.fx_lowering.graph_passes.attention import TENSOR_ARGUMENTS, attention_arguments, attention_calls
 from torch_tiles.fx_lowering.graph_passes.constants import example
 from torch_tiles.fx_lowering.graph_passes.editing import HALF_TYPES, plans_for_gpu
 from torch_tiles.fx_lowering.loops.expr import TRUE, nonnegative
@@ -26,7 +26,6 @@ from torch_tiles.fx_lowering.lowering.registry import KERNEL_RULES
 from torch_tiles.fx_lowering.lowering.values import Lazy
 from torch_tiles.torch_internals import compilation, hosting
 
-_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # The multiply-adds, and the keys for one program to walk, that take our kernel less than the 25 us that the host
 # takes to call cuDNN.
 _MOST_SMALL_WORK, _MOST_SMALL_KEYS = 1 << 30, 512
@@ -57,17 +56,17 @@ _OP = torch.ops.torch_tiles.attend_to_cache.default
 def take_over_decoding(graph: fx.Graph) -> None:
     """On Dynamo's graph. Later, PyTorch has chosen among its kernels, and may have spelt the call out in fp32."""
     for call in attention_calls(graph):
-        given: dict[str, Any] = {**dict(zip(_ARGUMENTS, call.args, strict=False)), **call.kwargs}
+        given = attention_arguments(call)
         if _suits_us(call, given) and not any("sdpa_kernel" in node.name for node in graph.nodes):
             q, strides = example(given["query"]), list(map(SizeValues({}), as_shape(example(call).stride())))
             scale = 1 / math.sqrt(int(q.shape[3])) if given.get("scale") is None else given["scale"]
             order = sorted(range(4), key=lambda dim: -strides[dim])
-            tensors = (given.get(name) for name in _ARGUMENTS[:4])
+            tensors = (given.get(name) for name in TENSOR_ARGUMENTS)
             call.target, call.args, call.kwargs = _OP, (*tensors, bool(given.get("is_causal")), scale, order), {}
 
 
 def _suits_us(call: fx.Node, given: dict[str, Any]) -> bool:
-    q, k, v, mask, out = (example(node) for node in (*(given.get(name) for name in _ARGUMENTS[:4]), call))
+    q, k, v, mask, out = (example(node) for node in (*(given.get(name) for name in TENSOR_ARGUMENTS), call))
     if not all(compilation.memory_identity(x) is not None for x in (q, k, v, out, q if mask is None else mask)):
         return False
     numbers = [given.get(name) for name in ("dropout_p", "is_causal", "scale")]

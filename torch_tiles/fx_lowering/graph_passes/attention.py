@@ -15,7 +15,7 @@ from torch_tiles.fx_lowering.graph_passes.constants import Constants, evaluate, 
 from torch_tiles.fx_lowering.graph_passes.editing import HALF_TYPES
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_shape
 
-_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+TENSOR_ARGUMENTS = ("query", "key", "value", "attn_mask")
 _ATTENTION = (torch.nn.functional.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
 _WIDEST_FLASH_HEAD = 256
 Pattern = Literal["full", "causal"] | None
@@ -24,6 +24,11 @@ Pattern = Literal["full", "causal"] | None
 def attention_calls(graph: fx.Graph) -> list[fx.Node]:
     """Those of Dynamo's graph, or of an exported one."""
     return [node for node in graph.nodes if node.target in _ATTENTION]
+
+
+def attention_arguments(call: fx.Node) -> dict[str, Any]:
+    """Those that the call gives, by name."""
+    return {**dict(zip((*TENSOR_ARGUMENTS, "dropout_p", "is_causal"), call.args, strict=False)), **call.kwargs}
 
 
 def simplify_attention(graph: fx.Graph) -> None:
@@ -39,11 +44,11 @@ def simplify_attention(graph: fx.Graph) -> None:
         return None if recipe is None else _pattern(evaluate(recipe))
 
     for call in calls:
-        given: dict[str, Any] = {**dict(zip(_ARGUMENTS, call.args, strict=False)), **call.kwargs}
-        tensors = [example(given.get(name)) for name in _ARGUMENTS[:4]]
+        given = attention_arguments(call)
+        tensors = [example(given.get(name)) for name in TENSOR_ARGUMENTS]
         if any(tensor is None or tensor.is_nested for tensor in tensors) or given.get("is_causal"):
             continue
-        if constants.is_written(call) or any(constants.is_reshaped(given[name]) for name in _ARGUMENTS[:4]):
+        if constants.is_written(call) or any(constants.is_reshaped(given[name]) for name in TENSOR_ARGUMENTS):
             continue
         (query, key, _, mask), node = tensors, given["attn_mask"]
         if not 2 <= mask.dim() <= query.dim() or not (mask.dtype == torch.bool or mask.is_floating_point()):

@@ -12,11 +12,9 @@ from torch_tiles.codegen.nvptx.emit import ptx
 from torch_tiles.codegen.nvptx.emit.arithmetic import GpuArithmetic
 from torch_tiles.codegen.nvptx.emit.packing import from_bits, itemsize, to_bits
 from torch_tiles.codegen.nvptx.layouts.registers import BlockShape, Layout
-from torch_tiles.devices import WARP_SIZE
+from torch_tiles.devices import GRID_LIMITS, WARP_SIZE
 
 Weights = tuple[tuple[int, int], ...]
-
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class Thread:
@@ -39,10 +37,10 @@ class Thread:
         return self._special[name]
 
     def program_id(self, axis: int) -> ll.Value:
-        return self._in_programs("ctaid", axis, _GRID_LIMITS[axis])
+        return self._in_programs("ctaid", axis, GRID_LIMITS[axis])
 
     def num_programs(self, axis: int) -> ll.Value:
-        return self._in_programs("nctaid", axis, _GRID_LIMITS[axis] + 1)
+        return self._in_programs("nctaid", axis, GRID_LIMITS[axis] + 1)
 
     def _in_programs(self, name: str, axis: int, limit: int) -> ll.Value:
         """Reading %clusterid instead would cost a division by a number that the assembler takes for unknown."""
