@@ -41,13 +41,23 @@ def microseconds(call: Callable[[], Any]) -> float:
     """The median replay of a captured CUDA graph, which leaves out host overhead; wall time on a CPU."""
     if DEVICE == "cpu":
         return side_by_side({"": call})[""]
-    samples = []
+    graph = captured(call)
+    time.sleep(_SETTLING_SECONDS)
+    return replay_microseconds(graph)
+
+
+def captured(call: Callable[[], Any]) -> torch.cuda.CUDAGraph:
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(_CALLS_IN_GRAPH):
             call()
-    time.sleep(_SETTLING_SECONDS)
+    return graph
+
+
+def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    """For one of the calls that `captured` put in the graph."""
+    samples = []
     for _ in range(15):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         begin.record()

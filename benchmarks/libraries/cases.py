@@ -26,15 +26,18 @@ class Case:
     has_assembly: bool = False  # which is PTX, so that the CPU target cannot run it
 
 
-def step(fn: Callable[..., Any], inputs: list[Any], seeds: list[Tensor]) -> list[Tensor]:
-    """The outputs, then the gradients."""
+def step(fn: Callable[..., Any], inputs: list[Any]) -> list[Tensor]:
+    """The outputs, then the gradients. The incoming gradients are the same numbers for every function and type."""
     outputs = [x for x in tree_leaves(fn(*inputs)) if x is not None]
-    leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
-    return [x.detach() for x in (*outputs, *(torch.autograd.grad(outputs, leaves, seeds) if leaves else ()))]
+    if leaves := [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]:
+        torch.manual_seed(1)
+        seeds = [torch.randn(x.shape, device=x.device).bfloat16().to(x.dtype) for x in outputs]
+        outputs += torch.autograd.grad(outputs, leaves, seeds)
+    return [x.detach() for x in outputs]
 
 
 def copies(values: Any, dtype: torch.dtype | None = None) -> list[Any]:
-    """Some ops overwrite their inputs and their incoming gradients."""
+    """Some ops overwrite their inputs."""
     return [
         x.detach().to(dtype or x.dtype, copy=True).requires_grad_(x.requires_grad)
         if isinstance(x, Tensor) and x.is_floating_point()
@@ -43,19 +46,14 @@ def copies(values: Any, dtype: torch.dtype | None = None) -> list[Any]:
     ]
 
 
-def make_inputs(case: Case, shape: Shape, device: str, dtype: torch.dtype) -> tuple[list[Any], list[Tensor]]:
-    """The arguments, and a gradient for each output."""
+def make_inputs(case: Case, shape: Shape, device: str, dtype: torch.dtype) -> list[Any]:
     torch.manual_seed(0)
     make = Inputs(device)
     make.dtype = dtype
-    inputs = list(case.inputs(make, *shape))
-    with torch.no_grad():
-        outputs = tree_leaves(case.function(*copies(inputs)))
-    return inputs, [torch.randn_like(x) for x in outputs if x is not None]
+    return list(case.inputs(make, *shape))
 
 
-def worst_error(case: Case, inputs: list[Any], seeds: list[Tensor]) -> float:
-    """The largest relative L2 distance of an output or gradient from the reference's, on float64 inputs."""
-    exact = step(case.reference, copies(inputs, torch.float64), copies(seeds, torch.float64))
-    results = step(case.function, copies(inputs), copies(seeds))
-    return torch.stack([(a.double() - b).norm() / b.norm() for a, b in zip(results, exact, strict=True)]).max().item()
+def errors(case: Case, inputs: list[Any]) -> list[float]:
+    """The relative L2 distance of each output and gradient from the reference's, on float64 inputs."""
+    exact, results = step(case.reference, copies(inputs, torch.float64)), step(case.function, copies(inputs))
+    return [((a.double() - b).norm() / b.norm()).item() for a, b in zip(results, exact, strict=True)]

@@ -76,8 +76,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.silu(F.conv1d(padded, weight[:, None], bias, groups=len(bias))).mT
 
 
-# The short lengths end inside a chunk.
-_case = partial(Case, small=(1, 70, 1, 32), medium=(2, 300, 2, 128), large=(2, 4096, 16, 128))
+# The short lengths end inside a chunk. With as many heads, the check on a GPU runs the kernels that were timed.
+_case = partial(Case, small=(1, 70, 1, 32), medium=(2, 150, 16, 128), large=(2, 4096, 16, 128))
 CASES = {
     "gated_delta_rule": _case(
         _output(chunk_gated_delta_rule), _tokens("unit", "unit", "any", "decay", "strength"), _gated_delta_rule

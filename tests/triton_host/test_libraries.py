@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.libraries import LIBRARIES, load_cases
-from benchmarks.libraries.cases import TOLERANCES, make_inputs, worst_error
+from benchmarks.libraries.cases import TOLERANCES, errors, make_inputs
 
 LIGER = ["rms_norm", "layer_norm", "group_norm", "swiglu", "geglu", "rope", "softmax", "cross_entropy", "embedding"]
 # `python -m benchmarks.libraries fla` runs the rest, which share most of their kernels with these.
@@ -17,7 +17,8 @@ def check(library, name, device, dtype):
     if not importlib.util.find_spec(LIBRARIES[library].package):
         pytest.skip(f"needs `{LIBRARIES[library].install}`, which scripts/setup runs")
     case = load_cases(library)[name]
-    assert worst_error(case, *make_inputs(case, case.small, device, dtype)) <= TOLERANCES[dtype]
+    found = errors(case, make_inputs(case, case.small, device, dtype))
+    assert all(error <= TOLERANCES[dtype] for error in found), found
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
