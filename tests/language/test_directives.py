@@ -34,6 +34,39 @@ def test_hints_reach_the_index_facts():
     assert (places.aligned_run(0), group.constancy(0)) == (8, 8)
 
 
+def test_hints_whose_results_are_discarded_still_count(ptx_device):
+    @tt.jit
+    def kernel(src, start, dst):
+        places = tl.load(start) + tl.arange(0, 512)
+        tl.max_contiguous(tl.multiple_of(places, 4), 4)
+        for row in range(2):
+            tl.multiple_of(places, 4)
+            tl.store(dst + row * 512 + tl.arange(0, 512), tl.load(src + places))
+
+    src, dst = normal(520).to(ptx_device), torch.zeros(2, 512, device=ptx_device)
+    ptx = kernel[(1,)](src, torch.tensor([8], dtype=torch.int32, device=ptx_device), dst).ptx
+    assert re.search(r"ld\.global\S*\.v4", ptx)
+    assert torch.equal(dst, src[8:].expand(2, -1))
+
+
+def test_a_result_that_must_be_used_cannot_be_discarded():
+    @tt.must_use_result("it changes nothing in place")
+    @tt.jit
+    def doubled(x):
+        return x * 2
+
+    @tt.jit
+    def kernel(p, DISCARDS: tl.constexpr):
+        tl.store(p, doubled(tl.load(p)))
+        if DISCARDS:
+            doubled(tl.load(p))
+
+    kernel[(1,)](x := torch.ones(1), False)
+    assert x.item() == 2
+    with pytest.raises(tt.CompilationError, match=r"(?s)result of doubled is not being used.*changes nothing in place"):
+        kernel[(1,)](x, True)
+
+
 def test_static_print_shows_constants_and_types(capsys):
     translate(make_kernel(["N"], ["tl.static_print('size', N, tl.arange(0, N), sep='|')"]), N=6)
     assert capsys.readouterr().out == "size|6|int32[6]\n"

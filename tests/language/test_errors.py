@@ -79,7 +79,7 @@ TYPES = {
     "«tl.where(i < n, p, x)»": "have no common type",
     "«p.to(tl.float32)»": "pointer<fp32> cannot be cast to fp32",
     "«x // 2»": "// needs integers, not fp32",
-    "«i % i.to(tl.uint32)»": "cannot mix signed and unsigned",
+    "«i % i.to(tl.uint32)»": "% on int32 and uint32 because they have different signedness",
     "i < «n & x»": "invalid operands of type int32 and fp32: & needs integers or booleans",
     "«~x»": "~ needs integers or booleans",
     "«x ** 2»": "tiles have no ** operator",

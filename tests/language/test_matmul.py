@@ -34,16 +34,19 @@ def test_precision_of_fp32(device):
         "tl.dot(a, b, allow_tf32=False)": 1e-6,
         'tl.dot(a, b, input_precision="ieee")': 1e-6,
         'tl.dot(a, b, input_precision="tf32x3")': 1e-6,
-        'tl.dot(a, b, input_precision="BF16x3")': 1e-6,
+        'tl.dot(a, b, input_precision="BF16x3")': 3 * 2**-16,  # two terms keep 16 bits of each operand
+        'tl.dot(a, b, input_precision="bf16x6")': 1e-6,
+        'tl.dot(a, b, a, input_precision="bf16x6") - a': 1e-6,
     }
     for expression, product in evaluate(device, {"a": a, "b": b}, dict.fromkeys(bounds, a)).items():
         assert ((product - exact).abs() / (a.abs() @ b.abs())).max() < bounds[expression], expression
 
 
-def test_three_products_keep_infinities_and_nans(device):
-    a, b = torch.ones(16, 16), torch.full((16, 16), 1.1)
+@pytest.mark.parametrize("precision", ["tf32x3", "bf16x3", "bf16x6"])
+def test_split_products_keep_infinities_and_nans(device, precision):
+    a, b = torch.ones(16, 16), torch.full((16, 16), 1 + 2**-12)
     a[1, 2], a[3, 4] = torch.inf, torch.nan
-    expression = 'tl.dot(tl.dot(a, b, input_precision="tf32x3"), b, input_precision="tf32x3")'
+    expression = f"tl.dot(tl.dot(a, b, input_precision={precision!r}), b, input_precision={precision!r})"
     (product,) = evaluate(device, {"a": a, "b": b}, {expression: a}).values()
     torch.testing.assert_close(product, a @ b @ b, equal_nan=True)
 

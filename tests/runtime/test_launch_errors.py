@@ -91,8 +91,9 @@ def test_a_value_must_fit_its_annotation():
         tl.store(out, value)
 
     narrow[(1,)](torch.zeros(1), 3)
-    with pytest.raises(tt.LaunchError, match="'value' is 131, which does not fit in int8"):
-        narrow[(1,)](torch.zeros(1), 131)
+    for kind in (tt.LaunchError, OverflowError):
+        with pytest.raises(kind, match="'value' is 131, which does not fit in int8"):
+            narrow[(1,)](torch.zeros(1), 131)
     with pytest.raises(tt.LaunchError, match="'value' is annotated as int8 but was given"):
         narrow[(1,)](torch.zeros(1), 0.5)
 

@@ -67,7 +67,8 @@ def _divide(x: Operand, y: Operand, symbol: str, dtype: DType) -> tensor:
             raise CompilationError(f"// needs integers, not {dtype}", hint="write tl.floor(x / y)")
         dtype = dtype if dtype.is_floating() and dtype.bits == 64 else float32
     elif not dtype.is_int_signed() and any(isinstance(v, tensor) and v.dtype.is_int_signed() for v in (x, y)):
-        raise CompilationError(f"{symbol} cannot mix signed and unsigned integers", hint="cast one side with .to()")
+        message = f"Cannot use {symbol} on {common_type(x)} and {common_type(y)} because they have different signedness"
+        raise CompilationError(message, hint="cast one side with .to()")
     return emit("rem" if symbol == "%" else "div", *unify(dtype, x, y))
 
 

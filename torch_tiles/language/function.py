@@ -51,6 +51,7 @@ class DSLFunction:
     """The language's decorator. Calling the function from a kernel inlines it."""
 
     __name__: str
+    why_result_matters: str | None = None  # see `must_use_result`
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not isinstance(fn, FunctionType) or fn.__name__ == "<lambda>":
@@ -128,6 +129,14 @@ class DSLFunction:
 
     def __repr__(self) -> str:
         return f"<kernel function {self.fn.__module__}.{self.fn.__qualname__}>"
+
+
+def must_use_result(function_or_reason: Any, reason: str = "") -> Any:
+    """Make a call of a `@tt.jit` function an error if it discards the result. Given a reason, it is a decorator."""
+    if isinstance(function_or_reason, str):
+        return functools.partial(must_use_result, reason=function_or_reason)
+    function_or_reason.why_result_matters = reason
+    return function_or_reason
 
 
 class constexpr_function:

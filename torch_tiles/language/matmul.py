@@ -20,13 +20,13 @@ from torch_tiles.ir.types import (
     uint16,
 )
 from torch_tiles.language.arithmetic import maximum, where
-from torch_tiles.language.context import ArgumentError, check_choice
+from torch_tiles.language.context import ArgumentError, builder, check_choice
 from torch_tiles.language.conversion import cast, check_dtype, convert, stretch, to_tensor
 from torch_tiles.language.shapes import expand_dims, interleave, reshape, trans, zeros
 from torch_tiles.language.tile import Operand, Static, emit, tensor
 
-# Each gets at least the precision that it asks for.
-_PRECISIONS = {"tf32": "tf32", "tf32x3": "tf32x3", "bf16x3": "tf32x3", "bf16x6": "ieee", "ieee": "ieee"}
+_BFLOAT16_TERMS = {"bf16x3": 2, "bf16x6": 3}  # that each fp32 operand is split into
+_PRECISIONS = ("tf32", "tf32x3", *_BFLOAT16_TERMS, "ieee")
 # How each format is stored. A byte holds two e2m1 numbers, the first in its low half.
 _STORAGE = {"e2m1": uint8, "e4m3": float8e4nv, "e5m2": float8e5, "bf16": bfloat16, "fp16": float16}
 # The elements that share a scale: 32 in the MX formats, whose scale is a bare exponent (e8m0), and 16 in NVFP4.
@@ -58,6 +58,22 @@ def _one_batch_dimension(x: tensor) -> tensor:
     return reshape(x, math.prod(x.shape[:-2]), *x.shape[-2:]) if len(x.shape) > 3 else x
 
 
+def _bfloat16_terms(x: tensor, count: int) -> list[tensor]:
+    """Each holds the next 8 bits of x."""
+    first = convert(x, bfloat16)
+    return [first] if count == 1 else [first, *_bfloat16_terms(x - convert(first, float32), count - 1)]
+
+
+def _dot_of_terms(a: tensor, b: tensor, count: int) -> tensor:
+    """The products of terms, smallest first, leaving out those below the last term's precision."""
+    left, right, corrections = _bfloat16_terms(a, count), _bfloat16_terms(b, count), None
+    for order in range(count - 1, 0, -1):
+        for i in range(order + 1):
+            corrections = dot(left[i], right[order - i], corrections)
+    # An infinite operand's later terms are inf - inf.
+    return dot(left[0], right[0], where(corrections == corrections, corrections, 0.0))
+
+
 def dot(
     input: Operand,
     other: Operand,
@@ -84,15 +100,17 @@ def dot(
         raise ArgumentError("out_dtype", f"dot cannot give {out_dtype}", "take fp32 and cast it with .to()")
     if a.dtype == float16 or a.dtype.is_fp8():
         result_type = out_dtype
-    if acc is None:
-        acc = zeros(shape, total_type)
-    elif (acc := to_tensor(acc)).shape != shape or acc.dtype != result_type:
+    if acc is not None and ((acc := to_tensor(acc)).shape != shape or acc.dtype != result_type):
         message = f"acc is {acc}, but this product is {result_type}{list(shape)}"
         raise ArgumentError("acc", message, f"start from tl.zeros({list(shape)}, ...) of that type")
-    precision = _PRECISIONS[input_precision or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")]
+    precision = input_precision or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
+    if terms := _BFLOAT16_TERMS.get(precision):
+        if a.dtype == float32 and builder().arch:  # on a CPU the exact product is the faster one
+            return _dot_of_terms(a, b, terms) if acc is None else _dot_of_terms(a, b, terms) + acc
+        precision = "ieee"
     if a.dtype.is_fp8() and max_num_imprecise_acc is not None:
         a, b = convert(a, float16), convert(b, float16)  # Hopper's fp8 instruction keeps fewer bits of its sums
-    operands = map(_one_batch_dimension, (a, b, convert(acc, total_type)))
+    operands = map(_one_batch_dimension, (a, b, zeros(shape, total_type) if acc is None else convert(acc, total_type)))
     total = emit("dot", *operands, precision=precision)
     return convert(reshape(total, shape), result_type)
 

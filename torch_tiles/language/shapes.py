@@ -115,7 +115,9 @@ def subscript(input: tensor, index: Static) -> tensor:
         hint = "pick elements with tl.gather, tl.split or a masked tl.sum, or load them from memory"
         if input.dtype.is_ptr() and not input.shape:
             hint = "read memory with tl.load(pointer + offsets)"
-        raise CompilationError("a tile can only be indexed with `:`, `...` and None", hint=hint)
+        raise CompilationError(
+            "unsupported tensor index: a tile can only be indexed with `:`, `...` and None", hint=hint
+        )
     unnamed = len(input.shape) - sum(map(_is_whole, parts))
     # As in Triton, a scalar takes x[:, None] and becomes a tile of one element.
     if (unnamed < 0 and input.shape) or parts.count(...) > 1:

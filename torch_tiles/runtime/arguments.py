@@ -45,6 +45,10 @@ _DTYPES = {
 }
 
 
+class IntegerTooWideError(LaunchError, OverflowError):
+    """Programs written for Triton catch the second."""
+
+
 def divisor_of(number: int) -> int:
     return EXACT_DIVISORS[number % VECTOR_BYTES]
 
@@ -246,7 +250,7 @@ class Formal:
         for dtype in [self.annotation] if self.annotation else usual:
             if dtype.holds(int(value)):
                 return dtype
-        raise self._error(f"is {value}, which does not fit in {self.annotation or '64 bits'}")
+        raise self._error(f"is {value}, which does not fit in {self.annotation or '64 bits'}", IntegerTooWideError)
 
     def _constant(self, value: Any) -> Any:
         value = unwrap(value)
@@ -256,5 +260,5 @@ class Formal:
             raise self._error(f"is a {type(value).__name__}; pass a tensor, a number or a constant") from None
         return replace(self, is_constexpr=True).describe(value) if isinstance(value, tuple | list) else value
 
-    def _error(self, problem: str) -> LaunchError:
-        return LaunchError(f"argument {self.name!r} {problem}")
+    def _error(self, problem: str, kind: type[LaunchError] = LaunchError) -> LaunchError:
+        return kind(f"argument {self.name!r} {problem}")

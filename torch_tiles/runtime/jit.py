@@ -180,7 +180,7 @@ class JITFunction(Launchable, DSLFunction):
             options = checked_options(values)
             arguments = {formal.name: formal.describe(values[formal.name]) for formal in self.formals}
         except LaunchError as error:
-            raise LaunchError(f"{self.name}: {error}") from None
+            raise type(error)(f"{self.name}: {error}") from None
         return self.trace(arguments, options, target)
 
     def bind(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch_tiles import language, testing, tools
 from torch_tiles.errors import CompilationError, KernelFault, LaunchError, ResourceError
 from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.context import StaticAssertionError
-from torch_tiles.language.function import DSLFunction, constexpr_function
+from torch_tiles.language.function import DSLFunction, constexpr_function, must_use_result
 from torch_tiles.language.missing import no_attribute
 from torch_tiles.language.type_names import SHORT_NAMES
 from torch_tiles.runtime import CompiledKernel, Config, JITFunction, autotune, cdiv, heuristics, next_power_of_2
@@ -28,11 +28,6 @@ from torch_tiles.triton_host.signatures import ASTSource, compile
 
 # The newest Triton whose language this one has. Libraries compare it to choose spellings and to avoid Triton's faults.
 VERSION = "3.7.1"
-
-
-def must_use_result(function_or_reason: Any, reason: Any = None) -> Any:
-    """Triton's lint for discarded results. A kernel that passes it there means the same here, so it marks nothing."""
-    return must_use_result if isinstance(function_or_reason, str) else function_or_reason
 
 
 _JIT = {

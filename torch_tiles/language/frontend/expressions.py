@@ -191,7 +191,10 @@ class Evaluator:
         return items
 
     def _call(self, node: ast.Call) -> Any:
-        callee, args, kwargs = self.evaluate(node.func), self._items(node.args), {}
+        return self.apply(self.evaluate(node.func), node)
+
+    def apply(self, callee: Any, node: ast.Call) -> Any:
+        args, kwargs = self._items(node.args), {}
         for keyword in node.keywords:
             if keyword.arg is None:
                 raise self.error(keyword, "`**` arguments are not supported in a kernel", "name each argument")

@@ -77,8 +77,27 @@ class Translator(Evaluator):
         self.bind(node.target, OPERATORS[type(node.op)](left, right))
 
     def _expression(self, node: ast.Expr) -> None:
-        if isinstance(self.evaluate(node.value), BlockPointer):
+        value = self._discarded_call(node.value) if isinstance(node.value, ast.Call) else self.evaluate(node.value)
+        if isinstance(value, BlockPointer):
             raise self.error(node, "this block pointer is not used", "none moves in place: write p = p.advance(...)")
+        if isinstance(value, tensor):
+            self._keep_promises(value)
+
+    def _discarded_call(self, node: ast.Call) -> Any:
+        callee = self.evaluate(node.func)
+        if isinstance(callee, DSLFunction) and (reason := callee.why_result_matters) is not None:
+            raise self.error(node, f"the result of {callee.name} is not being used", reason or "assign it to a name")
+        return self.apply(callee, node)
+
+    def _keep_promises(self, promised: tensor) -> None:
+        """As in Triton, `tl.multiple_of(x, 16)` alone on a line tells of `x` from there on."""
+        subject = promised.handle
+        while subject.producer is not None and subject.producer.opcode == "hint":
+            subject = subject.producer.operands[0]
+            names = [
+                name for name, value in self.scope.items() if isinstance(value, tensor) and value.handle is subject
+            ]
+            self.scope.update(dict.fromkeys(names, promised))
 
     def _assert(self, node: ast.Assert) -> None:
         holds, message = self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ast.unparse(node.test)

@@ -235,7 +235,6 @@ def test_an_outer_loop_reuses_the_rings_for_its_epilogue(ptx_device):
 @pytest.mark.parametrize(
     ("tile", "options", "message"),
     [
-        ((256, 256, 32), {"num_warps": 8}, r"(?s)needs 282 registers.*num_warps=8 a thread has 255.*raise num_warps"),
         ((256, 256, 32), {"num_warps": 16}, r"(?s)needs 154 registers.*num_warps=16 a thread has 128.*smaller tiles"),
         ((64, 128, 32), {"maxnreg": 64}, r"(?s)needs 90 registers.*maxnreg=64 a thread has 64.*raise maxnreg"),
     ],
@@ -244,6 +243,14 @@ def test_a_configuration_that_does_not_fit_says_what_to_change(tile, options, me
     a, c = integers(64, 64), torch.empty(64, 64)
     with pytest.raises(tt.CompilationError, match=message):
         product.compile(a, a, c, 64, 64, 64, 64, 1, 64, 1, *tile, target="sm_90", **options)
+
+
+def test_sums_that_exceed_the_registers_spill_with_a_warning(ptx_device):
+    a, b = integers(512, 32, device=ptx_device), integers(32, 64, device=ptx_device)
+    c = torch.empty(512, 64, device=ptx_device)
+    with pytest.warns(UserWarning, match="needs 282 registers.*num_warps=4 a thread has 255.*raise num_warps"):
+        product[(1, 1)](a, b, c, 512, 64, 32, 32, 1, 64, 1, 512, 64, 32)
+    assert torch.equal(c, a.float() @ b.float())
 
 
 @pytest.mark.parametrize(("stages", "slots"), [(4, 4), (5, 4), (16, 4)])

@@ -1,5 +1,6 @@
 """Refuses kernels that need more threads or registers than a GPU has, with both amounts."""
 
+from torch_tiles.codegen.nvptx.layouts.mma import wgmma_columns
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.devices import MAX_REGISTERS, MAX_THREADS, MULTIPROCESSOR_REGISTERS
 from torch_tiles.errors import CompilationError, ResourceError
@@ -21,7 +22,7 @@ def check_block_shape(kernel: KernelIR) -> None:
 
 
 def check_registers(kernel: KernelIR) -> None:
-    """Most tiles may spill, but not the accumulators of a running `wgmma`."""
+    """Most tiles may spill, but not the accumulators of one `wgmma` instruction."""
     cta, maxnreg = kernel.cta, kernel.function.options.maxnreg
     share = MULTIPROCESSOR_REGISTERS // kernel.threads // 8 * 8  # they are handed out in eights
     most = (kernel.roles and kernel.roles.consumer_registers) or min(MAX_REGISTERS, share, maxnreg or MAX_REGISTERS)
@@ -35,4 +36,8 @@ def check_registers(kernel: KernelIR) -> None:
             option, setting = ("maxnreg", maxnreg) if most == maxnreg else ("num_warps", cta.num_warps)
             problem = f"a dot of shape {shape} needs {needed} registers a thread"
             hint = f"use smaller tiles, or raise {option}" if most in (maxnreg, MAX_REGISTERS) else "use smaller tiles"
-            raise ResourceError(f"{problem}, and with {option}={setting} a thread has {most}", op.location, hint)
+            problem += f", and with {option}={setting} a thread has {most}"
+            if wgmma_columns(cta, value.shape) // 2 + _REGISTERS_BESIDE_WGMMA > most:
+                raise ResourceError(problem, op.location, hint)
+            if (note := f"{problem}, so it spills and is slow; {hint}") not in kernel.notes:
+                kernel.notes.append(note)
