@@ -79,6 +79,7 @@ def test_device_print_shows_each_element_once(device, capfd):
         tl.device_print('100%d "é"', x)
         tl.device_print("bits", x + 1, hex=True)
         print("half", tl.sum(x) * 0.5)
+        print("", tl.arange(0, 11)[None, :])
 
     kernel[(1,)](torch.tensor([1701, 1702, 1704], dtype=torch.int32, device=device))
     if device == "cuda":
@@ -87,7 +88,7 @@ def test_device_print_shows_each_element_once(device, capfd):
     printed = capfd.readouterr().out
     assert sorted(re.findall(r'100%d "é".*?(170\d)', printed)) == ["1701", "1702", "1704"]
     assert sorted(re.findall(r"bits.*?0x0*(6a.)", printed)) == ["6a6", "6a7", "6a9"]
-    assert len(re.findall(r"half.*2553\.5", printed)) == 1
+    assert printed.count("pid (0, 0, 0) idx () half: 2553.5") == printed.count("pid (0, 0, 0) idx (0,  7): 7\n") == 1
 
 
 @tt.jit

@@ -110,6 +110,7 @@ def _check_text(parameter: str, text: object) -> None:
 def device_print(prefix: Static, *args: Operand, hex: Static = False) -> None:
     """Print one line for each element of each argument, while running."""
     _check_text("prefix", prefix)
+    prefix = f"{prefix.removesuffix(' ').removesuffix(':')}: " if args else prefix
     emit_all("print", *map(to_tensor, args), prefix=prefix, hex=bool(hex))
 
 

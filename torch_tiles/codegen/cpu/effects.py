@@ -10,6 +10,7 @@ from torch_tiles.codegen import llvm
 from torch_tiles.codegen.cpu.points import Point, Sweep, axes_of, extents_of
 from torch_tiles.codegen.cpu.tiles import Tiles
 from torch_tiles.codegen.llvm import I32, I64, POINTER
+from torch_tiles.codegen.printing import BARE_FORMAT, element_format
 from torch_tiles.ir import DType, Op, Value, make_op
 from torch_tiles.ir.types import float64
 
@@ -66,7 +67,7 @@ def _update(tiles: Tiles, op: Op, address: ll.Value, *numbers: ll.Value) -> ll.V
 
 
 def emit_print(tiles: Tiles, op: Op, program: Sequence[ll.Value]) -> None:
-    """Lines such as `pid (3, 0, 0) idx (1, 7) x: 0.500000`, on the process's standard output."""
+    """On the process's standard output."""
     builder, module = tiles.builder, tiles.builder.module
     printf = module.globals.get("printf") or ll.Function(
         module, ll.FunctionType(I32, [POINTER], var_arg=True), "printf"
@@ -74,30 +75,30 @@ def emit_print(tiles: Tiles, op: Op, program: Sequence[ll.Value]) -> None:
     prefix = llvm.c_string(module, op.attributes["prefix"])
 
     def line(form: str, *arguments: ll.Value) -> None:
-        builder.call(printf, [llvm.c_string(module, f"pid (%d, %d, %d) {form}\n"), *program, *arguments])
+        builder.call(printf, [llvm.c_string(module, form), *program, *arguments])
 
-    def elements(value: Value, label: str) -> None:
-        place = ", ".join("%lld" if axis in axes_of(value) else "0" for axis in range(len(value.shape)))
-
+    def elements(value: Value, form: str) -> None:
         def visit(point: Point) -> None:
-            form, number = _printable(tiles, value, tiles.at(value, point), bool(op.attributes.get("hex")))
-            line(f"idx ({place}) %s{label}{form}", *(index.value for index in point.coordinates), prefix, number)
+            place = [I32(0)] * len(value.shape)
+            for axis, index in zip(axes_of(value), point.coordinates, strict=True):
+                place[axis] = builder.trunc(index.value, I32)
+            line(form, *place, prefix, _printable(tiles, value, tiles.at(value, point), bool(op.attributes.get("hex"))))
 
         Sweep(extents_of(value)).run(tiles.loops, visit)
 
     if not op.operands:
-        line("%s", prefix)
+        line(BARE_FORMAT, prefix)
     for position, operand in enumerate(op.operands):
-        elements(operand, f"(operand {position}) " if len(op.operands) > 1 else "")
+        elements(operand, element_format(op, position))
     llvm.call(builder, "fflush", I32, ll.Constant(POINTER, None))
 
 
-def _printable(tiles: Tiles, value: Value, number: ll.Value, as_hex: bool) -> tuple[str, ll.Value]:
+def _printable(tiles: Tiles, value: Value, number: ll.Value, as_hex: bool) -> ll.Value:
     builder, element = tiles.builder, value.element
     if not isinstance(element, DType):
-        return "0x%llx", builder.ptrtoint(number, I64)
+        return builder.ptrtoint(number, I64)
     if as_hex:
-        return f"0x%0{2 * element.itemsize}llx", builder.zext(builder.bitcast(number, ll.IntType(element.bits)), I64)
+        return builder.zext(builder.bitcast(number, ll.IntType(element.bits)), I64)
     if element.is_floating():
-        return "%f", tiles.arithmetic.cast(number, element, float64)
-    return "%lld" if element.is_int_signed() else "%llu", tiles.arithmetic.resize(number, element, 64)
+        return tiles.arithmetic.cast(number, element, float64)
+    return tiles.arithmetic.resize(number, element, 64)

@@ -11,6 +11,7 @@ from torch_tiles.codegen.llvm import I32, I64, POINTER, VOID
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import to_bits
 from torch_tiles.codegen.nvptx.emit.ptx import guarded, known
+from torch_tiles.codegen.printing import BARE_FORMAT, element_format
 from torch_tiles.errors import Location
 from torch_tiles.ir import DType, ElementType, Op
 from torch_tiles.ir.types import float64
@@ -43,7 +44,6 @@ def emit_assert(context: Context, op: Op) -> None:
 
 
 def emit_print(context: Context, op: Op) -> None:
-    """Lines such as `pid (3, 0, 0) idx (1, 7) x: 0.500000`."""
     builder, thread = context.builder, context.thread
     program, prefix = [thread.program_id(axis) for axis in range(3)], _text(context, op.attributes["prefix"])
     forms: dict[str, tuple[ll.Value, ll.Value]] = {}
@@ -55,7 +55,7 @@ def emit_print(context: Context, op: Op) -> None:
             with builder.goto_block(thread.entry):
                 record = builder.alloca(fields)
             record.type = POINTER  # vprintf is declared once, for records of every type
-            forms[form] = _text(context, f"pid (%d, %d, %d) {form}\n"), record
+            forms[form] = _text(context, form), record
         text, record = forms[form]
         with builder.if_then(when):
             for index, argument in enumerate(arguments):
@@ -63,21 +63,19 @@ def emit_print(context: Context, op: Op) -> None:
             llvm.call(builder, "vprintf", I32, text, record)
 
     if not op.operands:
-        line(thread.is_first(range(len(context.cta.radices))), "%s", [prefix])
+        line(thread.is_first(range(len(context.cta.radices))), BARE_FORMAT, [prefix])
     for position, operand in enumerate(op.operands):
-        layout, label = context.layouts[operand], f"(operand {position}) " if len(op.operands) > 1 else ""
+        layout, form = context.layouts[operand], element_format(op, position)
         for register, value in enumerate(context.registers.scalars(operand)):
-            form, number = _printable(context, operand.element, value, bool(op.attributes.get("hex")))
+            number = _printable(context, operand.element, value, bool(op.attributes.get("hex")))
             place = [thread.coordinate(layout, dim, offset) for dim, offset in enumerate(layout.offsets[register])]
             when = context.arithmetic.all_of(thread.holds(layout, register), thread.is_first(layout.positions(None)))
-            line(when, f"idx ({', '.join(['%d'] * len(place))}) %s{label}{form}", [*place, prefix, number])
+            line(when, form, [*place, prefix, number])
 
 
-def _printable(context: Context, element: ElementType, value: ll.Value, as_hex: bool) -> tuple[str, ll.Value]:
-    if not isinstance(element, DType):
-        return "0x%llx", to_bits(context.builder, value, I64)
-    if as_hex:
-        return f"0x%0{2 * element.itemsize}llx", to_bits(context.builder, value, I64)
+def _printable(context: Context, element: ElementType, value: ll.Value, as_hex: bool) -> ll.Value:
+    if as_hex or not isinstance(element, DType):
+        return to_bits(context.builder, value, I64)
     if element.is_floating():
-        return "%f", context.arithmetic.cast(value, element, float64)
-    return "%lld" if element.is_int_signed() else "%llu", context.arithmetic.resize(value, element, 64)
+        return context.arithmetic.cast(value, element, float64)
+    return context.arithmetic.resize(value, element, 64)
