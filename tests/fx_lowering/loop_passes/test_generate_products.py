@@ -5,6 +5,7 @@ import torch.nn.functional as F
 import torch_tiles as tt
 from tests.fx_lowering.harness import compiled
 from tests.fx_lowering.spying import spied
+from torch_tiles.fx_lowering.loop_passes.unpack_weights import with_codes_unrolled
 from torch_tiles.fx_lowering.loops.program import Call
 from torch_tiles.fx_lowering.plans import contraction, product_costs
 
@@ -114,7 +115,8 @@ def check_recipe(device, name, rows, dtype):
     recipe, code_dtype, packed = RECIPES[name]
     x, scale, zero = (randn(device, *shape, dtype=dtype) for shape in [(rows, 384), (24, 3), (24, 3)])
     w = codes(device, 24, 384 // packed, dtype=code_dtype)
-    check(lambda x, *stored: F.linear(x, recipe(*stored)), x, w, scale, zero)
+    (step,) = check(lambda x, *stored: F.linear(x, recipe(*stored)), x, w, scale, zero).program.steps
+    assert with_codes_unrolled(step).codes_per_word == packed
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -130,6 +132,50 @@ def test_a_cpu_computes_weights_as_they_load(name):
 @pytest.mark.parametrize(("name", "rows"), [("int8", 9), ("nibbles with offsets", 20), ("words", 9), ("fp8", 3)])
 def test_weights_are_computed_for_the_tensor_cores(ptx_device, name, rows):
     check_recipe(ptx_device, name, rows, torch.float16)
+
+
+def halves_of_groups(w, s, z):
+    return ((torch.cat((w & 15, w >> 4), -1).to(s.dtype) - 8) * s).flatten(1).T
+
+
+def halves_of_columns(w, s, z):
+    return ((torch.cat((w >> 4, w & 15)).to(s.dtype) - z) * s).view(64, 256).T
+
+
+def nibbles_down_columns(w, s, z):
+    return ((torch.stack((w & 15, w >> 4), 1).view(4, 64, 64).to(s.dtype) - 8) * s).flatten(0, 1)
+
+
+def gptq(w, s, z):
+    return ((shifted(w.T, 4).T.reshape(4, 64, 64) - (shifted(z, 4) + 1)) * s).flatten(0, 1)
+
+
+def awq(w, s, z):
+    return ((shifted(w, 4).view(4, 64, 64) - shifted(z, 4)) * s).flatten(0, 1)
+
+
+# Each gives weights of [256, 64] in groups of 64: (the codes' type and shape, the scales' shape)
+PACKINGS = {
+    halves_of_groups: (torch.uint8, (64, 4, 32), (64, 4, 1)),
+    halves_of_columns: (torch.uint8, (128, 64), (256, 1)),
+    nibbles_down_columns: (torch.uint8, (128, 64), (4, 1, 64)),
+    gptq: (torch.int32, (32, 64), (4, 1, 64)),
+    awq: (torch.int32, (256, 8), (4, 1, 64)),
+}
+
+
+@pytest.mark.parametrize(
+    ("packing", "rows", "dtype"),
+    [*((each, 3, BF16) for each in PACKINGS), (gptq, 1, torch.float32), (awq, 1, torch.float16)],
+)
+def test_a_word_loads_once_however_it_is_packed(ptx_device, packing, rows, dtype):
+    code_dtype, shape, groups = PACKINGS[packing]
+    x, w = randn(ptx_device, rows, 256, dtype=dtype), codes(ptx_device, *shape, dtype=code_dtype)
+    scale, zero = (randn(ptx_device, *groups, dtype=dtype) for _ in range(2))
+    zero = codes(ptx_device, 4, 1, 8, dtype=code_dtype) if code_dtype == torch.int32 else zero
+    (step,) = check(lambda x, *stored: F.silu(x @ packing(*stored)), x, w, scale, zero).program.steps
+    unrolled = with_codes_unrolled(step)
+    assert (len(unrolled.words), unrolled.codes_per_word) == (1, 2 * code_dtype.itemsize)
 
 
 def test_groups_keep_their_scales_to_the_ragged_end_of_a_long_depth(ptx_device, monkeypatch):

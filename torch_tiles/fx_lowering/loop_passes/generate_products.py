@@ -91,8 +91,7 @@ def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: 
     if reason := product_costs.why_not_generated(plain, flow.hinted, target):
         return f"the library, since {reason}"
     nest, spared = _with_weights_computed(flow, place, plain)
-    is_quantised = any(each.dtype.itemsize == 1 or not each.dtype.is_floating_point for each in nest.weight_loads[:1])
-    if not is_quantised and (reason := product_costs.why_only_if_quantised(plain, flow.hinted, target)):
+    if not nest.is_quantised and (reason := product_costs.why_only_if_quantised(plain, flow.hinted, target)):
         return f"the library, since {reason}"
     changes = _in_its_readers(flow, place, nest, target) or {place: nest}
     ours = product_costs.generated_time(with_codes_unrolled(nest), flow.hinted, target)

@@ -17,6 +17,7 @@ import torch
 
 from torch_tiles.fx_lowering.loops.expr import Expr, postorder
 from torch_tiles.fx_lowering.loops.folds import Axes
+from torch_tiles.fx_lowering.loops.index import Gathered, Index
 from torch_tiles.fx_lowering.loops.program import Nest
 
 
@@ -75,15 +76,40 @@ class Contraction(Nest):
 
     @cached_property
     def weight_loads(self) -> list[Expr]:
-        """The loads on the weights' side that vary along the depth, the largest first."""
+        """The loads on the weights' side that vary along the depth: the largest first, and codes before scales."""
         exprs, depth = postorder(term.operands[1] for term in self.terms), set(self.roles.depth)
         loads = [expr for expr in exprs if expr.op == "load" and expr.axes & depth]
-        return sorted(loads, key=lambda load: -len(load.axes))
+
+        def is_minor(load: Expr) -> bool:
+            gathers = (atom.value.axes for atom in load.detail.index.atoms() if isinstance(atom, Gathered))
+            return load.axes.isdisjoint(self.roles.columns) or any(axes & depth for axes in gathers)
+
+        return sorted(loads, key=lambda load: (is_minor(load), -len(load.axes), not _is_code(load)))
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(map(_is_code, self.weight_loads))
+
+    @cached_property
+    def words(self) -> list[Expr]:
+        """The loads of the weights themselves, and not of their scales, offsets or tables."""
+        first = self.weight_loads[:1]
+        return [each for each in self.weight_loads if (each.axes, each.dtype) == (first[0].axes, first[0].dtype)]
+
+    @property
+    def codes_per_word(self) -> int:
+        """Once they are unrolled."""
+        return max(1, len(self.terms) // len(self.words)) if self.words else 1
 
     @property
     def is_by_column(self) -> bool:
         """Whether the weights of neighbouring columns lie side by side, and not those along the depth."""
-        return any(load.detail.index.terms.get(self.roles.columns[-1]) == 1 for load in self.weight_loads[:1])
+        steps = (pair for load in self.weight_loads[:1] for pair in load.detail.index.terms.items())
+        return any(step == 1 and Index.of(atom).axes == {self.roles.columns[-1]} for atom, step in steps)
+
+
+def _is_code(load: Expr) -> bool:
+    return load.dtype.itemsize == 1 or not load.dtype.is_floating_point
 
 
 def terms_of(product: Expr) -> list[Expr]:

@@ -67,6 +67,7 @@ _TILINGS = {
     (True, 64, True): Tiling(128, 8, 2, 128, 3),
 }
 _BY_COLUMN = Tiling(128, 8, 2, 128, 4, programs=2)  # the columns are then the piece that memory serves
+_PACKED_ACROSS_COLUMNS = Tiling(128, 4, 4, 512, 4, programs=2)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Extents:
         self.batch, self.rows, self.columns, self.depth, self.inner = map(self._count, nest.roles)
         self.weight_bytes = sum(bytes_moved(load.detail, sizes) for load in nest.weight_loads)
         self.itemsize = (nest.weight_loads[0].dtype if nest.weight_loads else nest.dtype).itemsize
-        self.packed = len(nest.terms) // len(nest.products)  # weights in each word
+        self.terms = len(nest.terms) // len(nest.products)  # of a product, at each place of the depth
+        self.packed = nest.codes_per_word
         has_much_work = self.rows > min(MOST_LANE_ROWS, self.itemsize) or self.packed > 1  # for each byte
         self.suits_tensor_cores = target.is_gpu and nest.dtype.itemsize == 2 and has_much_work
 
@@ -163,19 +165,26 @@ def _lanes_plan(extents: Extents, width: int, may_split: bool) -> ContractionPla
     return ContractionPlan(dims, _LANE_WARPS, run=run, peels=parts == 1)
 
 
+def _tiling(extents: Extents, width: int, rows: int) -> Tiling:
+    if extents.nest.is_by_column and extents.packed > extents.terms:
+        return _PACKED_ACROSS_COLUMNS
+    if extents.nest.is_by_column:
+        segment = thresholds_of(extents.target).segment_bytes // extents.itemsize
+        return _BY_COLUMN._replace(columns=min(_BY_COLUMN.columns, segment * len(extents.nest.products)))
+    kind = extents.packed > 1, width >= _WGMMA_COLUMNS * extents.target.multiprocessors
+    return next(each for (packed, most, wide), each in _TILINGS.items() if (packed, wide) == kind and rows <= most)
+
+
 def _tensor_core_plan(extents: Extents, width: int, may_split: bool) -> ContractionPlan:
     cores, products = extents.target.multiprocessors, len(extents.nest.products)
     rows = 1 if extents.rows == 1 else min(max(_MMA_ROWS, next_power_of_2(extents.rows)), MOST_BLOCK_ROWS)
-    kind = extents.packed > 1, width >= _WGMMA_COLUMNS * cores
-    tiling = next(each for (packed, most, wide), each in _TILINGS.items() if (packed, wide) == kind and rows <= most)
-    if extents.nest.is_by_column:
-        segment = thresholds_of(extents.target).segment_bytes // extents.itemsize
-        tiling = _BY_COLUMN._replace(columns=min(_BY_COLUMN.columns, segment * products))
+    tiling = _tiling(extents, width, rows)
     columns = max(_WGMMA_COLUMNS if tiling.slices == 1 else _MMA_COLUMNS, tiling.columns // products)
     # Where products need more columns than the tiling has, a shorter block keeps its size.
-    most = tiling.depth_bytes // extents.itemsize // (2 if columns * products > tiling.columns else 1)
+    words = len(extents.nest.words) or 1
+    most = tiling.depth_bytes // extents.itemsize // (2 if columns * words > tiling.columns else 1)
     depth = extents.even_block(most, tiling.slices * _MMA_DEPTH)
-    stage_bytes = depth * (columns * products * extents.itemsize + rows * extents.packed * extents.nest.dtype.itemsize)
+    stage_bytes = depth * (columns * words * extents.itemsize + rows * extents.terms * extents.nest.dtype.itemsize)
     stages = max(1, min(tiling.stages, extents.target.shared_bytes * 3 // 4 // stage_bytes))  # the rest sums slices
     programs = cdiv(width, columns * products) * cdiv(extents.rows, rows)
     parts = extents.parts(programs, tiling.programs * cores, depth) if may_split else 1

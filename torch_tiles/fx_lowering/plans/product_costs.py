@@ -67,7 +67,7 @@ def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) ->
     """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
     extents = Extents(nest, hinted, target)
     is_static = all(type(axis.size) is int for axis in nest.axes)
-    is_short = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth * extents.packed <= _LONGEST_HELD_ROW
+    is_short = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth * extents.terms <= _LONGEST_HELD_ROW
     # On the tensor cores eight lanes would repeat the arithmetic, and by column each part of the depth the whole norm.
     return target.is_gpu and is_static and is_short and not extents.suits_tensor_cores and not nest.is_by_column
 
@@ -80,7 +80,7 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
         math.ceil(extents.rows / blocks.get("row", 1)),
         math.ceil(extents.columns / blocks["column"]),
     )
-    depth = extents.depth * extents.packed
+    depth = extents.depth * extents.terms
     weights = extents.batch * extents.columns * depth * row_blocks
     cached = (
         extents.weight_bytes * row_blocks + extents.batch * column_blocks * extents.rows * depth * nest.dtype.itemsize

@@ -101,16 +101,21 @@ def _minus(value: Expr, number: float) -> Expr:
     return value - number if number else value
 
 
+def _less_integer(code: Expr, integer: Expr) -> Expr:
+    """(128 + n) - 128 - z as (128 + n) - (z + 128), since z serves a whole group. The type must hold that sum."""
+    raised, base = code.operands
+    return raised - _minus(integer, -base.detail) if _is_code(code) else code - integer
+
+
 def _as_float(code: Expr, dtype: torch.dtype) -> Expr | None:
     """An integer of few bits as a float, exactly."""
     if code.op == "sub" and code.dtype.is_signed and _number(code.operands[1]) is None:  # a code less its zero point
         fields = [field_of(operand) for operand in code.operands]
-        if all(
-            field.bits < min(8 * code.dtype.itemsize, _ONES[dtype][0] + 1) and field[3:] == (False, 0)
-            for field in fields
-        ):
+        room = 1 << min(8 * code.dtype.itemsize - 1, _ONES[dtype][0])
+        if all(not field.signed and 0 <= field.offset <= room - (1 << field.bits) for field in fields):
             first, second = (_as_float(operand, dtype) for operand in code.operands)
-            return first - second if first is not None and second is not None else None
+            if first is not None and second is not None:
+                return _less_integer(first, second) if fields[0].offset == 0 else first - second
     (word, shift, bits, signed, offset), (places, pattern) = field_of(code), _ONES[dtype]
     half = 1 << bits - 1
 
@@ -185,6 +190,20 @@ def _is_code(value: Expr) -> bool:
     return value.op == "sub" and [operand.op for operand in value.operands] == ["with_bits", "constant"]
 
 
+def _is_small_integer(value: Expr) -> bool:
+    """Whether an fp32 value is a code less an integer, and so near zero that 16 bits hold it."""
+
+    def is_raised(part: Expr) -> bool:
+        """An integer from 0 to 256, plus the power of two that `with_bits` adds."""
+        if part.op == "constant":
+            return part.detail - (1 << _ONES[torch.float32][0]) in range(257)
+        if _is_code(part):
+            return part.operands[1].detail == -1 and is_raised(part.operands[0])
+        return part.op == "with_bits" and part.detail[1] < 256
+
+    return value.op == "sub" and all(map(is_raised, value.operands))
+
+
 def _exact_or_code(value: Expr, dtype: torch.dtype) -> Expr | None:
     result = _rounded_once(value, dtype)
     return result if result is not None and _is_code(result) else _exact(value, dtype)
@@ -194,13 +213,14 @@ def with_fast_conversions(weight: Expr) -> Expr:
     """The same value, still computed in fp32."""
 
     def visit(expr: Expr) -> Expr:
+        if expr.op == "sub" and _is_code(expr.operands[0]) and expr.operands[1].op == "constant":
+            return _minus(expr.operands[0], expr.operands[1].detail)
         if expr.op != "cast" or expr.dtype != torch.float32:
             return expr
         (source,) = expr.operands
         if _is_integer(source):
             return expr if (fast := _as_float(source, torch.float32)) is None else fast
         inner = source.operands[0] if source.op == "cast" else source
-        is_code = inner.op == "sub" and inner.operands[0].op == "with_bits" and inner.operands[0].detail[1] < 256
-        return inner if is_code and source.dtype.itemsize == 2 else expr  # 16 bits hold it, so it needs no rounding
+        return inner if source.dtype.itemsize == 2 and _is_small_integer(inner) else expr  # which needs no rounding
 
     return Rewriter(visit=visit)(weight)

@@ -27,7 +27,7 @@ def load_directly(dot: Op, plan: DotPlan, facts: Facts) -> tuple[DotPlan, dict[V
     widest = max((_best_run(op, layout, facts) for op, layout in _sources(a, plan.a)), default=1)
     run = math.gcd(widest, a.shape[-1] // _LANES_ALONG_K)
     if a.shape[-1] % _LANES_ALONG_K or run < 2 * plan.run:
-        return plan, {}
+        return plan, {op.result: at for op, at in _sources(a, plan.a) if _is_scale(op, at, facts)}
     plan = with_long_runs(plan, run)
     sources, of_b = list(_sources(a, plan.a)), list(_sources(b, plan.b))
     # Lanes that are replicas would each repeat b's arithmetic, which is cheaper done once and then converted.
@@ -75,4 +75,10 @@ def _runs_along_k(load: Op, layout: Layout, facts: Facts) -> bool:
 def _runs_across_k(load: Op, layout: Layout, facts: Facts) -> bool:
     """Such a load is faster in a layout of its own."""
     is_contiguous = any(facts[load.operands[0]].contiguity(dim) > 1 < size for dim, size in enumerate(layout.shape))
-    return is_contiguous and not _runs_along_k(load, layout, facts)
+    return is_contiguous and not _runs_along_k(load, layout, facts) and not _is_scale(load, layout, facts)
+
+
+def _is_scale(op: Op, layout: Layout, facts: Facts) -> bool:
+    """Whether it loads elements that each serve a stretch of k, and so few that their order does not matter."""
+    k = layout.threads[0].dim
+    return op.opcode == "load" and k is not None and facts[op.operands[0]].constancy(k) > 1

@@ -249,6 +249,11 @@ class _Stager:
     def _may_be_written(self, load: Op) -> bool:
         return not self.kernel.alias_groups[load.operands[0]].isdisjoint(self.kernel.written_groups)
 
+    def _repeats_itself(self, load: Op) -> bool:
+        """As do the scales of a group. A copy would hide that, and each element would be read and widened anew."""
+        fact, is_operand = self.facts[load.operands[0]], bool(self.readers[load.result])
+        return not is_operand and any(fact.constancy(dim) > 1 for dim in range(len(load.result.shape)))
+
     def _copy_into_rings(self, loop: Op) -> None:
         """For the loads that feed dots in an innermost loop, and can be made iterations ahead."""
         (body,), stages = loop.regions, loop.attributes.get("num_stages")
@@ -260,7 +265,7 @@ class _Stager:
         only_reads, copies = not effect_of(loop) & ~Effect.READ, []
         factors = set(_sources(body, [operand for dot in dots for operand in dot.operands[:2]]))
         for load in [op for op in body.ops if op.opcode == "load" and (op in factors or op.result.dtype.is_floating())]:
-            if load.result.shape and (copy := self._as_copy(load, stages)):
+            if load.result.shape and not self._repeats_itself(load) and (copy := self._as_copy(load, stages)):
                 leading = Slice.of(body, load.operands[:2])
                 reads = [load, *(op for op in leading.ops if op.opcode == "load")]
                 if leading.can_run_early and (only_reads or not any(map(self._may_be_written, reads))):
