@@ -182,6 +182,34 @@ def comparisons(results: Results) -> list[str]:
     return lines
 
 
+def against_eager(results: Results) -> list[str]:
+    """The worst ratios to eager. Distances are errors only where the backend "fp32" ran too."""
+    lines = []
+    for backend in dict.fromkeys(backend for _, backend in results if backend.startswith("tiles")):
+        for key in ("distance", "gradient_distance", "peak_gib"):
+            ratios = {
+                model: row[key] / eager
+                for (model, name), row in results.items()
+                if name == backend and key in row and (eager := results.get((model, "eager"), {}).get(key))
+            }
+            if ratios:
+                worst = max(ratios, key=ratios.__getitem__)
+                where = f"on {worst}, the worst of {len(ratios)}"
+                lines.append(f"{_COLUMNS[key][0]}: {backend} / eager is {ratios[worst]:.2f} {where}")
+    return lines
+
+
+def floor_shares(results: Results) -> list[str]:
+    shares = defaultdict[str, list[float]](list)
+    for (_, backend), row in results.items():
+        if "floor_share" in row:
+            shares[backend].append(row["floor_share"])
+    return [
+        f"Of the floor: {backend} is at {statistics.geometric_mean(each):.0%} in the geometric mean of {len(each)}"
+        for backend, each in shares.items()
+    ]
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
@@ -219,7 +247,7 @@ def main() -> None:
         for process in multiprocessing.active_children():
             process.join()
     add_derived(results)
-    print("", table(results), "", *comparisons(results), sep="\n")
+    print("", table(results), "", *comparisons(results), *against_eager(results), *floor_shares(results), sep="\n")
     if options.json:
         options.json.write_text(json.dumps({" ".join(key): row for key, row in results.items()}, indent=1))
     sys.exit(any("failure" in row for row in results.values()))
