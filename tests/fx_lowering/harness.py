@@ -30,7 +30,8 @@ def programs_of():
     programs, start = [], CompiledGraph._start
 
     def recording(graph, program, *rest):
-        programs.append(program)
+        if program is not None:  # else its first call makes another graph
+            programs.append(program)
         start(graph, program, *rest)
 
     with mock.patch.object(CompiledGraph, "_start", recording):

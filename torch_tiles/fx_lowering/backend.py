@@ -36,7 +36,7 @@ def compile_graph(
     settings = parse_settings(mode, options)
     if saving.will_be_saved(graph):
         return SavedGraph(graph, example_inputs, settings, through_autograd)
-    compiler = partial(CompiledGraph, settings=settings)
+    compiler = partial(CompiledGraph, settings=settings, lazy=True)
     return through_autograd(graph, example_inputs, compiler, settings, _cache_for(graph, settings))
 
 

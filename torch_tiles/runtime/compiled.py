@@ -42,7 +42,7 @@ class CompiledKernel(TritonKernel):
             self._code = cache.cached("cpu", self._key, lambda: _generate_host_code(function))
             return
         inline_assembly = [op.location for op in ops if op.opcode == "inline_asm"]
-        self._code = cache.cached("ptx", self._key, lambda: _generate_ptx(function, target.arch, ahead))
+        self._code = cache.cached("ptx", self._key, lambda: self._generate_ptx(function, ahead))
         if self.shared_bytes > target.shared_bytes:
             raise ResourceError(
                 f"{self.name} needs {self.shared_bytes} bytes of shared memory, and {target} has {target.shared_bytes}",
@@ -123,6 +123,16 @@ class CompiledKernel(TritonKernel):
     def __repr__(self) -> str:
         return f"<kernel {self.name} compiled for {self.target}>"
 
+    def _generate_ptx(self, function: ir.Function, ahead: Future[Any] | None) -> Any:
+        from torch_tiles.codegen import nvptx
+
+        if ahead is None or ahead.cancel() or ahead.result() is None:
+            return nvptx.compile_function(function, self.target.arch)
+        code, cubin = ahead.result()
+        if cubin is not None:
+            self._cubin = cubin
+        return code
+
     def _launchers_on(self, device: torch.device) -> launchers.Launchers:
         if device.type != ("cuda" if self.target.kind == "cuda" else "cpu"):
             raise LaunchError(f"{self.name} was compiled for {self.target} and cannot run on {device}")
@@ -187,21 +197,18 @@ def _digest_of(path: Path, modified: int) -> str:
 
 
 def generate_ahead(function: ir.Function, target: Target) -> Future[Any] | None:
-    """Start on a GPU kernel's PTX in another process, unless it is on disk."""
+    """Start on a GPU kernel's PTX in another process, unless it is on disk, and then on its machine code."""
     from torch_tiles.codegen import nvptx
+
+    def assemble(code: nvptx.PtxKernel) -> tuple[nvptx.PtxKernel, Future[Cubin] | None]:
+        return code, assemble_later(code.ptx, code.name, target.arch) if target.kind == "cuda" else None
 
     if cache.load("ptx", _key_of(function, ir.print_function(function), target)) is not None:
         return None
-    return workers.generate_later(function, target.arch, nvptx.libdevice_path())
+    return workers.generate_later(function, target.arch, nvptx.libdevice_path(), assemble)
 
 
 def _generate_host_code(function: ir.Function) -> Any:
     from torch_tiles.codegen import cpu
 
     return cpu.compile_function(function)
-
-
-def _generate_ptx(function: ir.Function, arch: int, ahead: Future[Any] | None) -> Any:
-    from torch_tiles.codegen import nvptx
-
-    return (ahead and ahead.result()) or nvptx.compile_function(function, arch)

@@ -1,6 +1,7 @@
 """Other processes that generate PTX, so that the kernels of a large graph compile side by side.
 
-They only save time. Whatever goes wrong in one, the caller compiles that kernel itself, and so meets the real error.
+They only save time. The caller compiles a kernel itself if no worker is ready for it yet, or if anything goes wrong in
+one, and so meets the real error.
 """
 
 from __future__ import annotations
@@ -14,14 +15,16 @@ import select
 import sys
 import threading
 import types
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:  # this file is also the workers' program, which must start without importing the package
     from torch_tiles import ir
 
+T = TypeVar("T")
 _MOST_WORKERS = 8  # more would wait for the front end, which feeds them
 _IDLE_SECONDS = 60
 _own = threading.local()  # each thread of the pool talks to one process
@@ -35,15 +38,19 @@ def worker_count() -> int:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(worker_count(), thread_name_prefix="torch_tiles-worker")
+    """A thread takes no kernel until its process is ready, so until then the caller can take it back."""
+    return ThreadPoolExecutor(worker_count(), "torch_tiles-worker", initializer=_ask, initargs=(pickle.dumps(None),))
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def generate_later(function: ir.Function, arch: int, libdevice: Path | None) -> Future[Any]:
-    """The PtxKernel, or None."""
-    return _pool().submit(_ask, pickle.dumps((function, arch, libdevice)))
+def generate_later(
+    function: ir.Function, arch: int, libdevice: Path | None, then: Callable[[Any], T]
+) -> Future[T | None]:
+    """What `then` makes of the PtxKernel, or None."""
+    request = pickle.dumps((function, arch, libdevice))
+    return _pool().submit(lambda: (code := _ask(request)) and then(code))
 
 
 def _start() -> Popen[bytes]:
@@ -80,9 +87,12 @@ def _serve() -> None:
     from torch_tiles.codegen.nvptx.libdevice import PATH_VARIABLE
 
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
-        function, arch, libdevice = pickle.load(sys.stdin.buffer)
-        os.environ[PATH_VARIABLE] = str(libdevice or "")
-        pickle.dump(nvptx.compile_function(function, arch), sys.stdout.buffer)
+        code = None  # which answers whether the worker is ready
+        if request := pickle.load(sys.stdin.buffer):
+            function, arch, libdevice = request
+            os.environ[PATH_VARIABLE] = str(libdevice or "")
+            code = nvptx.compile_function(function, arch)
+        pickle.dump(code, sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
 

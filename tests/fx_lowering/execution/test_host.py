@@ -179,7 +179,7 @@ def test_ptx_names_a_source_file_that_a_profiler_can_open():
 
 
 def test_a_graph_of_many_kernels_hands_them_to_workers(ptx_device, monkeypatch):
-    monkeypatch.setattr(schedule, "FEWEST_FOR_WORKERS", 2)
+    monkeypatch.setattr(schedule, "LEAST_EFFORT_FOR_WORKERS", 2)
     monkeypatch.setattr(workers, "worker_count", lambda: 1)
     monkeypatch.setattr(workers, "generate_later", asked := mock.Mock(wraps=workers.generate_later))
     unseen = 0.4375 if ptx_device == "cpu" else 0.5625  # the emulator and a GPU share their PTX on disk

@@ -50,3 +50,12 @@ def test_slices_that_are_gathered_from_and_written_share_kernels(kernels, device
     )
     torch.testing.assert_close(compiled(function)(*args), function(*args))
     assert len(kernels) <= 4  # each of the two offsets is a whole number of vectors, or is not
+
+
+def test_layers_that_differ_only_in_their_seeds_share_a_kernel(kernels, device):
+    def function(*layers):
+        return [F.dropout(x, 0.5).softmax(-1) @ x.t() for x in layers]
+
+    x = torch.randn(200, 256, device=device)
+    first, second, third = compiled(function, options={"library_products": True})(x, x.clone(), x.clone())
+    assert len(kernels) == 1 and not first.equal(second) and not second.equal(third)

@@ -153,6 +153,12 @@ class NestKernels:
             return launches
         return [replace(launch, source=waiting_first(launch.source), overlaps=True) for launch in launches]
 
+    def likely_launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        """What `launches` will most likely give, without waiting for the assembler."""
+        if isinstance(self.nest, TiledProduct):
+            return self.planned(self.nest, tiled_plans(self.nest, sizes, target)[0], target, sizes)
+        return self.launches(target, sizes)
+
     def _spills(self, plan: TiledPlan, target: Target, sizes: SizeValues) -> bool:
         """Only the assembler knows what an epilogue needs besides the tiles that the plan has counted."""
         if self.nest.device.type != "cuda" or not plan.is_tight:

@@ -20,7 +20,7 @@ from torch_tiles.fx_lowering.execution.group_runs import with_native_runs
 from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_layout_guards
 from torch_tiles.fx_lowering.execution.launches import print_launches
 from torch_tiles.fx_lowering.execution.layout_guards import make_writable, refuse_dual_tensors
-from torch_tiles.fx_lowering.execution.schedule import ProfiledSchedule, Schedule, compile_ahead, signature
+from torch_tiles.fx_lowering.execution.schedule import FirstKernels, ProfiledSchedule, Schedule, signature
 from torch_tiles.fx_lowering.loop_passes.absent_gradients import without_gradients
 from torch_tiles.fx_lowering.loops.program import Call, Nest, Program
 from torch_tiles.fx_lowering.options import Settings
@@ -31,26 +31,35 @@ from torch_tiles.torch_internals import autograd, compilation, hosting
 
 
 class CompiledGraph:
-    """Takes its inputs as one list, which it empties so that each can be freed after its last use."""
+    """Takes its inputs as one list, which it empties so that each can be freed after its last use.
+
+    A `lazy` one leaves work to its first call. Its kernels compile while PyTorch builds its guards, and a backward
+    graph is optimised only for the gradients that arrive.
+    """
 
     _graph: fx.GraphModule | None = None  # for a script that reproduces a fault
     _digest: str | None = None  # of its entry in the cache
     watcher: Callable[[CompiledGraph], CompiledGraph] | None = None  # hears of each call, and gives the graph to run
 
-    def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
+    def __init__(self, graph: fx.GraphModule, settings: Settings, lazy: bool = False) -> None:
         self._graph = graph
         try:
             with blamed_on("compiling a graph"):
-                self._compile(graph, settings)
+                self._compile(graph, settings, lazy)
         except InternalError as error:
             error.add_script(graph, settings)
             raise
 
-    def _compile(self, graph: fx.GraphModule, settings: Settings) -> None:
+    def _compile(self, graph: fx.GraphModule, settings: Settings, lazy: bool) -> None:
         role = autograd.role_of(graph)
         stages = Stages(f"{role.kind}_graph")
         lowered = pipeline.lower_program(graph, role, settings, stages)
-        self._start(pipeline.optimized(lowered, stages), role, settings, lowered if role.gradients else None)
+        program = (
+            None if lazy and len(role.gradients) > 1 and not stages.folder else pipeline.optimized(lowered, stages)
+        )
+        self._start(program, role, settings, lowered if role.gradients else None)
+        if role.kind != "backward" and not lazy:
+            _ = self.run
         stages.show("kernels", self._kernel_sources, "py")
         stages.show("host", lambda: self.source, "py")
 
@@ -59,7 +68,7 @@ class CompiledGraph:
         return print_launches(each for own, target in planned for each in own.launches(target, self.program.hinted()))
 
     def dumps(self) -> bytes:
-        data = pickling.dumps(self.program, self.role, self.settings, self._lowered)
+        data = pickling.dumps(vars(self).get("program"), self.role, self.settings, self._lowered)
         self._digest = hashlib.sha256(data).hexdigest()
         return data
 
@@ -70,13 +79,22 @@ class CompiledGraph:
         graph._digest = hashlib.sha256(data).hexdigest()
         return graph
 
-    def _start(self, program: Program, role: autograd.Role, settings: Settings, lowered: Program | None) -> None:
-        self.program, self.role, self.settings, self._lowered = program, role, settings, lowered
-        self.calls_pytorch = settings.cuda_graphs or any(isinstance(step, Call) for step in program.steps)
+    def _start(self, program: Program | None, role: autograd.Role, settings: Settings, lowered: Program | None) -> None:
+        self.role, self.settings, self._lowered = role, settings, lowered
+        if program is not None:
+            self.program = program
         self.variants: dict[tuple[int, ...], CompiledGraph] = {}  # by the gradients that are absent
         compilation.mark_boxed(self)
         if role.kind != "backward":  # which may never be called
-            _ = self.run
+            _ = self._first_kernels
+
+    @cached_property
+    def program(self) -> Program:
+        return self._without_gradients(()).program
+
+    @property
+    def calls_pytorch(self) -> bool:
+        return self.settings.cuda_graphs or any(isinstance(step, Call) for step in self.program.steps)
 
     @cached_property
     def schedules(self) -> dict[Nest, Schedule]:
@@ -88,8 +106,13 @@ class CompiledGraph:
                 if (key := signature(nest)) not in distinct:
                     distinct[key] = Schedule(nest, self.settings)
                 schedules[nest] = distinct[key]
-            compile_ahead(distinct.values(), self.program.hints, f"the {self.role.kind} graph's kernels")
         return schedules
+
+    @cached_property
+    def _first_kernels(self) -> FirstKernels:
+        distinct = {id(schedule): schedule for schedule in self.schedules.values()}
+        with compilation.outside_tracing(), collector_paused():
+            return FirstKernels(distinct.values(), self.program.hints, f"the {self.role.kind} graph's kernels")
 
     @cached_property
     def _host(self) -> HostCode:
@@ -123,6 +146,8 @@ class CompiledGraph:
 
     @cached_property
     def run(self) -> Callable[[list[Any]], Any]:
+        with compilation.outside_tracing(), collector_paused():
+            self._first_kernels.finish()
         if not self.settings.cuda_graphs:
             return with_native_runs(self.program, self.schedules, self._host.run)
         return with_cuda_graphs(self._static_tensors, self._host.run, lambda part: write_host(part, self.schedules).run)
@@ -136,14 +161,15 @@ class CompiledGraph:
         profiled = {name: ProfiledSchedule(value) for name, value in names.items() if isinstance(value, Schedule)}
         return FunctionType(run.__code__, {**names, **profiled})
 
-    def _without_gradients(self, lowered: Program, absent: tuple[int, ...]) -> CompiledGraph:
+    def _without_gradients(self, absent: tuple[int, ...]) -> CompiledGraph:
         """This backward graph, for calls in which the inputs at `absent` are None."""
+        assert self._lowered is not None
         if self._digest and (data := cache.load("graphs", (self._digest, absent))):
             return self.loads(data)
         variant = object.__new__(type(self))
         variant.watcher = self.watcher
         with blamed_on("compiling a backward graph"), collector_paused():
-            pruned = without_gradients(lowered, self.role.gradients, absent)
+            pruned = without_gradients(self._lowered, self.role.gradients, absent) if absent else self._lowered
             variant._start(pipeline.optimized(pruned, Stages("backward_graph")), self.role, self.settings, None)
             if self._digest:
                 cache.store("graphs", (self._digest, absent), variant.dumps())
@@ -162,7 +188,7 @@ class CompiledGraph:
         try:
             if self._lowered and (absent := tuple(i for i in self.role.gradients if inputs[i] is None)):
                 if absent not in self.variants:
-                    self.variants[absent] = self._without_gradients(self._lowered, absent)
+                    self.variants[absent] = self._without_gradients(absent)
                 return self.variants[absent](inputs)
             if self.watcher and (stand_in := self.watcher(self)) is not self:
                 return stand_in(inputs)

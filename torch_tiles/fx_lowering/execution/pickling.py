@@ -21,12 +21,12 @@ class _Pickler(pickle.Pickler):
         return op_names.reduction(value) or NotImplemented
 
 
-def dumps(program: Program, *rest: Any) -> bytes:
+def dumps(*parts: Any) -> bytes:
     # Operands go first, so that a deep expression needs no deep recursion.
-    programs = [each for each in (program, *rest) if isinstance(each, Program)]
+    programs = [each for each in parts if isinstance(each, Program)]
     exprs = [step.exprs for each in programs for step in each.all_steps() if isinstance(step, Nest)]
     with io.BytesIO() as file, outside_tracing():  # a constant on a GPU is copied to the host
-        _Pickler(file).dump((exprs, program, *rest))
+        _Pickler(file).dump((exprs, *parts))
         return file.getvalue()
 
 

@@ -1,7 +1,7 @@
 """Binds a nest's kernels to the sizes and the device of a launch, compiling them on first need."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,17 +9,20 @@ import sympy
 
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.execution.sequence import MOST_REMEMBERED_SIZES, Bound
+from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
 from torch_tiles.fx_lowering.options import Settings
 from torch_tiles.fx_lowering.reproduce import blamed_on
 from torch_tiles.runtime import Target
 from torch_tiles.runtime.progress import with_progress
 from torch_tiles.torch_internals import hosting
 
-FEWEST_FOR_WORKERS = 8  # distinct kernels; fewer compile in the time that a worker process takes to start
+LEAST_EFFORT_FOR_WORKERS = 8  # in plain kernels; fewer compile in the time that a worker process takes to start
+_EFFORT_OF_PRODUCTS = 4  # a kernel with matrix products takes about as long to generate as this many plain ones
 
 
 class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
@@ -33,6 +36,9 @@ class Schedule(dict[tuple[Any, ...], Callable[..., None]]):
 
     def launches(self, target: Target, sizes: SizeValues, misaligned: bool = False) -> list[Launch]:
         return self.kernels.launches(target, sizes.including(self.nest.offsets), misaligned)
+
+    def likely_launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
+        return self.kernels.likely_launches(target, sizes.including(self.nest.offsets))
 
     def _bind(self, key: tuple[Any, ...]) -> Bound:
         target, misaligned, *values = key
@@ -59,20 +65,37 @@ def argument_places(nest: Nest, launches: list[Launch]) -> Sequence[list[int] | 
     return [None] if picks == [list(range(len(places)))] else picks
 
 
-def compile_ahead(schedules: Collection[Schedule], hints: Mapping[sympy.Symbol, int], activity: str) -> None:
-    """Compile the kernels that the first call will need, so that they are generated and assembled side by side."""
-    known = [schedule for schedule in schedules if all(symbol in hints for symbol in schedule.symbols)]
-    planned = []
-    for schedule in with_progress(known, f"planning {activity}"):
-        nest, target = schedule.nest, Target.for_device(schedule.nest.device)
-        with blamed_on(f"compiling {nest.name}", nest.origins):
-            for launch in schedule.launches(target, SizeValues(hints)):
-                planned.append((nest, launch, target))
-                if len(known) >= FEWEST_FOR_WORKERS:
-                    launch.start_compiling(target)
-    for nest, launch, target in with_progress(planned, f"compiling {activity}"):
-        with blamed_on(f"compiling {nest.name}", nest.origins):
-            launch.compile(target)
+class FirstKernels:
+    """The kernels that a graph's first call needs. Workers start on them at once, if there are enough."""
+
+    def __init__(self, schedules: Iterable[Schedule], hints: Mapping[sympy.Symbol, int], activity: str) -> None:
+        known = [schedule for schedule in schedules if all(symbol in hints for symbol in schedule.symbols)]
+        known.sort(key=_effort, reverse=True)  # the longest to assemble start first
+        self._targets = [(schedule, Target.for_device(schedule.nest.device)) for schedule in known]
+        self._sizes, self._activity = SizeValues(hints), activity
+        if sum(map(_effort, known)) >= LEAST_EFFORT_FOR_WORKERS:
+            self._each("planning", Schedule.likely_launches, Launch.start_compiling)
+
+    def finish(self) -> None:
+        """Whether a likely kernel is good enough may depend on its machine code, so all those are begun first."""
+        self._each("compiling", Schedule.likely_launches, Launch.compile)
+        self._each("checking", Schedule.launches, Launch.compile)
+
+    def _each(
+        self,
+        verb: str,
+        launches: Callable[[Schedule, Target, SizeValues], list[Launch]],
+        action: Callable[[Launch, Target], object],
+    ) -> None:
+        for schedule, target in with_progress(self._targets, f"{verb} {self._activity}"):
+            with blamed_on(f"compiling {schedule.nest.name}", schedule.nest.origins):
+                for launch in launches(schedule, target, self._sizes):
+                    action(launch, target)
+
+
+def _effort(schedule: Schedule) -> int:
+    nest = schedule.nest.horizontal.template if schedule.nest.horizontal else schedule.nest
+    return _EFFORT_OF_PRODUCTS if nest.given or isinstance(nest, Contraction | TiledProduct) else 1
 
 
 class ProfiledSchedule:

@@ -151,13 +151,21 @@ class Context:
         return value
 
     def next_seed(self) -> Lazy:
-        """One call to PyTorch's generator draws a seed for every node like the current one."""
+        """One call to PyTorch's generator draws a seed for every node like the current one.
+
+        Each seed is a tensor of its own, so that kernels which differ only in their seeds are one.
+        """
         if self.device not in self._seeds:
-            total = _SEED_SPACING * len(self.node.graph.find_nodes(op="call_function", target=self.node.target))
-            seeds = Buffer(self.name("seeds"), torch.int64, self.device, (total,), (1,), owned=False)
+            count = len(self.node.graph.find_nodes(op="call_function", target=self.node.target))
+            total, origin = _SEED_SPACING * count, self.origins[-1]
+            drawn = Buffer(self.name("seeds"), torch.int64, self.device, (total,), (1,), owned=False)
+            seeds = [Buffer(self.name("seed"), torch.int64, self.device, (), (), owned=False) for _ in range(count)]
             args, options = (2**63 - 1, [total]), {"dtype": torch.int64, "device": self.device}
-            self.program.steps.append(Call(aten.randint.default, args, options, seeds, self.origins[-1], ordered=True))
-            self._seeds[self.device] = (View(seeds, (), (), offset) for offset in range(0, total, _SEED_SPACING))
+            self.program.steps += [
+                Call(aten.randint.default, args, options, drawn, origin, ordered=True),
+                Call(aten.unbind.int, (View(drawn, (count,), (_SEED_SPACING,)),), {}, seeds, origin),
+            ]
+            self._seeds[self.device] = map(View.of, seeds)
         return self.in_memory(self.result, next(self._seeds[self.device]))
 
     def stash(self, expr: Expr, shape: Shape) -> Expr:
