@@ -311,6 +311,19 @@ def test_more_rows_than_a_block_holds_are_generated_only_with_quantised_weights(
     assert "the library, since with more than 64 rows" in dense
 
 
+def test_a_small_product_is_generated_only_among_larger_ones(monkeypatch):
+    monkeypatch.setattr(product_costs, "_FEWEST_WEIGHTS", 1000)
+
+    def mixture(x, router, experts):
+        shares, chosen = F.linear(x, router).softmax(-1).topk(2)
+        return (experts[chosen[0]] @ x[0] * shares.T).sum(0)
+
+    with tt.emulate():
+        x, router, experts = (randn("cpu", *shape, dtype=torch.float32) for shape in [(1, 128), (4, 128), (4, 16, 128)])
+        check(mixture, x, router / 16, experts, steps=3)
+        assert "the library, since it is small" in tt.explain(F.linear, x, router).products[0]
+
+
 def test_an_option_leaves_every_product_to_the_library(device):
     function, graphs = spied(F.linear, library_products=True)
     function(randn(device, 1, 128), randn(device, 256, 128))

@@ -14,6 +14,8 @@ CODES = {
     "a difference that wraps": lambda w: (w & 15) - 8,
     "a mask with a gap": lambda w: w & 0b1011,
     "the low bits of a signed field": lambda w: (w.view(torch.int8) >> 6) & 15,
+    "a remainder less a zero point": lambda w: (w % 16).int() - ((w[:, :1] >> 4).int() + 1),
+    "a byte less a zero point": lambda w: w.int() - w[:, 1:2].flip(0).int(),
 }
 WIDER = [("signed bytes", torch.float16), ("a signed field", torch.float16), ("signed bytes", torch.float32)]
 

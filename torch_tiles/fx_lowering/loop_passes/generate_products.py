@@ -28,8 +28,8 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.mv.default)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_EXPRESSIONS = 400  # in a kernel; each is repeated for every element that a thread holds
-_LEAST_WEIGHT_SHARE = 16  # a buffer with under this fraction of the weights' elements, such as scales, stays stored
-_MOST_INPUT_LOADS = 4  # for each element, since every program repeats them: the row, a residual, a gain and a bias
+_LEAST_WEIGHT_SHARE = 16  # a buffer with under this fraction of the weights' elements stays stored, unless it is cheap
+_MOST_CHEAP_LOADS = 4  # for an element that many programs or threads repeat: the row, a residual, a gain and a bias
 
 Changes = dict[int, Nest | None]  # the new step for some places
 
@@ -39,9 +39,18 @@ def generate_products(program: Program) -> None:
     if not calls or program.keeps_library_products:
         return
     flow = Dataflow(program)
-    for place, call in calls:
-        if (nest := as_contraction(call, flow)) is not None:
-            record_choice(program, call, _choose(flow, place, call, nest, program.target(nest.device)))
+    nests = [(place, call, nest) for place, call in calls if (nest := as_contraction(call, flow)) is not None]
+    small = [each for each in nests if product_costs.is_small(each[2], flow.hinted)]
+    for place, call, nest in (each for each in nests if each not in small):
+        record_choice(program, call, _choose(flow, place, call, nest, program.target(nest.device)))
+    # Among generated products, a call such as a mixture's router would stop launches from overlapping.
+    generating = {step.device for step in flow.steps if isinstance(step, Contraction)}
+    for place, call, nest in small:
+        target = program.target(nest.device)
+        is_wanted = target.is_gpu and nest.device in generating
+        record_choice(
+            program, call, _choose(flow, place, call, nest, target) if is_wanted else "the library, since it is small"
+        )
     for place, step in enumerate(flow.steps):
         if isinstance(step, Contraction):
             flow.steps[place] = _with_inputs_computed(flow, place, step, program.target(step.device))
@@ -116,7 +125,8 @@ def _with_weights_computed(flow: Dataflow, place: int, nest: Contraction) -> tup
             continue
         start, writer = found
         others = (flow.steps[reader] for reader in flow.readers[buffer] - fused)
-        if writer.folds or flow.points(writer.axes) < least or not flow.may_wait(writer, start, place):
+        is_worthwhile = flow.points(writer.axes) >= least or (writer.loads and _is_cheap(writer.exprs))
+        if writer.folds or not is_worthwhile or not flow.may_wait(writer, start, place):
             continue
         # The library's other calls need the stored weights anyway, unless they have as few rows.
         if not all(isinstance(other, Call) and _is_alike(other, flow.steps[place]) for other in others):
@@ -228,7 +238,9 @@ def _with_inputs_computed(flow: Dataflow, place: int, nest: Contraction, target:
 
 def _has_cheap_inputs(nest: Contraction) -> bool:
     each_element = [expr for expr in postorder([nest.terms[0].operands[0]]) if nest.roles.depth[0] in expr.axes]
-    is_simple = all(
-        expr.op not in ("call", "div", "divide", "checked") or expr.detail == "tl.fma" for expr in each_element
-    )
-    return is_simple and sum(expr.op == "load" for expr in each_element) <= _MOST_INPUT_LOADS
+    return _is_cheap(each_element)
+
+
+def _is_cheap(exprs: list[Expr]) -> bool:
+    is_simple = all(expr.op not in ("call", "div", "divide", "checked") or expr.detail == "tl.fma" for expr in exprs)
+    return is_simple and sum(expr.op == "load" for expr in exprs) <= _MOST_CHEAP_LOADS

@@ -49,9 +49,13 @@ def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> 
     extents = Extents(nest, hinted, target)
     if extents.rows > MOST_ROWS:
         return f"it has more than {MOST_ROWS} rows"
-    if extents.depth < _SHORTEST_DEPTH or extents.columns * extents.depth < _FEWEST_WEIGHTS:
+    if extents.depth < _SHORTEST_DEPTH:
         return "it is small"
     return None
+
+
+def is_small(nest: Contraction, hinted: SizeValues) -> bool:
+    return math.prod(hinted(axis.size) for axis in (*nest.roles.columns, *nest.roles.depth)) < _FEWEST_WEIGHTS
 
 
 def why_only_if_quantised(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:

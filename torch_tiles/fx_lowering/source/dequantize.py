@@ -8,82 +8,13 @@ A GPU converts an integer to a float at an eighth of the rate at which it multip
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 
 from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, binary, constant, fma
+from torch_tiles.fx_lowering.source.bit_fields import field_of, is_integer
 
 # For each float, the power of two at which its last place counts ones: its exponent, and its bits.
 _ONES = {torch.bfloat16: (7, 0x4300), torch.float16: (10, 0x6400), torch.float32: (23, 0x4B000000)}
-_ON_CONSTANTS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "shl": operator.lshift,
-}
-
-
-class Field(NamedTuple):
-    """An integer that is some bits of another, plus a constant."""
-
-    word: Expr
-    shift: int
-    bits: int
-    signed: bool
-    offset: int = 0
-
-    def fits(self, dtype: torch.dtype) -> bool:
-        low = self.offset - (self.signed << self.bits - 1)
-        return torch.iinfo(dtype).min <= low and low + (1 << self.bits) - 1 <= torch.iinfo(dtype).max
-
-
-def _is_integer(expr: Expr) -> bool:
-    return not expr.dtype.is_floating_point and expr.dtype != torch.bool
-
-
-def _number(expr: Expr) -> int | None:
-    """The value of a small integer that is made of constants, such as the shift `4 * k` once k is unrolled."""
-    if expr.op == "constant":
-        return expr.detail if _is_integer(expr) else None
-    numbers = [_number(operand) for operand in expr.operands] if not expr.axes else []
-    known = [number for number in numbers if number is not None and 0 <= number < 128]
-    if len(known) != len(numbers) or not known or not _is_integer(expr):
-        return None
-    if expr.op in _ON_CONSTANTS:
-        return constant(_ON_CONSTANTS[expr.op](*known), expr.dtype).detail
-    return known[0] if expr.op == "cast" else None
-
-
-def field_of(expr: Expr) -> Field:
-    width = 8 * expr.dtype.itemsize
-    whole = Field(expr, 0, width, expr.dtype.is_signed)
-    if expr.op not in ("cast", "and", "shr", "add", "sub") or not _is_integer(source := expr.operands[0]):
-        return whole
-    inner, number = field_of(source), _number(expr.operands[-1])
-    if expr.op == "cast":
-        if inner.fits(expr.dtype):
-            return inner
-        return inner._replace(bits=width, signed=whole.signed) if inner.bits >= width and not inner.offset else whole
-    if number is None:
-        return whole
-    if expr.op in ("add", "sub"):
-        moved = inner._replace(offset=inner.offset + (number if expr.op == "add" else -number))
-        return moved if moved.fits(expr.dtype) else whole
-    if expr.op == "and":
-        if number <= 0 or number & (number + 1):
-            return whole
-        bits = number.bit_length()
-        if inner.offset or (inner.signed and inner.bits < bits):
-            return Field(source, 0, bits, False)
-        return inner._replace(bits=min(bits, inner.bits), signed=False)
-    if source.op == "shl" and (up := _number(source.operands[1])) is not None and 0 <= up <= number < width:
-        return Field(source.operands[0], number - up, width - number, whole.signed)  # how a sign is extended
-    if inner.offset or not 0 <= number < inner.bits:
-        return whole
-    return inner._replace(shift=inner.shift + number, bits=inner.bits - number)
 
 
 def _holds(dtype: torch.dtype, number: float) -> bool:
@@ -101,21 +32,25 @@ def _minus(value: Expr, number: float) -> Expr:
     return value - number if number else value
 
 
-def _less_integer(code: Expr, integer: Expr) -> Expr:
-    """(128 + n) - 128 - z as (128 + n) - (z + 128), since z serves a whole group. The type must hold that sum."""
-    raised, base = code.operands
-    return raised - _minus(integer, -base.detail) if _is_code(code) else code - integer
+def _less_zero_point(difference: Expr, dtype: torch.dtype) -> Expr | None:
+    """A difference of two integers of few bits as a float, exactly."""
+    (code, zero), exact = map(field_of, difference.operands), 2 << _ONES[dtype][0]
+    low, high, limits = code.low - zero.high, code.high - zero.low, torch.iinfo(difference.dtype)
+    if low < max(limits.min, -exact) or high > min(limits.max, exact):
+        return None
+    first, second = (_as_float(operand, dtype) for operand in difference.operands)
+    if first is None or second is None:
+        return None
+    # (128 + n) - 128 - z as (128 + n) - (z + 128), since z serves a whole group
+    if _is_code(first) and zero.high + (base := first.operands[1].detail) <= exact:
+        return first.operands[0] - _minus(second, -base)
+    return first - second
 
 
 def _as_float(code: Expr, dtype: torch.dtype) -> Expr | None:
     """An integer of few bits as a float, exactly."""
-    if code.op == "sub" and code.dtype.is_signed and _number(code.operands[1]) is None:  # a code less its zero point
-        fields = [field_of(operand) for operand in code.operands]
-        room = 1 << min(8 * code.dtype.itemsize - 1, _ONES[dtype][0])
-        if all(not field.signed and 0 <= field.offset <= room - (1 << field.bits) for field in fields):
-            first, second = (_as_float(operand, dtype) for operand in code.operands)
-            if first is not None and second is not None:
-                return _less_integer(first, second) if fields[0].offset == 0 else first - second
+    if code.op == "sub" and field_of(code).word is code and (result := _less_zero_point(code, dtype)) is not None:
+        return result
     (word, shift, bits, signed, offset), (places, pattern) = field_of(code), _ONES[dtype]
     half = 1 << bits - 1
 
@@ -142,7 +77,7 @@ def _exact(value: Expr, dtype: torch.dtype) -> Expr | None:
         return narrowed(source)
     if source.dtype.is_floating_point:
         return source.to(dtype) if source.dtype.itemsize == 1 else None
-    return _as_float(source, dtype) if _is_integer(source) else None
+    return _as_float(source, dtype) if is_integer(source) else None
 
 
 def _rounded_once(value: Expr, dtype: torch.dtype) -> Expr | None:
@@ -198,7 +133,7 @@ def _is_small_integer(value: Expr) -> bool:
         if part.op == "constant":
             return part.detail - (1 << _ONES[torch.float32][0]) in range(257)
         if _is_code(part):
-            return part.operands[1].detail == -1 and is_raised(part.operands[0])
+            return part.operands[1].detail == -1 and is_raised(part.operands[0])  # GPTQ stores its zeros less one
         return part.op == "with_bits" and part.detail[1] < 256
 
     return value.op == "sub" and all(map(is_raised, value.operands))
@@ -218,7 +153,7 @@ def with_fast_conversions(weight: Expr) -> Expr:
         if expr.op != "cast" or expr.dtype != torch.float32:
             return expr
         (source,) = expr.operands
-        if _is_integer(source):
+        if is_integer(source):
             return expr if (fast := _as_float(source, torch.float32)) is None else fast
         inner = source.operands[0] if source.op == "cast" else source
         return inner if source.dtype.itemsize == 2 and _is_small_integer(inner) else expr  # which needs no rounding
