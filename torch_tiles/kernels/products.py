@@ -42,6 +42,20 @@ def dealt(x: Any, count: tl.constexpr) -> Any:
 
 
 @jit
+def interleaved(hands: Any) -> Any:
+    """The tile that was `dealt` into these."""
+    if len(hands) == 1:
+        x = hands[0]
+    else:
+        evens: Any = ()
+        odds: Any = ()
+        for number in tl.static_range(len(hands) // 2):
+            evens, odds = (*evens, hands[2 * number]), (*odds, hands[2 * number + 1])
+        x = tl.interleave(interleaved(evens), interleaved(odds))
+    return x
+
+
+@jit
 def in_lanes(inputs: Any, weights: Any, total: Any) -> Any:
     """`inputs * weights + total`. If the total's last dimension is shorter, each lane takes a run of neighbours."""
     if total.shape[-1] == weights.shape[-1]:

@@ -145,21 +145,27 @@ class _OperandWriter(_Part):
         return {fold: f"tl.sum({total}, {axis})" for fold, total in totals.items()}
 
     def _add_block(self, totals: dict[Expr, Code]) -> None:
-        self._load_neighbours_together()
+        side_by_side = self._load_neighbours_together()
         for load in self.loads:
             self.value(load)  # all are on their way before arithmetic waits for one
         step = "products.on_tensor_cores" if self.plan.slices else "products.in_lanes"
         for fold, total in totals.items():
-            for term in terms_of(fold):
-                inputs, weights = map(self._zero_past_the_end, self.operands[term])
+            pairs = [self.operands[term] for term in terms_of(fold)]
+            if self.plan.slices == 1 and (row := side_by_side.get(tuple(inputs for inputs, _ in pairs))):
+                # `wgmma` reads the inputs from shared memory, as they lie.
+                hands = ", ".join(str(self._zero_past_the_end(weights)) for _, weights in pairs)
+                self.body.add(f"{total} = {step}({row}, products.interleaved(({hands})), {total})", varies=True)
+                continue
+            for pair in pairs:
+                inputs, weights = map(self._zero_past_the_end, pair)
                 self.body.add(f"{total} = {step}({inputs}, {weights}, {total})", varies=True)
 
-    def _load_neighbours_together(self) -> None:
+    def _load_neighbours_together(self) -> dict[tuple[Expr, ...], Code]:
         """The codes of one word meet inputs that lie side by side, which are loaded as one row and then dealt out."""
         geometry, depth, families = self.geometry, self.depth, defaultdict[Access, dict[int, Expr]](dict)
-        count = len(self.contraction.terms) // len(self.contraction.products)
-        if count <= 2 or count != next_power_of_2(count):  # the compiler itself joins pairs
-            return
+        count, rows = len(self.contraction.terms) // len(self.contraction.products), dict[tuple[Expr, ...], Code]()
+        if count <= (1 if self.plan.slices == 1 else 2) or count != next_power_of_2(count):  # the compiler joins pairs
+            return rows
         for load in self.loads:
             rest = load.detail.index - flattened(depth.axes) * count
             if load.operands[0] is TRUE and rest.axes.isdisjoint(depth.axes) and type(rest.constant) is int:
@@ -178,6 +184,8 @@ class _OperandWriter(_Part):
             dealt = self.body.assign("dealt", f"products.dealt({row}, {count})", varies=True)
             for number, load in loads.items():
                 self.body.remember(load, Code(f"{dealt}[{number}]"), varies=True)
+            rows[tuple(loads[number] for number in range(count))] = row
+        return rows
 
     def _total_shape(self) -> list[int]:
         plan, geometry = self.plan, self.geometry
