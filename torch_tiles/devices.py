@@ -100,3 +100,36 @@ def architecture(number: int) -> Architecture:
     if not older:
         raise CompilationError(f"sm_{number} is too old: kernels need {ARCHITECTURES[0]} or newer")
     return older[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """What a multiprocessor or a core does in a microsecond, for estimates of products. Only their ratios decide."""
+
+    memory_bytes: float
+    cache_bytes: float  # from L2, where each program finds the inputs
+    unpacked_weights: float
+    lane_products: float  # multiply-adds of a generated kernel
+    tensor_products: float
+    library_wide_products: float  # in fp32 or fp64
+    library_narrow_products: float
+    launch: float  # microseconds from one generated kernel's last load to the next one's first
+    library_launch: float  # longer, since nothing overlaps it and it often has a second kernel
+    library_issue: float  # the host takes this long to issue the call, so small calls follow no faster
+
+
+@dataclass(frozen=True, slots=True)
+class WarpgroupRates:
+    """The same for large products, which run as `wgmma` behind the copy engine."""
+
+    memory_bytes: float
+    operand_bytes: float  # from L2
+    products: float  # multiply-adds of 16 bits
+    instructions: float  # of an epilogue
+    tile_bytes: float  # that an epilogue exchanges with the copy engine
+    launch: float
+
+
+GPU_RATES = Rates(32e3, 58e3, 35e3, 120e3, 1.2e6, 200e3, 2.6e6, 2.5, 4.5, 12)  # measured on an H200
+CPU_RATES = Rates(10e3, 40e3, 3e3, 8e3, 0, 30e3, 30e3, 3, 5, 0)  # with AVX-512
+WARPGROUP_RATES = WarpgroupRates(22e3, 87e3, 3.1e6, 300e3, 65e3, 2.0)  # fitted on an H100

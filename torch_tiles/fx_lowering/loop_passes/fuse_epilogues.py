@@ -13,8 +13,8 @@ import torch
 
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.inlining import Dataflow, fills_its_buffers, inlined, loads_of
-from torch_tiles.fx_lowering.loop_passes.generate_products import as_contraction, record_choice
 from torch_tiles.fx_lowering.loop_passes.order_steps import Lifetimes
+from torch_tiles.fx_lowering.loop_passes.product_calls import as_contraction, record_choice, take_over
 from torch_tiles.fx_lowering.loop_passes.simplify_epilogues import with_cheap_tanh, with_sums_merged
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
 from torch_tiles.fx_lowering.loops.contraction import Contraction
@@ -136,7 +136,7 @@ def _choose(flow: Dataflow, memory: _Memory, place: int, read: list[_Product], p
         return {}
     _record(program, taken, f"generated, since with its epilogue that takes {estimates}")
     for each in taken:
-        each.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
+        take_over(each.call)
     return {place: [nest, *rest], **{each.place: [] for each in taken}}
 
 

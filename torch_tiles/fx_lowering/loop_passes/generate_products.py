@@ -12,21 +12,20 @@ import torch
 
 from torch_tiles.fx_lowering.fusion.group import Group
 from torch_tiles.fx_lowering.fusion.inlining import Dataflow, fills_its_buffers, inlined, loads_of
+from torch_tiles.fx_lowering.loop_passes.product_calls import as_contraction, record_choice, take_over
 from torch_tiles.fx_lowering.loop_passes.unpack_weights import with_codes_unrolled
 from torch_tiles.fx_lowering.loop_passes.unroll_pieces import with_pieces_unrolled
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
-from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, compute_dtype, load, postorder
-from torch_tiles.fx_lowering.loops.folds import reduce
-from torch_tiles.fx_lowering.loops.index import Axis, Index, strided
-from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, Store, View
+from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, postorder
+from torch_tiles.fx_lowering.loops.index import Axis, Index
+from torch_tiles.fx_lowering.loops.program import Call, Nest, Program
 from torch_tiles.fx_lowering.plans import product_costs
 from torch_tiles.runtime import Target
 
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.mv.default)
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_EXPRESSIONS = 400  # in a kernel; each is repeated for every element that a thread holds
 _LEAST_WEIGHT_SHARE = 16  # a buffer with under this fraction of the weights' elements stays stored, unless it is cheap
 _MOST_CHEAP_LOADS = 4  # for an element that many programs or threads repeat: the row, a residual, a gain and a bias
@@ -58,43 +57,6 @@ def generate_products(program: Program) -> None:
     remove_dead_steps(program)
 
 
-def record_choice(program: Program, call: Call, verdict: str) -> None:
-    """For `tt.explain`. A later pass may overrule it."""
-    shapes = " by ".join(str(list(view.shape)) for view in call.args[-2:])
-    program.products[call.result.name] = f"{call.op_name} of {shapes}: {verdict}"
-
-
-def as_contraction(call: Call, flow: Dataflow) -> Contraction | None:
-    *bias, left, right = call.args
-    result: Buffer = call.result
-    buffers, sizes = [result, *call.reads()], (*left.shape, *right.shape)
-    if any(not each.plain or (each.dtype, each.device) != (result.dtype, result.device) for each in buffers):
-        return None
-    if result.dtype not in _DTYPES or any(type(n) not in (int, float) for n in call.kwargs.values()) or 0 in sizes:
-        return None
-    *batch, m, k = map(Axis, left.shape)
-    n = [Axis(size) for size in right.shape[1:][-1:]]  # none for a vector
-    kept, wide = [*batch, m, *n], compute_dtype(result.dtype)
-
-    def address(view: View, axes: list[Axis]) -> Index:
-        pairs = zip(axes[len(axes) - len(view.shape) :], view.shape, strict=True)
-        return strided([Index() if size == 1 else Index.of(axis) for axis, size in pairs], view.strides, view.offset)
-
-    def element(view: View, axes: list[Axis]) -> Expr:
-        return load(view.buffer, address(view, axes)).to(wide)
-
-    operands = sorted(
-        [element(left, [*batch, m, k]), element(right, [*batch, k, *n])], key=lambda x: flow.points(x.axes)
-    )
-    value = reduce("sum", (Expr("mul", wide, tuple(operands)),), (k,))[0] * call.kwargs.get("alpha", 1)
-    if bias and (beta := call.kwargs.get("beta", 1)) != 0:  # a bias times zero passes on no NaN
-        value += element(bias[0], kept) * beta
-    axes = tuple(axis for axis in kept if axis.size != 1)
-    store = Store(result, address(View.of(result), kept), value.to(result.dtype), axes)
-    nest = Contraction(result.device, (*axes, k), (store,), (call.origin,), dtype=result.dtype)
-    return nest if nest.is_regular else None
-
-
 def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: Target) -> str:
     """Puts the faster of the two in the product's place, and says which and why."""
     if reason := product_costs.why_not_generated(plain, flow.hinted, target):
@@ -108,7 +70,7 @@ def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: 
     estimates = f"about {ours:.1f} us, against {library:.1f} for the library and the kernels that it needs"
     if library <= ours:
         return f"the library, since a generated kernel would take {estimates}"
-    call.result.owned = True  # harmless to another version of a backward graph, whose call would rebind it
+    take_over(call)
     for other, step in changes.items():
         flow.put(other, step)
     return f"generated, since that takes {estimates}"

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import sympy
 import torch
@@ -160,7 +160,7 @@ class Nest:
         telling = [op for op in ops if op not in _BLAND_OPS] or ops or ["copy"]
         return "fused_" + re.sub(r"\W", "_", "_".join(telling[:4]), flags=re.ASCII)
 
-    def rewritten(self, visit: Callable[[Expr], Expr]) -> Nest:
+    def rewritten(self, visit: Callable[[Expr], Expr]) -> Self:
         rewrite = Rewriter(visit=visit)
         return replace(self, stores=tuple(store.rewritten(rewrite) for store in self.stores))
 

@@ -1,6 +1,6 @@
 """The tilings of a large product, and how long each takes, as against the library followed by a separate kernel.
 
-The rates were fitted on an H100, to products like those of `benchmarks.epilogues`. Only their ratios decide.
+The numbers were fitted on an H100, to products like those of `benchmarks.epilogues`.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch_tiles.devices import SECTOR_BYTES, WARP_SIZE
+from torch_tiles.devices import WARPGROUP_RATES as RATES
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Access, Expr, postorder
 from torch_tiles.fx_lowering.loops.index import Axis
@@ -18,14 +19,6 @@ from torch_tiles.fx_lowering.loops.sizes import SizeValues, product
 from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct, leaves_of
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
-
-# What one multiprocessor does in a microsecond.
-_PRODUCT_RATE = 3.1e6  # multiply-adds on the tensor cores
-_OPERAND_RATE = 87e3  # bytes from L2
-_MEMORY_RATE = 22e3  # bytes
-_INSTRUCTION_RATE = 300e3  # of an epilogue
-_TILE_RATE = 65e3  # bytes that an epilogue exchanges with the copy engine
-_LAUNCH = 2.0  # microseconds
 
 _LIBRARY_OVERHEAD = 100  # the library starts and ends a tile in the time of this much depth
 _CACHED_SPEEDUP = 1.3  # of a separate kernel whose tensors stay in L2
@@ -106,9 +99,9 @@ def ranked_tilings(nest: TiledProduct, sizes: SizeValues, target: Target) -> lis
 def fused_time(nest: TiledProduct, hinted: SizeValues, target: Target) -> float:
     """In microseconds."""
     arithmetic = min(_time(nest, tiling, hinted, target) for tiling in _tilings(nest, target))
-    bandwidth = _MEMORY_RATE * target.multiprocessors
+    bandwidth = RATES.memory_bytes * target.multiprocessors
     waits = _EXPOSED_LOADS * sum(bytes_moved(load.detail, hinted) for load in nest.tile_loads) / bandwidth
-    return _LAUNCH + max(arithmetic + waits, _bytes_moved(nest, hinted) / bandwidth)
+    return RATES.launch + max(arithmetic + waits, _bytes_moved(nest, hinted) / bandwidth)
 
 
 def separate_time(
@@ -116,12 +109,12 @@ def separate_time(
 ) -> float:
     """The library is taken to fill the device whatever the sizes, so that doubt counts in its favour."""
     moved = sum(_bytes_moved(nest, hinted) * (_FOLD_SLOWDOWN if nest.folds else 1) for nest in kernels)
-    work = moved / _MEMORY_RATE / (_CACHED_SPEEDUP if moved < target.l2_bytes else 1)
+    work = moved / RATES.memory_bytes / (_CACHED_SPEEDUP if moved < target.l2_bytes else 1)
     for nest in products:
         *kept, depth = (hinted(axis.size) for axis in nest.axes)
-        arithmetic = product(kept) * (depth + _LIBRARY_OVERHEAD) / _PRODUCT_RATE
-        work += max(arithmetic, _bytes_moved(nest, hinted) / _MEMORY_RATE)
-    return _LAUNCH * (len(products) + len(kernels)) + work / target.multiprocessors
+        arithmetic = product(kept) * (depth + _LIBRARY_OVERHEAD) / RATES.products
+        work += max(arithmetic, _bytes_moved(nest, hinted) / RATES.memory_bytes)
+    return RATES.launch * (len(products) + len(kernels)) + work / target.multiprocessors
 
 
 def _bytes_moved(nest: Nest, sizes: SizeValues) -> int:
@@ -205,8 +198,8 @@ def _time(nest: TiledProduct, tiling: Tiling, sizes: SizeValues, target: Target)
 
 def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, sizes: SizeValues) -> float:
     terms = sum(len(nest.factors(fold)) for fold in nest.products_over(depth))
-    loading = _operand_bytes(nest, depth, tiling.rows, tiling.columns) / _OPERAND_RATE
-    step = max(terms * tiling.rows * tiling.columns / _PRODUCT_RATE, loading)
+    loading = _operand_bytes(nest, depth, tiling.rows, tiling.columns) / RATES.operand_bytes
+    step = max(terms * tiling.rows * tiling.columns / RATES.products, loading)
     matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
     alignment = math.gcd(*(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize for matrix in matrices))
     if alignment % _LINE_BYTES:
@@ -228,4 +221,4 @@ def _element_time(nest: TiledProduct) -> float:
     accesses = [(load.dtype, nest.loaded_tile(load)) for load in nest.tile_loads]
     accesses += [(store.buffer.dtype, nest.stored_tile(store)) for store in nest.tile_stores]
     moved = sum(dtype.itemsize if matrix else _POINTER_ACCESS_BYTES for dtype, matrix in accesses)
-    return sum(map(instructions, work)) / _INSTRUCTION_RATE + moved / _TILE_RATE
+    return sum(map(instructions, work)) / RATES.instructions + moved / RATES.tile_bytes

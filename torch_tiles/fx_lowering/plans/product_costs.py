@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from torch_tiles.devices import VECTOR_BYTES
+from torch_tiles.devices import CPU_RATES, GPU_RATES, VECTOR_BYTES, Rates
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Access
 from torch_tiles.fx_lowering.loops.program import Nest
@@ -20,29 +19,12 @@ _FEWEST_WEIGHTS = 1 << 16  # a smaller product would not repay the time to compi
 _SHORTEST_DEPTH = 64  # with less, a program spends longer on its sums' ends than on their terms
 _LONGEST_HELD_ROW = 8192  # of the inputs: 64 registers for each thread of four warps
 _RAGGED_SLOWDOWN = 3  # weights that load one by one take eight times the instructions, and no pipeline
+_CPU_CORES = 8  # whatever the threads, so that bits never change
 
 
-@dataclass(frozen=True)
-class Rates:
-    """What a core does in a microsecond, measured on an H200 or on one AVX-512 core. Only their ratios decide."""
-
-    cores: int
-    memory_bytes: float
-    cache_bytes: float  # from L2, where each program finds the inputs
-    unpacked_weights: float
-    lane_products: float  # multiply-adds of a generated kernel
-    tensor_products: float
-    library_wide_products: float  # in fp32 or fp64
-    library_narrow_products: float
-    launch: float  # microseconds from one generated kernel's last load to the next one's first
-    library_launch: float  # longer, since nothing overlaps it and it often has a second kernel
-    library_issue: float  # the host takes this long to issue the call, so small calls follow no faster
-
-
-def _rates(target: Target) -> Rates:
-    if target.is_gpu:
-        return Rates(target.multiprocessors, 32e3, 58e3, 35e3, 120e3, 1.2e6, 200e3, 2.6e6, 2.5, 4.5, 12)
-    return Rates(8, 10e3, 40e3, 3e3, 8e3, 0, 30e3, 30e3, 3, 5, 0)  # 8 whatever the threads, so that bits never change
+def _rates(target: Target) -> tuple[Rates, int]:
+    """With the number of cores."""
+    return (GPU_RATES, target.multiprocessors) if target.is_gpu else (CPU_RATES, _CPU_CORES)
 
 
 def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:
@@ -78,7 +60,8 @@ def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) ->
 
 def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> float:
     """In microseconds, for a contraction whose codes are unrolled."""
-    extents, plan, rates = Extents(nest, hinted, target), contraction.plan(nest, hinted, target), _rates(target)
+    extents, plan = Extents(nest, hinted, target), contraction.plan(nest, hinted, target)
+    rates, cores = _rates(target)
     blocks = {dim.name: dim.block for dim in plan.dims}
     row_blocks, column_blocks = (
         math.ceil(extents.rows / blocks.get("row", 1)),
@@ -92,10 +75,10 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
     multiplying = weights * blocks.get("row", 1) / (rates.tensor_products if plan.slices else rates.lane_products)
     unpacking = weights / rates.unpacked_weights if extents.packed > 1 else 0
     on_each_core = max(cached / rates.cache_bytes, multiplying + unpacking)
-    busy = min(rates.cores, plan.programs(hinted))
+    busy = min(cores, plan.programs(hinted))
     launches = 2 if plan.looped and plan.looped.parts > 1 else 1
     # Half of the cores can still take all that memory gives.
-    from_memory = extents.weight_bytes / rates.memory_bytes / min(rates.cores, 2 * busy)
+    from_memory = extents.weight_bytes / rates.memory_bytes / min(cores, 2 * busy)
     slowdown = _RAGGED_SLOWDOWN if target.is_gpu and not _has_wide_loads(nest, hinted) else 1
     return launches * rates.launch + max(from_memory, on_each_core / busy) * slowdown
 
@@ -111,11 +94,11 @@ def _has_wide_loads(nest: Contraction, hinted: SizeValues) -> bool:
 
 def library_time(nest: Contraction, before: Sequence[Nest], after: int, hinted: SizeValues, target: Target) -> float:
     """With the nests `before` it that store its weights, and a number of small kernels `after` it."""
-    extents, rates = Extents(nest, hinted, target), _rates(target)
+    extents, (rates, cores) = Extents(nest, hinted, target), _rates(target)
     products = extents.batch * extents.rows * extents.columns * extents.depth
     rate = rates.library_narrow_products if nest.dtype.itemsize == 2 else rates.library_wide_products
     accesses = [a for each in before for a in (*each.loads, *(Access(s.buffer, s.index) for s in each.stores))]
     stored = sum(bytes_moved(access, hinted) for access in accesses) / rates.memory_bytes
     work = max(extents.weight_bytes / rates.memory_bytes, products / rate)
-    around = (len(before) + after) * rates.launch + stored / rates.cores
-    return max(rates.library_launch + work / rates.cores, rates.library_issue) + around
+    around = (len(before) + after) * rates.launch + stored / cores
+    return max(rates.library_launch + work / cores, rates.library_issue) + around
