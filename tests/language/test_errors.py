@@ -283,7 +283,7 @@ def test_too_much_shared_memory_is_reported_at_the_op_that_needs_it():
     assert caught.value.location.line == 4 and caught.value.hint
 
 
-@pytest.mark.parametrize("name", ["language.semantic", "experimental", "testing.nvsmi", "runtime.MockTensor"])
+@pytest.mark.parametrize("name", ["language.semantic", "experimental", "runtime.MockTensor"])
 def test_a_missing_name_says_so_on_the_host_too(name):
     with pytest.raises(AttributeError, match="Triton name that torch_tiles does not have"):
         operator.attrgetter(name)(tt)

@@ -58,3 +58,13 @@ def test_extern_elementwise_picks_a_symbol_by_type(device):
         'tl.extern_elementwise("libdevice", "", [x.to(tl.float64)], table, True)': x.double().tanh(),
     }
     check(device, {"x": x}, expected, rtol=1e-6, names={"table": table})
+
+
+def test_a_python_wrapper_of_an_external_function_takes_tiles(device):
+    @tl.core.extern
+    def tanh(x, _semantic=None):
+        table = {(tl.core.dtype("fp32"),): ("__nv_tanhf", tl.core.dtype("fp32"))}
+        return tl.core.extern_elementwise("", "", [x], table, is_pure=True, _semantic=_semantic)
+
+    x = normal(16)
+    check(device, {"x": x}, {"tanh(x) + 1": x.tanh() + 1}, atol=1e-6, names={"tanh": tanh})

@@ -50,6 +50,10 @@ def test_the_driver_describes_the_emulated_card():
         assert len(active.get_benchmarker()(lambda: None, quantiles=(0.5, 0.2, 0.8), rep=1)) == 3
 
 
+def test_one_backend_is_active():
+    assert [each.driver.is_active() for each in triton.backends.backends.values()] == [True]
+
+
 def test_the_driver_describes_the_gpu(gpu):
     active, card = triton.runtime.driver.active, torch.cuda.get_device_properties(0)
     assert active.get_current_target() == triton.backends.compiler.GPUTarget("cuda", card.major * 10 + card.minor, 32)

@@ -83,7 +83,7 @@ def test_probes_answer_for_us(package):
         ("from triton.experimental import gluon", ModuleNotFoundError, "Gluon is absent"),
         ("import triton.experimental.gluon.language", ModuleNotFoundError, "Gluon is absent"),
         ("from triton.runtime.cache import FileCacheManager", ModuleNotFoundError, "TORCH_TILES_CACHE_DIR"),
-        ("from triton.testing import get_dram_gbps", ImportError, "get_device_properties"),
+        ("from triton.runtime.jit import MockTensor", ImportError, "torch.dtype"),
         ("import triton\ntriton.MockTensor", AttributeError, "pass kernel.warmup the torch.dtype"),
         ("import triton.kernels", ModuleNotFoundError, "No module named 'triton.kernels'"),
     ],

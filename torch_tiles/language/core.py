@@ -8,6 +8,7 @@ from torch_tiles import language
 from torch_tiles.ir import DType
 from torch_tiles.language.aggregates import aggregate
 from torch_tiles.language.constants import constexpr
+from torch_tiles.language.function import extern as extern
 
 CONSTEXPR_0 = constexpr(0)
 _aggregate = aggregate

@@ -1,4 +1,7 @@
-"""Calls out of the language: inline PTX, and functions of libdevice."""
+"""Calls out of the language: inline PTX, and functions of libdevice.
+
+`_semantic` is what a `@tl.core.extern` function that was written for Triton hands on.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,13 @@ def _check_constraints(asm: str, constraints: str, outputs: int, inputs: int) ->
 
 
 def inline_asm_elementwise(
-    asm: Static, constraints: Static, args: Sequence[Operand], dtype: Static, is_pure: Static, pack: Static
+    asm: Static,
+    constraints: Static,
+    args: Sequence[Operand],
+    dtype: Static,
+    is_pure: Static,
+    pack: Static,
+    _semantic: None = None,
 ) -> Any:
     """Run PTX on `pack` elements at a time. A tuple of dtypes gives a tuple of results."""
     dtypes = dtype if isinstance(dtype, tuple) else (dtype,)
@@ -78,7 +87,12 @@ def call_overloaded(name: str, overloads: Overloads, args: Sequence[Operand]) ->
 
 
 def extern_elementwise(
-    lib_name: Static, lib_path: Static, args: Sequence[Operand], arg_type_symbol_dict: Overloads, is_pure: Static
+    lib_name: Static,
+    lib_path: Static,
+    args: Sequence[Operand],
+    arg_type_symbol_dict: Overloads,
+    is_pure: Static,
+    _semantic: None = None,
 ) -> tensor:
     """Call the libdevice symbol that `{argument types: (symbol, result type)}` gives for these arguments."""
     if lib_name not in ("", "libdevice"):

@@ -139,6 +139,16 @@ def must_use_result(function_or_reason: Any, reason: str = "") -> Any:
     return function_or_reason
 
 
+class extern:
+    """Lets kernels call a Python function on tiles, to wrap `extern_elementwise` or `inline_asm_elementwise`."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+
 class constexpr_function:
     """Lets kernels call a Python function on compile-time values. Each launch calls it again, to see if it changed."""
 

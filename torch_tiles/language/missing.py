@@ -31,12 +31,6 @@ _BY_MODULE = {
         "interpreter": "run the kernel on CPU tensors, or inside tt.emulate()",
     },
     "torch_tiles.runtime.jit": {"MockTensor": _PLAIN_DTYPE},
-    "torch_tiles.testing": {
-        **dict.fromkeys(
-            ["nvsmi", "get_dram_gbps", "get_max_tensorcore_tflops", "get_max_simd_tflops"],
-            "work it out from triton.runtime.driver.active.utils.get_device_properties",
-        ),
-    },
     "torch_tiles.language": MISSING_NAMES,
     "torch_tiles.language.core": MISSING_NAMES,
 }

@@ -40,6 +40,11 @@ class Driver:
 
     utils = DeviceUtils()
 
+    @staticmethod
+    def is_active() -> bool:
+        """Always, since it serves CPUs too."""
+        return True
+
     def get_current_target(self) -> GPUTarget:
         """Libraries take the backend for the name of PyTorch's device, so the emulator's is "cpu"."""
         device = default_device()
@@ -82,4 +87,10 @@ class Drivers:
     default: Driver
 
 
+@dataclass(frozen=True)
+class Backend:
+    driver: type[Driver]
+
+
+backends = {"nvidia": Backend(Driver)}  # libraries turn their kernels off unless just one is active
 driver = Drivers(_only := Driver(), _only)

@@ -23,7 +23,7 @@ from torch_tiles.runtime.jit import jit
 from torch_tiles.runtime.launchable import KernelInterface
 from torch_tiles.runtime.tuning import Autotuner, Heuristics
 from torch_tiles.triton_host import knobs, target_info
-from torch_tiles.triton_host.driver import GPUTarget, driver, max_shared_mem
+from torch_tiles.triton_host.driver import GPUTarget, backends, driver, max_shared_mem
 from torch_tiles.triton_host.signatures import ASTSource, compile
 
 # The newest Triton whose language this one has. Libraries compare it to choose spellings and to avoid Triton's faults.
@@ -63,7 +63,7 @@ _NAMES: dict[str, dict[str, Any]] = {
         "testing": testing,
         "tools": tools,
     },
-    "triton.backends": {},
+    "triton.backends": {"backends": backends},
     "triton.backends.compiler": {"GPUTarget": GPUTarget},
     "triton.compiler": _COMPILER,
     "triton.compiler.compiler": _COMPILER,
