@@ -41,11 +41,12 @@ def fused(programs):
 def check(function, *tensors, reference=None, fuses=True, **keywords):
     """Returns the programs. If it `fuses`, PyTorch must be left no product and no attention.
 
-    The unfused computation is `function` in eager. `reference` computes the same in float64, if that cannot.
+    The unfused computation is `reference`, or else `function`, in eager.
     """
     with programs_of() as programs:
         got = results(compiled(function, **keywords), tensors)
-    assert_accurate(got, results(function, tensors), results(reference or function, tensors, torch.float64))
+    reference = reference or function
+    assert_accurate(got, results(reference, tensors), results(reference, tensors, torch.float64))
     assert bool(fused(programs)) == fuses
     if fuses:
         calls = [step.op_name for step in steps_of(programs) if isinstance(step, Call)]

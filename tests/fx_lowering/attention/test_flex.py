@@ -6,8 +6,10 @@ import torch_tiles as tt
 from tests.fx_lowering.attention.accuracy import assert_accurate, check, fused, randn, results, steps_of
 from tests.fx_lowering.attention.variants import unfused, variant
 from tests.fx_lowering.harness import compiled, programs_of
+from torch_tiles.fx_lowering.loops.sizes import SizeValues
+from torch_tiles.runtime import Target
 
-_SEEDS = {"cpu": (1, 15), "emulator": (7,), "gpu": range(24)}
+_SEEDS = {"cpu": (1, 15), "emulator": (7,), "gpu": (24, 25)}
 
 
 def tensors(device, queries=70, keys=70, **options):
@@ -18,12 +20,49 @@ def causal(b, h, i, j):
     return i >= j
 
 
+def check_variant(seed, device, longest):
+    torch.compiler.reset()
+    function, reference, inputs, description = variant(seed, device, longest)
+    print(seed, description)
+    check(function, *inputs, reference=reference)
+
+
 def test_random_variants(target, device):
     for seed in _SEEDS[target]:
-        torch.compiler.reset()
-        function, reference, inputs, description = variant(seed, device, 1000 if target == "gpu" else 200)
-        print(seed, description)
-        check(function, *inputs, reference=reference)
+        check_variant(seed, device, 200)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_long_random_variants(gpu, seed):
+    check_variant(seed, gpu, 1000)
+
+
+@pytest.mark.parametrize(("dtype", "keys", "sharpness"), [(torch.bfloat16, 64, 30), (torch.float32, 900, 1)])
+def test_the_gradients_of_one_query_do_not_feel_what_the_forward_pass_rounded(dtype, keys, sharpness):
+    """A sharp softmax would show the rounding of the result, and a flat one that of its logarithm."""
+    function, written_out = compiled(flex_attention), lambda *x: unfused(*x)[0]
+    for _ in range(6):
+        inputs = tensors("cpu", 1, keys, dtype=dtype)
+        inputs[0].data *= sharpness
+        assert_accurate(results(function, inputs), *(results(written_out, inputs, t) for t in (dtype, torch.float64)))
+
+
+@pytest.mark.parametrize(("queries", "keys", "split"), [(40, 1100, "merge_splits"), (520, 40, "add_parts")])
+def test_programs_share_out_a_long_walk(ptx_device, queries, keys, split):
+    def band(b, h, i, j):
+        return (i * keys // queries - j).abs() < keys // 2
+
+    def function(q, k, v):
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+    mask = create_block_mask(band, None, None, queries, keys, device=ptx_device)
+    inputs = [
+        randn(1, *shape, 16, device=ptx_device, grad=queries > keys) for shape in ((2, queries), *[(1, keys)] * 2)
+    ]
+    programs = check(function, *inputs, reference=lambda *x: unfused(*x, None, band)[0])
+    *_, last = (step for step in steps_of(programs) if getattr(step, "given", None))
+    launches = last.given.launches(last, Target.parse("sm_90"), SizeValues({}))
+    assert launches[-1].source.name.endswith(split)
 
 
 @pytest.mark.parametrize("backend", ["AUTO", "FLASH"])

@@ -10,16 +10,18 @@ import torch
 from torch_tiles.fx_lowering.attention.hooks import Hooks
 from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
 from torch_tiles.fx_lowering.attention.source import KernelWriter, Tiling
-from torch_tiles.fx_lowering.attention.tiling import Tiles, choose_tiles, tile_width
+from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES, Tiles, choose_tiles, query_parts, tile_width
 from torch_tiles.fx_lowering.loops.expr import Expr
 from torch_tiles.fx_lowering.loops.program import Buffer, GivenKernels, Nest, View
-from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, product
+from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, as_size, contiguous_strides, product
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.source.contraction import RELEASE, WAIT
 from torch_tiles.fx_lowering.source.values import KernelSource
 from torch_tiles.kernels.flex.forward import STATE_PADDING
 from torch_tiles.runtime import Target, cdiv, next_power_of_2
+from torch_tiles.torch_internals.ops import floor_divide
 
+_ADDING = Tiles(8, 1)  # so few keys that their parts fill the GPU with programs
 _MERGED_BY_A_WARP = 2048  # 64 numbers for each thread; one warp alone needs no barrier
 
 
@@ -62,11 +64,12 @@ class Forward(GivenKernels):
         states = _workspace("states", nest, product(state)) if tiles.parts > 1 else None
         split = {"states": states, "parts": tiles.parts}
         # With one tile for each program, looking at the mask first would only delay its loads.
-        skips = hooks.mask is not None and self.blocks is None and keys > tiles.parts * tiles.walked
+        is_long = queries <= FEW_QUERIES and keys > tiles.parts * tiles.walked
+        skips = hooks.mask is not None and self.blocks is None and is_long
         has_gaps = any(x.view.strides[2:] != (x.size, 1) for x in (problem.k, problem.v))
         prefetches = nest.overlaps and target.architecture.has_dependent_launch and not has_gaps and not self.blocks
         early = (f"flex.prefetch_split(k, v, tiling, {tiles.parts})", RELEASE, WAIT) if prefetches else ()
-        programs = batch * heads // tiles.packed * tiles.parts
+        programs = batch * heads // tiles.packed * tiles.parts * cdiv(queries * tiles.packed, tiles.own)
         first = launch("forward_split", programs, {**arguments, **split, "skips": skips}, early)
         if states is None:
             return [first]
@@ -107,26 +110,55 @@ class Backward(GivenKernels):
     def launches(self, nest: Nest, target: Target, sizes: SizeValues) -> list[Launch]:
         problem, hooks = self.problem, self.problem.hooks
         batch, heads, queries, keys = map(sizes, problem.axes.shape)
-        rows = {name: _workspace(name, nest, product(problem.axes.shape[:3])) for name in ("logs", "offsets")}
+        row = partial(_workspace, nest=nest, count=product(problem.axes.shape[:3]))
+        corrections = row("corrections") if problem.precision == "ieee" else None  # other dots round far more
+        rows = {"logs": row("logs"), "offsets": row("offsets"), "corrections": corrections}
+        # The rounding of `out` shows where a row's gradient nearly cancels: if one key has all the weight, unless many
+        # other rows drown that, and in a learned slope or temperature, whose gradient is a sum along the row.
+        sums_rows = any(problem.axes.key not in store.index.axes for store in hooks.accumulate)
+        out = None if sums_rows or min(queries, keys) <= FEW_QUERIES else self.out
 
         blocks = self.key_blocks
         tiles = choose_tiles("backward_queries", problem, blocks, target, sizes)
-        arguments: dict[str, Any] = {**problem.operands, "out": self.out, "dout": self.dout, "dq": self.dq}
+        arguments: dict[str, Any] = {**problem.operands, "out": out, "dout": self.dout, "dq": self.dq}
         arguments |= {"statistics": self.statistics, "dlog": self.dlog, **rows, "block_mask": blocks, "hooks": hooks}
         arguments["tiling"] = _tiling(problem, tiles, blocks, sizes)
         programs = batch * heads * cdiv(queries, tiles.own)
         first = _launch(nest, problem, sizes, tiles, "backward_queries", programs, arguments)
+        first = replace(first, workspace=tuple(view.buffer for view in rows.values() if view))
+        return [first, *self._for_keys(nest, target, sizes, rows)]
 
-        blocks = self.query_blocks
+    def _for_keys(self, nest: Nest, target: Target, sizes: SizeValues, rows: Mapping[str, Any]) -> list[Launch]:
+        problem, blocks = self.problem, self.query_blocks
+        batch, heads, _, keys = map(sizes, problem.axes.shape)
         tiles = choose_tiles("backward_keys", problem, blocks, target, sizes)
         tiles = replace(tiles, packed=1 if blocks and blocks.differs_by_head else self.dk.shared)
-        arguments = {**problem.operands, "dout": self.dout, "dk": self.dk, "dv": self.dv}
+        groups, results = batch * heads // self.dk.shared, {"dk": self.dk, "dv": self.dv}
+        parts = query_parts(problem, tiles, groups * cdiv(keys, tiles.own), blocks, target, sizes)
+        sums = {f"{name}_parts": _parts_of(x, name, nest, problem, parts) for name, x in results.items()}
+        arguments: dict[str, Any] = {**problem.operands, "dout": self.dout, **(sums if parts > 1 else results)}
         arguments |= {"statistics": self.statistics, **rows, "block_mask": blocks}
-        arguments["hooks"] = replace(hooks, accumulate=())
-        arguments["tiling"] = _tiling(problem, tiles, blocks, sizes, owns_keys=True)
-        programs = batch * heads // self.dk.shared * cdiv(keys, tiles.own)
-        second = _launch(nest, problem, sizes, tiles, "backward_keys", programs, arguments)
-        return [replace(first, workspace=tuple(view.buffer for view in rows.values())), second]
+        arguments["hooks"] = replace(problem.hooks, accumulate=())
+        arguments |= {"tiling": _tiling(problem, tiles, blocks, sizes, owns_keys=True), "parts": parts}
+        programs = groups * cdiv(keys, tiles.own) * parts
+        first = _launch(nest, problem, sizes, tiles, "backward_keys", programs, arguments)
+        if parts == 1:
+            return [first]
+        arguments = {
+            **sums,
+            **results,
+            "tiling": _tiling(problem, _ADDING, None, sizes, owns_keys=True),
+            "parts": parts,
+        }
+        adding = _launch(nest, problem, sizes, _ADDING, "add_parts", groups * cdiv(keys, _ADDING.own), arguments)
+        return [replace(first, workspace=tuple(x.view.buffer for x in sums.values())), adding]
+
+
+def _parts_of(gradient: Heads, name: str, nest: Nest, problem: Problem, parts: int) -> Heads:
+    batch, heads, _, keys = problem.axes.shape
+    shape = (as_size(batch * parts), as_size(floor_divide(heads, gradient.shared)), keys, gradient.size)
+    buffer = _workspace(f"{name}_parts", nest, product(shape)).buffer
+    return Heads(View(buffer, shape, contiguous_strides(shape)), gradient.shared)
 
 
 def _workspace(name: str, nest: Nest, count: Size) -> View:

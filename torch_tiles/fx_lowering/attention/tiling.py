@@ -17,6 +17,8 @@ FEW_QUERIES = 16  # up to this, a tile of one head's queries would be mostly pad
 _MMA_SIDE = 16
 _MOST_PACKED_ROWS = 64
 _MOST_PARTS = 64  # the program that merges them holds them all
+_MOST_WIDE_PARTS = 16  # of a full tile, whose sums go through memory in fp32
+_FEWEST_STEPS = 8  # of such a part; fewer take less time than its sums
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # of a split kernel, so that one's loads hide the other's arithmetic
 _LARGEST_SECTION = 32  # more heads balance no better, and each value would be another kernel under dynamic sizes
 _SECTION_PROGRAMS = 4  # for each multiprocessor, at least; else the last section's long tiles start too late
@@ -50,7 +52,7 @@ _HOPPER: dict[Kernel, dict[int, tuple[Tiles, ...]]] = {
 _MMA = {64: (_SQUARE,), 128: (Tiles(64, 32),), 256: (Tiles(32, 32),)}
 _EXACT, _TF32 = Tiles(32, 32, 8, 1), Tiles(64, 32)
 _SMALL = (Tiles(32, 32), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1))  # where nothing else fits
-_CPU = Tiles(64, 64)
+_CPU_SIDE = 64
 
 
 def tile_width(size: int) -> int:
@@ -61,7 +63,9 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
     queries, keys = sizes(problem.axes.query.size), sizes(problem.axes.key.size)
     own, walked = (keys, queries) if kernel == "backward_keys" else (queries, keys)
     if not target.is_gpu:
-        return _within_blocks(replace(_CPU, own=min(_CPU.own, next_power_of_2(own))), blocks)
+        # All kernels take as many queries at a time, so that they add up a score in the same order.
+        few = min(_CPU_SIDE, next_power_of_2(queries))
+        return _within_blocks(Tiles(_CPU_SIDE, few) if kernel == "backward_keys" else Tiles(few, _CPU_SIDE), blocks)
     if kernel == "forward" and queries <= FEW_QUERIES and (blocks is None or queries <= blocks.own_size):
         return _split(problem, blocks, target, sizes)
     fitting = (
@@ -70,6 +74,8 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
         if _within_blocks(tiles, blocks) == tiles and _shared_bytes(kernel, problem, tiles) <= target.shared_bytes
     )
     tiles = next(fitting, _within_blocks(_SMALL[-1], blocks))
+    if kernel == "forward" and (split := _split_for_many(problem, tiles, blocks, target, sizes)):
+        return split
     cached = int(target.l2_bytes * _L2_SHARE) // (walked * _row_bytes(problem))  # heads
     cached = cached // problem.k.shared if kernel == "backward_keys" else cached * problem.k.shared
     balanced = _SECTION_PROGRAMS * target.multiprocessors // cdiv(own, tiles.own)
@@ -131,12 +137,45 @@ def _divisor(number: int, most: int) -> int:
     return next(size for size in range(min(number, most), 0, -1) if number % size == 0)
 
 
+def _sharing(problem: Problem, blocks: Blocks | None) -> int:
+    """How many heads walk the same keys."""
+    return 1 if blocks and blocks.differs_by_head else math.gcd(problem.k.shared, problem.v.shared)
+
+
+def _parts(programs: int, wanted: int, steps: int) -> int:
+    """Into how many each program's walk is cut."""
+    return min(_power_of_2_in(wanted // programs), _power_of_2_in(steps // _FEWEST_STEPS), _MOST_WIDE_PARTS)
+
+
+def query_parts(
+    problem: Problem, tiles: Tiles, programs: int, blocks: Blocks | None, target: Target, sizes: SizeValues
+) -> int:
+    """For `backward_keys`, which has few programs if many heads share their keys, or if there are few keys."""
+    if not target.is_gpu:
+        return 1
+    # Under a causal mask the longest walk is twice the mean, so the programs must come in two waves.
+    wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors * (2 if blocks else 1)
+    return _parts(programs, wanted, tiles.packed * cdiv(sizes(problem.axes.query.size), tiles.walked))
+
+
+def _split_for_many(
+    problem: Problem, tiles: Tiles, blocks: Blocks | None, target: Target, sizes: SizeValues
+) -> Tiles | None:
+    """For more than a few queries, if their tiles would leave multiprocessors idle or be mostly padding."""
+    batch, heads, queries, keys = map(sizes, problem.axes.shape)
+    packed = math.gcd(_sharing(problem, blocks), tiles.own)
+    programs = batch * heads // packed * cdiv(queries * packed, tiles.own)
+    parts = _parts(programs, _PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors, keys // tiles.walked)
+    is_sparse = parts > 1 and 2 * programs <= target.multiprocessors
+    is_padded = packed > 1 and 2 * queries <= tiles.own
+    return replace(tiles, packed=packed, parts=parts) if is_sparse or is_padded else None
+
+
 def _split(problem: Problem, blocks: Blocks | None, target: Target, sizes: SizeValues) -> Tiles:
     batch, heads, queries, keys = map(sizes, problem.axes.shape)
-    sharing = 1 if blocks and blocks.differs_by_head else math.gcd(problem.k.shared, problem.v.shared)
     queries = queries if type(problem.axes.query.size) is int else next_power_of_2(queries)
     is_half = problem.dtype.itemsize == 2
-    packed = _divisor(sharing, max(1, (_MOST_PACKED_ROWS if is_half else FEW_ROWS) // queries))
+    packed = _divisor(_sharing(problem, blocks), max(1, (_MOST_PACKED_ROWS if is_half else FEW_ROWS) // queries))
     rows = next_power_of_2(packed * queries)
     walked = 64 if is_half and _row_bytes(problem) <= 512 else 32
     walked = _divisor(blocks.size, walked) if blocks else walked

@@ -4,7 +4,7 @@ A generated kernel describes its tensors with the records of `parts`, and passes
 `@tt.jit` functions of the scores. Scores are made a tile at a time and never stored.
 """
 
-from torch_tiles.kernels.flex.backward import backward_keys, backward_queries
+from torch_tiles.kernels.flex.backward import add_parts, backward_keys, backward_queries
 from torch_tiles.kernels.flex.forward import forward, forward_split, merge_splits, prefetch_split
 from torch_tiles.kernels.flex.parts import BlockList, Blocks, Heads, Hooks, Statistics, Tiling
 
@@ -15,6 +15,7 @@ __all__ = [
     "Hooks",
     "Statistics",
     "Tiling",
+    "add_parts",
     "backward_keys",
     "backward_queries",
     "forward",

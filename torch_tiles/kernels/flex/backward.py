@@ -11,6 +11,7 @@ from typing import Any
 import torch_tiles.language as tl
 from torch_tiles.kernels.flex.parts import (
     FEW_ROWS,
+    add_product,
     hide,
     load_rows,
     load_tile,
@@ -46,11 +47,36 @@ def _slopes(products: Any, weights: Any, visible: Any, at: Any, hooks: Any) -> A
 
 
 @jit
+def _meet_keys(own: Any, k: Any, v: Any, run: Any, step: Any, hooks: Any, tiling: Any) -> Any:
+    """A tile of keys, their products, their weights' gradient and factors, the hooks' arguments and what is visible."""
+    rows, queries, grads = own
+    start, lanes = start_of(run, step, tiling.keys, tiling.key_tile), tl.arange(0, tiling.key_tile)
+    present = within(lanes[:, None], tiling.keys - start, run.ragged)
+    keys = load_tile(k, *rows[:2], start, tiling.key_tile, present).to(queries.dtype)
+    values = load_tile(v, *rows[:2], start, tiling.key_tile, present).to(queries.dtype)
+    products, dweights = row_products(queries, keys, tiling), row_products(grads, values, tiling)
+    at = (*rows, start + lanes[None, :], hooks.captured)
+    columns = within(lanes[None, :], tiling.keys - start, run.ragged)
+    factors = 1.0 if hooks.weight is None else hide(hooks.weight(*at), columns, 0.0)
+    return keys, products, dweights, factors, at, visible_in(run, hooks, at, columns)
+
+
+@jit
+def _reciprocal(mass: Any) -> Any:
+    return tl.where(mass == 0, 0.0, 1.0 / mass)
+
+
+@jit
 def backward_queries(
-    q: Any, k: Any, v: Any, out: Any, dout: Any, dq: Any, statistics: Any, dlog: Any, logs: Any, offsets: Any,
-    blocks: Any, hooks: Any, tiling: Any,
+    q: Any, k: Any, v: Any, out: Any, dout: Any, dq: Any, statistics: Any, dlog: Any,
+    logs: Any, offsets: Any, corrections: Any, blocks: Any, hooks: Any, tiling: Any,
 ) -> None:  # fmt: skip
-    """Also fills in `logs` and `offsets`, the two numbers of each query that `backward_keys` subtracts."""
+    """Also fills in three numbers of each query for `backward_keys`.
+
+    `logs` turns scores into weights. It is rounded, so they do not quite add up to 1; where that shows, they are
+    multiplied by `corrections`. `offsets` is the weighted mean of their gradients, which a softmax subtracts. It equals
+    `sum(out * dout)`, but `out` is rounded too. Without `out`, it is added up in a walk of its own.
+    """
     tiles = tl.cdiv(tiling.queries, tiling.query_tile)
     batch, head, tile = own_tile(tiling.batch, tiling.heads, tiles, tiling.section)
     first = (tiles - 1 - tile) * tiling.query_tile
@@ -58,54 +84,69 @@ def backward_queries(
     inside, numbers = within(rows[2], tiling.queries, tiling.ragged_queries), row_numbers(tiling, *rows)
     runs = runs_of(blocks, hooks, batch, head, first, tiling.keys, tiling.key_tile, tiling.ragged_keys)
     queries, grads = load_rows(q, pointers(q, *rows), inside), load_rows(dout, pointers(dout, *rows), inside)
-    results = load_rows(out, pointers(out, *rows), inside)
-    offset = tl.sum(results.to(tl.float32) * grads.to(tl.float32), 1, keep_dims=True)
-    if dlog is not None:
-        offset -= tl.load(dlog + numbers, inside)
+    own, results = (rows, queries, grads), None if out is None else load_rows(out, pointers(out, *rows), inside)
     log = tl.load(statistics.log + numbers, inside)
     is_blind = log == float("-inf")  # a query that sees no key gives each a weight of zero, even if its result is NaN
-    log, offset = tl.where(is_blind, float("inf"), log), tl.where(is_blind, 0.0, offset)
+    log = tl.where(is_blind, float("inf"), log)
     shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, inside)
     if shift is not None and hooks.bounded:  # the forward pass may not have known that
         log += shift * _LOG2_E
+    unit = 1.0  # of the weights
+    if out is None:
+        offset, mass, top = tl.zeros_like(log), tl.zeros_like(log), tl.zeros_like(log)
+        for run in runs:
+            for step in range(run.first, run.last):
+                _, products, dweights, factors, at, visible = _meet_keys(own, k, v, run, step, hooks, tiling)
+                weights = hide(_weights(products, log, shift, at, hooks), visible, 0.0)
+                offset += tl.sum(weights * dweights * factors, 1, keep_dims=True)
+                mass += tl.sum(weights, 1, keep_dims=True)
+                top = tl.maximum(top, tl.max(weights, 1, keep_dims=True))
+        offset *= _reciprocal(mass)
+        if corrections is not None:  # exponents near zero round least
+            unit = tl.where(top > 0, top, 1.0)
+            log += tl.log2(unit)
+    else:
+        offset = tl.sum(results.to(tl.float32) * grads.to(tl.float32), 1, keep_dims=True)
+    if dlog is not None:
+        offset -= tl.load(dlog + numbers, inside)
+    offset = tl.where(is_blind, 0.0, offset)
     tl.store(logs + numbers, log, inside)
     tl.store(offsets + numbers, offset, inside)
 
-    lanes = tl.arange(0, tiling.key_tile)
-    k_ptrs, v_ptrs = pointers(k, batch, head, lanes[:, None]), pointers(v, batch, head, lanes[:, None])
-    total = tl.zeros([tiling.query_tile, q.width], tl.float32)
+    total, mass = tl.zeros([tiling.query_tile, q.width], tl.float32), tl.zeros_like(log)
     for run in runs:
         for step in range(run.first, run.last):
-            start = start_of(run, step, tiling.keys, tiling.key_tile)
-            present = within(lanes[:, None], tiling.keys - start, run.ragged)
-            keys = load_rows(k, k_ptrs + start.to(tl.int64) * k.strides[2], present).to(queries.dtype)
-            values = load_rows(v, v_ptrs + start.to(tl.int64) * v.strides[2], present).to(queries.dtype)
-            products = row_products(queries, keys, tiling)
-            dweights = row_products(grads, values, tiling)
-            at = (*rows, start + lanes[None, :], hooks.captured)
-            columns = within(lanes[None, :], tiling.keys - start, run.ragged)
-            visible, weights = visible_in(run, hooks, at, columns), _weights(products, log, shift, at, hooks)
+            keys, products, dweights, factors, at, visible = _meet_keys(own, k, v, run, step, hooks, tiling)
+            weights = _weights(products, log, shift, at, hooks)
             slopes = _slopes(products, weights, visible, at, hooks)
-            if hooks.weight is not None:
-                dweights *= hide(hooks.weight(*at), columns, 0.0)
+            if corrections is not None:
+                mass += tl.sum(hide(weights, visible, 0.0), 1, keep_dims=True)
+            centred = dweights * factors - offset
             if hooks.accumulate is not None:
-                hooks.accumulate(products, weights * (dweights - offset), True if visible is None else visible, *at)
-            dproducts = slopes * (dweights - offset)
+                hooks.accumulate(products, weights * centred * unit, True if visible is None else visible, *at)
+            dproducts = slopes * centred
             if keys.dtype.is_fp32() and tiling.query_tile <= FEW_ROWS:
                 total += tl.sum(dproducts[:, :, None] * keys[None, :, :], 1)
             else:
-                total = tl.dot(dproducts.to(keys.dtype), keys, total, input_precision=tiling.precision)
+                total = add_product(total, dproducts, keys, tiling)
+    if corrections is not None:
+        tl.store(corrections + numbers, _reciprocal(mass), inside)
+        total *= _reciprocal(mass)
     store_rows(dq, pointers(dq, *rows), total * hooks.gradient_gain, inside)
 
 
 @jit
 def backward_keys(
-    q: Any, k: Any, v: Any, dout: Any, dk: Any, dv: Any, statistics: Any, logs: Any, offsets: Any,
-    blocks: Any, hooks: Any, tiling: Any,
+    q: Any, k: Any, v: Any, dout: Any, dk: Any, dv: Any, statistics: Any, logs: Any, offsets: Any, corrections: Any,
+    blocks: Any, hooks: Any, tiling: Any, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Works on transposed scores, so that they feed the next dots from registers."""
+    """Works on transposed scores, so that they feed the next dots from registers.
+
+    `PARTS` programs share out the queries of a tile of keys. Each has its own batch in `dk` and `dv`, for `add_parts`.
+    """
     tiles = tl.cdiv(tiling.keys, tiling.key_tile)
-    batch, group, tile = own_tile(tiling.batch, tiling.heads // dk.shared, tiles, tiling.section)
+    batch, group, share = own_tile(tiling.batch, tiling.heads // dk.shared, tiles * PARTS, tiling.section)
+    tile, part = share // PARTS, share % PARTS
     rows = (batch, group * dk.shared, tile * tiling.key_tile + tl.arange(0, tiling.key_tile)[:, None])
     inside, lanes = within(rows[2], tiling.keys, tiling.ragged_keys), tl.arange(0, tiling.query_tile)
     keys = load_rows(k, pointers(k, *rows), inside).to(q.ptr.dtype.element_ty)
@@ -118,7 +159,7 @@ def backward_keys(
             blocks, hooks, batch, first_head, own, tiling.queries, tiling.query_tile, tiling.ragged_queries
         ):
             # Heads with the same blocks share a loop, and so the filling of its pipeline.
-            for step in range(run.first * tiling.packed, run.last * tiling.packed):
+            for step in range(run.first * tiling.packed + part, run.last * tiling.packed, PARTS):
                 head = first_head + step % tiling.packed
                 start = start_of(run, step // tiling.packed, tiling.queries, tiling.query_tile)
                 present = within(lanes[:, None], tiling.queries - start, run.ragged)
@@ -132,12 +173,27 @@ def backward_keys(
                 log = tl.load(logs + numbers, columns)
                 shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, columns)
                 visible, weights = visible_in(run, hooks, at, columns), _weights(products, log, shift, at, hooks)
+                if corrections is not None:
+                    weights *= tl.load(corrections + numbers, columns)
                 slopes, applied = _slopes(products, weights, visible, at, hooks), hide(weights, visible, 0.0)
                 if hooks.weight is not None:
                     factors = hide(hooks.weight(*at), columns, 0.0)
                     applied, dweights = applied * factors, dweights * factors
                 dproducts = slopes * (dweights - tl.load(offsets + numbers, columns))  # no sooner, to spare registers
-                value_total = tl.dot(applied.to(keys.dtype), grads, value_total, input_precision=tiling.precision)
-                key_total = tl.dot(dproducts.to(keys.dtype), queries, key_total, input_precision=tiling.precision)
-    store_rows(dk, pointers(dk, *rows), key_total * hooks.gradient_gain, inside)
-    store_rows(dv, pointers(dv, *rows), value_total, inside)
+                value_total = add_product(value_total, applied, grads, tiling)
+                key_total = add_product(key_total, dproducts, queries, tiling)
+    store_rows(dk, pointers(dk, batch * PARTS + part, *rows[1:]), key_total * hooks.gradient_gain, inside)
+    store_rows(dv, pointers(dv, batch * PARTS + part, *rows[1:]), value_total, inside)
+
+
+@jit
+def add_parts(key_parts: Any, value_parts: Any, dk: Any, dv: Any, tiling: Any, PARTS: tl.constexpr) -> None:
+    """In a fixed order, so that the sums have the same bits on every run."""
+    batch, group, tile = own_tile(tiling.batch, tiling.heads // dk.shared, tl.cdiv(tiling.keys, tiling.key_tile), 1)
+    at = (group * dk.shared, tile * tiling.key_tile + tl.arange(0, tiling.key_tile)[:, None])
+    inside = within(at[1], tiling.keys, tiling.ragged_keys)
+    for parts, result in ((key_parts, dk), (value_parts, dv)):
+        total = tl.zeros([tiling.key_tile, result.width], tl.float32)
+        for part in tl.static_range(PARTS):
+            total += load_rows(parts, pointers(parts, batch * PARTS + part, *at), inside)
+        store_rows(result, pointers(result, batch, *at), total, inside)

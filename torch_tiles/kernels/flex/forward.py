@@ -7,6 +7,7 @@ from typing import Any
 import torch_tiles.language as tl
 from torch_tiles.kernels.flex.parts import (
     Run,
+    add_product,
     head_start,
     hide,
     load_rows,
@@ -75,7 +76,7 @@ def _attend(
             if hooks.weight is not None:
                 weights *= hide(hooks.weight(*at), columns, 0.0)
             values = load_rows(v, v_ptrs + start.to(tl.int64) * v.strides[2], present).to(q.dtype)
-            total = tl.dot(weights.to(q.dtype), values, total * decay[:, None], input_precision=tiling.precision)
+            total = add_product(total * decay[:, None], weights, values, tiling)
     return peak[:, None], mass[:, None], total
 
 
@@ -122,10 +123,11 @@ def _visible_run(rows: Any, hooks: Any, tiling: Any, part: Any, PARTS: tl.conste
 
 
 @jit
-def _own_part(heads: Any, PACKED: tl.constexpr, PARTS: tl.constexpr) -> Any:
-    """A split kernel's batch, first head and part."""
-    group = tl.program_id(0) // PARTS
-    return group // (heads // PACKED), group % (heads // PACKED) * PACKED, tl.program_id(0) % PARTS
+def _own_part(tiling: Any, PARTS: tl.constexpr) -> Any:
+    """A split kernel's batch, first head, part and first row. Programs that read the same keys are neighbours."""
+    tiles, groups = tl.cdiv(tiling.queries * tiling.packed, tiling.query_tile), tiling.heads // tiling.packed
+    share, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    return share // PARTS // groups, share // PARTS % groups * tiling.packed, share % PARTS, tile * tiling.query_tile
 
 
 @jit
@@ -134,7 +136,7 @@ def prefetch_split(k: Any, v: Any, tiling: Any, PARTS: tl.constexpr) -> None:
 
     The rows of a head must have no gaps between them.
     """
-    batch, head, part = _own_part(tiling.heads, tiling.packed, PARTS)
+    batch, head, part, _ = _own_part(tiling, PARTS)
     first = part * tiling.key_tile
     for x in (k, v):
         start = head_start(x, batch, head) + first.to(tl.int64) * x.size
@@ -146,19 +148,20 @@ def forward_split(
     q: Any, k: Any, v: Any, out: Any, statistics: Any, blocks: Any, hooks: Any, tiling: Any,
     states: Any, PARTS: tl.constexpr, SKIPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For few queries. One tile has them all, for all the heads that share keys, and programs share out the keys.
+    """For few queries. A tile has a row for each of the heads that share keys, and programs share out the keys.
 
     With more than one part, each leaves its total, peak and mass in `states` for `merge_splits`.
     """
-    batch, head, part = _own_part(tiling.heads, tiling.packed, PARTS)
-    lanes = tl.arange(0, tiling.query_tile)[:, None]
+    batch, head, part, first = _own_part(tiling, PARTS)
+    lanes = first + tl.arange(0, tiling.query_tile)[:, None]
     rows = (batch, head + lanes % tiling.packed, lanes // tiling.packed)
     present = lanes < tiling.queries * tiling.packed
     queries = load_rows(q, pointers(q, *rows), present)
     if SKIPS:
         runs = (_visible_run(rows, hooks, tiling, part, PARTS),)
     else:
-        runs = runs_of(blocks, hooks, batch, head, 0, tiling.keys, tiling.key_tile, tiling.ragged_keys)
+        own = first // tiling.packed
+        runs = runs_of(blocks, hooks, batch, head, own, tiling.keys, tiling.key_tile, tiling.ragged_keys)
     peak, mass, total = _attend(queries, k, v, rows, head, runs, hooks, tiling, part, PARTS)
     if PARTS == 1:
         _finish((peak, mass, total), out, statistics, rows, present, hooks, tiling)

@@ -160,6 +160,14 @@ def row_products(a: Any, b: Any, tiling: Any) -> Any:
 
 
 @jit
+def add_product(total: Any, a: Any, b: Any, tiling: Any) -> Any:
+    """Exact products are first added up apart: one chain of additions along a whole walk would round more."""
+    if tiling.precision != "ieee":
+        return tl.dot(a.to(b.dtype), b, total, input_precision=tiling.precision)
+    return total + tl.dot(a, b, input_precision="ieee")
+
+
+@jit
 def row_numbers(tiling: Any, batch: Any, head: Any, queries: Any) -> Any:
     """Where queries lie in the statistics."""
     return (batch * tiling.heads + head).to(tl.int64) * tiling.queries + queries
