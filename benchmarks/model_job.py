@@ -47,6 +47,8 @@ class Job:
             self.model = torch.compile(
                 self.model, options={"triton.cudagraphs": True, "coordinate_descent_tuning": True}
             )
+        elif backend == "tiles:library-products":
+            self.model = torch.compile(self.model, backend=_backend_named("tiles"), options={"library_products": True})
         elif self.backend != "eager":
             self.model = torch.compile(self.model, backend=_backend_named(self.backend), mode=mode or None)
 

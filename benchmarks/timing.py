@@ -57,15 +57,21 @@ def captured(call: Callable[[], Any]) -> torch.cuda.CUDAGraph:
 
 def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     """For one of the calls that `captured` put in the graph."""
-    samples = []
+    return replayed_in_turns([graph])[0]
+
+
+def replayed_in_turns(graphs: list[torch.cuda.CUDAGraph]) -> list[float]:
+    """The same for several graphs, which take turns so that all meet the same clocks."""
+    samples: list[list[float]] = [[] for _ in graphs]
     for _ in range(15):
-        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        begin.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(begin.elapsed_time(end) * 1e3 / _CALLS_IN_GRAPH)
-    return statistics.median(samples)
+        for graph, own in zip(graphs, samples, strict=True):
+            begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            begin.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            own.append(begin.elapsed_time(end) * 1e3 / _CALLS_IN_GRAPH)
+    return list(map(statistics.median, samples))
 
 
 def count_launches(call: Callable[[], Any]) -> int | None:

@@ -17,7 +17,7 @@ from torch_tiles.emulator.kernel import TYPES, Array, Fault
 TENSOR_MAP_BYTES = 128
 MAX_RANK, MAX_BOX = 5, 256
 # By the numbers that `tensormap.replace` takes.
-ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32.ftz", "f64", "bf16")
+ELEMENT_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32.ftz", "f64", "bf16", "tf32")
 SWIZZLE_BYTES = (0, 32, 64, 128)
 # Named as in `tensormap.replace`. The rank is one less than the number of dimensions, and strides count bytes.
 FIELDS = np.dtype(

@@ -35,7 +35,7 @@ from torch_tiles.fx_lowering.loop_passes.share_offsets import share_offsets
 from torch_tiles.fx_lowering.loop_passes.split_reductions import split_reductions
 from torch_tiles.fx_lowering.loops.dependencies import remove_dead_steps
 from torch_tiles.fx_lowering.loops.printer import print_program
-from torch_tiles.fx_lowering.loops.program import Program, buffers_in
+from torch_tiles.fx_lowering.loops.program import Program, Stopwatch, buffers_in
 from torch_tiles.fx_lowering.loops.verifier import verify_program
 from torch_tiles.fx_lowering.lowering.bodies import runs_bodies
 from torch_tiles.fx_lowering.lowering.graph import lower_graph
@@ -89,13 +89,16 @@ def run_graph_passes(passes: Iterable[GraphPass], graph: fx.Graph, stages: Stage
     stages.run(passes, graph, _print_graph, fx.Graph.lint)
 
 
-def lower_program(module: fx.GraphModule, role: autograd.Role, settings: Settings, stages: Stages) -> Program:
+def lower_program(
+    module: fx.GraphModule, role: autograd.Role, settings: Settings, stages: Stages, stopwatch: Stopwatch | None = None
+) -> Program:
     _prepare(module.graph, INFERENCE_PASSES if role.kind == "inference" else (), stages)
     with compilation.outside_tracing():
         program = lower_graph(module, settings)
         program.handed_over = list(buffers_in([program.inputs[place] for place in role.saved_inputs]))
         for each in program.with_bodies():
             each.keeps_library_products, each.rounds_every_op = settings.library_products, settings.round_every_op
+            each.fastest_steps = stopwatch
         if not settings.cuda_graphs:  # whose recordings keep the saved tensors
             program.donated = list(buffers_in([program.inputs[place] for place in role.donated]))
         for body in program.with_bodies()[1:]:

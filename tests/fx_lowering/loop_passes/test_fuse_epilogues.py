@@ -1,4 +1,6 @@
+import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import torch_tiles as tt
+from tests.fx_lowering.harness import compiled
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering import pipeline
 from torch_tiles.fx_lowering.loops.program import Call, Nest
@@ -93,6 +96,33 @@ def with_total(dim, reduce):
     return function
 
 
+def rope(x, w, cos, sin):
+    q = F.linear(x, w).unflatten(-1, (-1, cos.shape[-1])).transpose(1, 2)
+    first, second = q.chunk(2, -1)
+    return q * cos + torch.cat([-second, first], -1) * sin
+
+
+def rope_of_pairs(x, w, cos, sin):
+    q = F.linear(x, w).unflatten(-1, (-1, cos.shape[-1]))
+    return q * cos + torch.stack([-q[..., 1::2], q[..., ::2]], -1).flatten(-2) * sin
+
+
+def alternating(x, w, bias):
+    both = x @ w + bias[:, None]
+    return both, F.silu(both[..., ::2]) * both[..., 1::2]
+
+
+def scaled_by_group(x, w):
+    groups = F.linear(x, w).float().unflatten(-1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True)
+    return groups / scales, scales
+
+
+def with_logits_masked(x, w):
+    logits = F.linear(x, w)
+    return logits, logits.masked_fill(torch.arange(N, device=x.device) < 64, -math.inf).logsumexp(-1)
+
+
 EPILOGUES = {
     "saved": (with_saved, [X, W, (N,)]),
     "residual": (lambda x, w, y: y + F.linear(x, w), [(2, 68, K), W, (2, 68, N)]),
@@ -106,9 +136,23 @@ EPILOGUES = {
     "concatenated": (lambda x, w, y: torch.cat([(z := F.linear(x, w)) * y, z.tanh()], -1), [X, W, TILE]),
     "column_sums": (with_total(0, torch.sum), [X, W, TILE]),
     "row_maxima": (with_total(1, torch.amax), [X, W, TILE]),
+    "maximum": (with_total((0, 1), torch.amax), [X, W, TILE]),
+    "pooled": (lambda x, w: F.linear(x, w).relu().sum(1), [(2, 68, K), W]),
+    "log_sum_exp": (lambda x, w: (z := F.linear(x, w), z.float().log_softmax(-1)[:, 0] * 2), [X, W]),
+    "masked_log_sum_exp": (with_logits_masked, [X, W]),
+    "part": (lambda x, w: F.linear(x, w)[:-3, 8:-5].relu(), [X, W]),
+    "rope": (rope, [(2, 68, K), (128, K), (68, 32), (68, 32)]),
+    "rope_of_pairs": (rope_of_pairs, [(2, 68, K), (128, K), (68, 1, 32), (68, 1, 32)]),
+    "alternating": (alternating, [(2, 68, K), (2, K, N), (2, N)]),
+    "heads": (lambda x, w: F.linear(x, w).unflatten(-1, (-1, 32)).transpose(1, 2).contiguous(), [(2, 68, K), (128, K)]),
+    "norm_of_heads": (lambda x, w: F.layer_norm(F.linear(x, w).unflatten(-1, (-1, 32)), (32,)), [X, (128, K)]),
+    "scaled_by_group": (scaled_by_group, [X, (128, K)]),
+    "batched": (lambda x, w, y: torch.baddbmm(y, x, w.mT, alpha=2).tanh(), [(3, 40, K), (3, *W), (40, N)]),
+    "batched_column_sums": (lambda x, w: (x.mT @ w).relu().sum((0, 1, 2)), [(2, 2, K, 40), (2, 2, K, N)]),
 }
 SUMS = {
     "two_layers": (lambda x, w, y, v: F.linear(x, w) + F.linear(y, v), [X, W, X, W]),
+    "three_layers": (lambda x, w, y, v: x @ w.T + y @ v.T + y.flip(0) @ v.T, [X, W, (M, 16), (N, 16)]),
     "kept_low_rank": (lambda x, w, y, v: (z := F.linear(y, v), F.linear(x, w) + z), [X, W, (M, 8), (N, 8)]),
     "low_rank": (lambda x, w, y, v: F.linear(x, w) + F.linear(y, v) * 2, [X, W, (M, 8), (N, 8)]),
 }
@@ -121,10 +165,12 @@ def test_a_product_and_its_epilogue_are_one_kernel(small, name):
     assert Call not in kinds(steps) and kinds(steps).count(TiledProduct) == 1
 
 
-@pytest.mark.parametrize(("name", "count"), [("two_layers", 1), ("low_rank", 1), ("kept_low_rank", 2)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("two_layers", 1), ("three_layers", 1), ("low_rank", 1), ("kept_low_rank", 2)]
+)
 def test_products_that_are_only_added_share_an_accumulator(small, name, count):
     function, shapes = SUMS[name]
-    (nest,) = check(function, randn(small, *shapes, dtype=torch.float16))
+    *_, nest = check(function, randn(small, *shapes, dtype=torch.float16))
     assert nest.accumulators == count
 
 
@@ -136,7 +182,7 @@ def test_each_shape_of_tile_is_right_and_warp_specialised(small, monkeypatch, sh
     (graph,), target = graphs, Target.for_device(torch.device(small))
     (schedule,) = graph.schedules.values()
     (launch,) = schedule.launches(target, graph.program.hinted())
-    assert launch.plan.dims[1].block == shape.columns and launch.compile(target).notes == ()
+    assert launch.plan.dims[-1].block == shape.columns and launch.compile(target).notes == ()
 
 
 @pytest.mark.parametrize("name", ["column_sums", "row_maxima"])
@@ -167,6 +213,30 @@ def test_a_residual_leaves_the_norm_that_it_was_fused_with(small, norm):
 
     fused, rest = check(function, randn(small, X, W, TILE))
     assert isinstance(fused, TiledProduct) and rest.reads() == fused.writes()
+
+
+def test_products_that_a_norm_adds_up_are_summed_before_it(small):
+    def function(x, w, y, v):
+        return (F.linear(x, w) + F.linear(y, v)).softmax(-1)
+
+    fused, rest = check(function, randn(small, X, W, (M, 16), (N, 16)))
+    assert len(fused.products) == 2 and len(fused.writes()) == len(rest.reads()) == 1
+
+
+def test_fp32_fuses_only_where_tf32_is_allowed_and_rounds_to_nearest(small, request):
+    def function(x, w, v):
+        return (F.linear(x, w) * (x @ v)).relu()
+
+    # Each is just under a TF32 number, to which it rounds, and the products of those are exact.
+    exact = [torch.randint(-2, 3, shape, device=small).float() for shape in (X, W, (K, N))]
+    args = [each * (1 - 2**-14) for each in exact]
+    assert len(tt.explain(function, *args).library_calls) == 2
+    settings = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
+    settings.fp32_precision = "tf32"
+    fast, graphs = spied(function, False)
+    assert torch.equal(fast(*args), function(*exact))
+    assert kinds(graphs[0].program.steps) == [Nest, TiledProduct]  # `v` is transposed first
 
 
 def test_masks_pass_through_the_copy_engine(small):
@@ -248,8 +318,9 @@ def test_inputs_that_turn_out_misaligned_give_the_same_bits(small):
         (lambda x, w: F.linear(x, w).relu(), [(M, 70), (N, 70)], "multiples of 16 bytes"),
         (lambda x, w: F.linear(x.expand(M, K), w).relu(), [(1, K), W], None),
         (lambda x, w: F.linear(x, w).softmax(-1), [X, W], "whole rows or columns"),
-        (lambda x, w: F.linear(x, w)[:, :40].relu(), [X, W], "each element once"),
-        (lambda x, w: F.linear(x, w).flip(0) * 2, [X, W], "each element once"),
+        (lambda x, w: (z := F.linear(x, w), z[:, :40].relu()), [X, W], "another step needs the rest"),
+        (lambda x, w: F.linear(x, w).flip(0) * 2, [X, W], "in the order that its reader takes them"),
+        (lambda x, w, y: F.linear(x, w) * y, [X, W, (2, *TILE)], "each at most once"),
         (lambda x, w: F.linear(x, w), [X, W], "no kernel of ours reads it"),
         (lambda x, w: F.linear(x, w).relu(), [(0, K), W], None),
     ],
@@ -277,6 +348,32 @@ def test_options_keep_the_library(small):
         assert len(report.library_calls) == 2 * len(options)
 
 
+@pytest.mark.parametrize("winner", [0, 1, None])
+def test_a_timing_overrules_the_estimates(winner):
+    def stopwatch(choices, program):
+        timed.extend(map(kinds, choices))
+        return winner
+
+    timed = []
+    assert (kinds(planned_gate("sm_90", 16384, 1024, stopwatch)) == [TiledProduct]) == (winner != 0)
+    assert timed == [[Call, Call, Nest], [TiledProduct]]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
+def test_autotune_times_both_ways():
+    args, options = randn("cuda", (4096, 256), (1024, 256), (1024, 256)), {"autotune": True}
+    assert all("when both were timed" in verdict for verdict in tt.explain(gated, *args, options=options).products)
+    assert_accurate(gated, compiled(gated, options=options), args)
+
+
+def planned_gate(arch, tokens, width, stopwatch=None):
+    with tt.emulate(arch), FakeTensorMode():
+        graph = make_fx(lambda *args: [gated(*args)])(*randn("cpu", (tokens, width), (4096, width), (4096, width)))
+        stages = Stages("products")
+        lowered = pipeline.lower_program(graph, Role("inference"), Settings(), stages, stopwatch)
+        return pipeline.optimized(lowered, stages).steps
+
+
 @pytest.mark.parametrize(
     ("arch", "tokens", "width", "is_fused"),
     [
@@ -287,12 +384,7 @@ def test_options_keep_the_library(small):
     ],
 )
 def test_cost_decides_and_only_where_it_was_measured(arch, tokens, width, is_fused):
-    with tt.emulate(arch), FakeTensorMode():
-        graph = make_fx(lambda *args: [gated(*args)])(*randn("cpu", (tokens, width), (4096, width), (4096, width)))
-        stages = Stages("products")
-        lowered = pipeline.lower_program(graph, Role("inference"), Settings(), stages)
-        steps = pipeline.optimized(lowered, stages).steps
-    assert kinds(steps) == ([TiledProduct] if is_fused else [Call, Call, Nest])
+    assert kinds(planned_gate(arch, tokens, width)) == ([TiledProduct] if is_fused else [Call, Call, Nest])
 
 
 _STEPS = """

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 import torch_tiles as tt
 from tests.fx_lowering.harness import assert_same, check, check_lowered, compiled, observe, programs_of
 from torch_tiles.fx_lowering.loops.program import Call
+from torch_tiles.fx_lowering.ops import scattering
 
 INF, NAN = float("inf"), float("nan")
 
@@ -94,6 +95,19 @@ def test_16_bit_scatters_accumulate_in_32(device):
     ids = torch.tensor([1] * 1000 + [2] * 3 + [4], device=device)
     compiled(lambda table: F.embedding(ids, table, padding_idx=4))(table).sum().backward()
     assert table.grad[:, 0].tolist() == [0, 1000, 3, 0, 0]
+
+
+def test_a_large_tables_gradient_has_wide_totals_only_for_its_tokens(device, monkeypatch):
+    monkeypatch.setattr(scattering, "_LARGE_TABLE", 0)
+    table = torch.zeros(700, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
+    ids = torch.tensor([[699] * 150 + [0, 4], [2, 699] + [699] * 149 + [2]], device=device)
+    with programs_of() as programs:
+        compiled(lambda table: F.embedding(ids, table, padding_idx=4))(table).sum().backward()
+    expected = torch.zeros_like(table)
+    expected[[0, 2, 699]] = table.new_tensor([[1], [2], [300]])
+    assert torch.equal(table.grad, expected)
+    wide = {buffer.shape for step in programs[-1].steps for buffer in step.writes() if buffer.dtype == torch.float32}
+    assert wide == {(ids.numel(), 8)}
 
 
 @pytest.mark.parametrize("target", ["cpu", "emulator"])

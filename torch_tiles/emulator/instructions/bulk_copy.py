@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torch_tiles.emulator.async_proxy import PIECE, Fills
+from torch_tiles.emulator.floats import FORMATS
 from torch_tiles.emulator.instructions.access import addresses_of, deposit, fetch, locate, race
 from torch_tiles.emulator.instructions.atomic import UPDATES
 from torch_tiles.emulator.instructions.mbarrier import count_bytes, mbarriers_at
@@ -87,6 +88,8 @@ def _load(form: Form, instruction: Instruction) -> Step:
             for access, place, items in _in_global(batch, box, thread, "read"):
                 values = fetch(batch, access, place)
                 data.view(values.dtype)[items] = values
+            if box.element == "tf32":
+                data = FORMATS["tf32"].encode(FORMATS["f32"].decode(data.view(np.float32))).view(data.dtype)
             addresses, threads = box.shared_addresses(int(starts[at]) & _OWN_BLOCK, thread), np.array([thread])
             blocks = [int(starts[at]) & ~_OWN_BLOCK]
             if masks is not None:

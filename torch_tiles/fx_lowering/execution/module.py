@@ -21,6 +21,7 @@ from torch_tiles.fx_lowering.execution.host import HostCode, write_host, write_l
 from torch_tiles.fx_lowering.execution.launches import print_launches
 from torch_tiles.fx_lowering.execution.layout_guards import make_writable, refuse_dual_tensors
 from torch_tiles.fx_lowering.execution.schedule import FirstKernels, ProfiledSchedule, Schedule, signature
+from torch_tiles.fx_lowering.execution.trials import fastest_steps
 from torch_tiles.fx_lowering.loop_passes.absent_gradients import without_gradients
 from torch_tiles.fx_lowering.loops.program import Call, Nest, Program
 from torch_tiles.fx_lowering.options import Settings
@@ -53,7 +54,7 @@ class CompiledGraph:
     def _compile(self, graph: fx.GraphModule, settings: Settings, lazy: bool) -> None:
         role = autograd.role_of(graph)
         stages = Stages(f"{role.kind}_graph")
-        lowered = pipeline.lower_program(graph, role, settings, stages)
+        lowered = pipeline.lower_program(graph, role, settings, stages, fastest_steps if settings.autotune else None)
         program = (
             None if lazy and len(role.gradients) > 1 and not stages.folder else pipeline.optimized(lowered, stages)
         )

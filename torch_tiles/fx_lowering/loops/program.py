@@ -209,6 +209,8 @@ class Call:
 
 
 Step = Nest | Call
+# Gives the place of the fastest among some lists of steps, or None if they cannot be timed.
+Stopwatch = Callable[[list[list[Step]], "Program"], int | None]
 
 
 class _Unsaved(dict[Any, Any]):
@@ -227,6 +229,7 @@ class Program:
     products: dict[str, str] = field(default_factory=dict)  # by its result, who computes each product and why
     keeps_library_products: bool = False
     rounds_every_op: bool = False
+    fastest_steps: Stopwatch | None = None  # if passes may time their choices
     handed_over: list[Buffer] = field(default_factory=list)  # inputs that nothing else keeps alive
     donated: list[Buffer] = field(default_factory=list)  # those of them that a kernel may overwrite
     reused: dict[Buffer, Buffer] = field(default_factory=dict)  # for a new buffer, the one whose memory it takes

@@ -3,15 +3,15 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, binary, constant, guarded, maximum, minimum, position, where
 from torch_tiles.fx_lowering.loops.folds import identity
-from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, unflattened
+from torch_tiles.fx_lowering.loops.index import Gathered, Index, coordinates, strided, unflattened
 from torch_tiles.fx_lowering.loops.program import View
-from torch_tiles.fx_lowering.loops.sizes import Shape, Size, exact_quotient, product
+from torch_tiles.fx_lowering.loops.sizes import Shape, Size, contiguous_strides, exact_quotient, product
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import Unsupported, aten, lowers, updates
 from torch_tiles.fx_lowering.lowering.values import (
@@ -31,6 +31,9 @@ from torch_tiles.fx_lowering.ops.views import reshaped
 
 _ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 _FOLDS = {"sum": "sum", "add": "sum", "mean": "sum", "amax": "max", "amin": "min"}
+# Totals for a whole 16-bit table move 10 bytes an element; those for the tokens 2, and 8 for each of a token's.
+_LEAST_SPARSENESS = 2  # rows for each token
+_LARGE_TABLE = 1 << 23  # elements; with fewer, that saves less than its two further launches take
 
 
 @dataclass(frozen=True)
@@ -246,7 +249,32 @@ def _embedding_backward(cx: Context, grad: Lazy, ids: Lazy, rows: Size, padding:
     if by_count:
         hits = _hits(cx, cx.temporary(torch.int32, (rows,)), Places([gathered(ids.expr, rows)], ids.shape))
         gain = binary("divide", gain, reindexed(hits, (rows,), [row]).to(gain.dtype))
-    return summed_into_zeros(cx, cx.result, Places([row, column], grad.shape, counted), guarded(gain, counted))
+    places, hinted = Places([row, column], grad.shape, counted), cx.program.hinted()
+    is_sparse = hinted(product(cx.shape)) >= max(_LARGE_TABLE, _LEAST_SPARSENESS * hinted(grad.numel))
+    if is_sparse and gain.dtype != cx.dtype and 0 not in grad.shape:
+        return _summed_into_few_rows(cx, places, guarded(gain, counted))
+    return summed_into_zeros(cx, cx.result, places, guarded(gain, counted))
+
+
+def _summed_into_few_rows(cx: Context, places: Places, value: Expr) -> Expr:
+    """Only the rows that are hit get wide totals: each those of the last token that names it."""
+    _check_order(value, "sum")
+    (row, column), (*outer, width), rows = places.index, places.shape, cx.shape[0]
+    tokens, token = product(outer), strided(coordinates(places.shape)[:-1], contiguous_strides(outer))
+    owners, totals = cx.temporary(torch.int64, (rows,)), cx.temporary(value.dtype, (tokens, width))
+    cx.write(owners, constant(-1, torch.int64))
+    cx.write(totals, value.lift(0))
+    Places([row], (*outer, 1), places.mask).put(cx, owners, position(token, torch.int64), "max")
+
+    def owner_of(index: Index, mask: Expr) -> Expr:
+        return guarded(reindexed(loaded(owners), (rows,), [index]), mask)
+
+    shared = Index.of(Gathered(owner_of(row, places.mask), tokens))
+    replace(places, index=[shared, column]).put(cx, totals, value, "sum")
+    own_row, own_column = coordinates(cx.shape)
+    owner = owner_of(own_row, TRUE)
+    total = reindexed(loaded(totals), totals.shape, [Index.of(Gathered(maximum(owner, 0), tokens)), own_column])
+    return where(owner >= 0, guarded(total, owner >= 0), 0)
 
 
 def places_in_planes(winners: Lazy, sizes: Shape) -> Places:

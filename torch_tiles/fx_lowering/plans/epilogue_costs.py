@@ -28,13 +28,17 @@ _EXPOSED_LOADS = 0.5  # the share of the time that its own tiles take from memor
 _SPLIT_LINES_SLOWDOWN = 1.3  # where an operand's rows do not start on cache lines
 _SPLIT_SECTORS_SLOWDOWN = 1.9  # and where they do not even start on sectors
 _POINTER_ACCESS_BYTES = 30  # what an element costs that the threads access themselves, in short and scattered pieces
-_INSTRUCTIONS = {"div": 3, "divide": 10, "quotient": 20, "rem": 20, "reduce": 18, "bitcast": 0}
+_INSTRUCTIONS = {"div": 3, "divide": 10, "quotient": 20, "rem": 20, "bitcast": 0}
 _FUNCTION_INSTRUCTIONS = {"tl.fma": 1, "tl.exp": 4, "tl.exp2": 3, "blocks.fast_tanh": 3}
 _OTHER_FUNCTION_INSTRUCTIONS = 25
+_ROW_FOLD_INSTRUCTIONS = 3  # along a row, where most of it stays in a thread
+_ROW_SOFTMAX_INSTRUCTIONS = 4  # for each of its two results
+_COLUMN_FOLD_INSTRUCTIONS = 18  # down a column, across lanes and warps
 _RANDOM_INSTRUCTIONS = 400  # each element runs all of Philox, whose result a separate kernel shares among eight
 
 # A kernel must gain more than the estimates may be off by, and enough to repay the second that compiling it takes.
 _LEAST_GAIN_SHARE, _LEAST_GAIN = 0.07, 4.0
+_LARGEST_ERROR = 1.5  # of the ratio of two estimates
 _FEWEST_ELEMENTS = 1 << 20  # of a result; with fewer no epilogue can gain that
 _MOST_EXPRESSIONS = 150  # each is repeated for every element that a thread holds
 _MOST_BUFFERS = 12  # each may need a tensor map, and its tile room in shared memory
@@ -42,6 +46,7 @@ _MOST_BUFFERS = 12  # each may need a tensor map, and its tile room in shared me
 _LINE_BYTES = 128  # of L2, and of the widest swizzle
 _SHORTEST_BLOCK = 16  # of the depth: one instruction's
 _NARROWEST_PIECE = 32  # columns
+_PIECES = (1, 2, 4, 8)  # a tile can only be halved
 _FEWEST_STAGES, _MOST_STAGES = 3, 6
 _RESERVED_SHARED_BYTES = 18 << 10  # for barriers, and for results on their way out
 _TILE_REGISTERS = 200  # of a consumer's 232; the rest hold addresses and what is being computed
@@ -51,6 +56,7 @@ class Shape(NamedTuple):
     rows: int
     columns: int  # of all the accumulators together
     warps: int  # with four, two consumers take the tiles in turn, and one's epilogue runs under the other's products
+    blocks: int = 1  # of a cluster, which share the rows and load the right operand once for both
 
 
 # The small ones serve a graph with dynamic sizes when it is called with few rows.
@@ -69,6 +75,7 @@ class Tiling(NamedTuple):
     rows: int
     columns: int  # of each accumulator
     warps: int
+    blocks: int
     depths: tuple[int, ...]  # a block of each of the nest's
     stages: int
     pieces: int  # ranges of columns, which the epilogue takes one after another so as to need fewer registers
@@ -77,6 +84,11 @@ class Tiling(NamedTuple):
     def takes_turns(self) -> bool:
         return self.warps == 4
 
+    @property
+    def elements_in_thread(self) -> int:
+        """Of each accumulator."""
+        return self.rows * self.columns // (self.blocks * self.warps * WARP_SIZE)
+
 
 def is_worth_trying(nest: Contraction, hinted: SizeValues) -> bool:
     return hinted(product(axis.size for axis in nest.stores[0].axes)) >= _FEWEST_ELEMENTS
@@ -84,6 +96,15 @@ def is_worth_trying(nest: Contraction, hinted: SizeValues) -> bool:
 
 def is_clear_gain(fused: float, separate: float) -> bool:
     return separate - fused >= max(_LEAST_GAIN, _LEAST_GAIN_SHARE * separate)
+
+
+def may_gain(fused: float, separate: float) -> bool:
+    """Whether timing them could overturn the estimates."""
+    return fused <= _LARGEST_ERROR * separate
+
+
+def is_random(expr: Expr) -> bool:
+    return expr.op == "call" and expr.detail.startswith("blocks.random")
 
 
 def fits(nest: TiledProduct, target: Target) -> bool:
@@ -112,7 +133,7 @@ def separate_time(
     work = moved / RATES.memory_bytes / (_CACHED_SPEEDUP if moved < target.l2_bytes else 1)
     for nest in products:
         *kept, depth = (hinted(axis.size) for axis in nest.axes)
-        arithmetic = product(kept) * (depth + _LIBRARY_OVERHEAD) / RATES.products
+        arithmetic = product(kept) * (depth + _LIBRARY_OVERHEAD) * nest.dtype.itemsize / 2 / RATES.products
         work += max(arithmetic, _bytes_moved(nest, hinted) / RATES.memory_bytes)
     return RATES.launch * (len(products) + len(kernels)) + work / target.multiprocessors
 
@@ -131,8 +152,9 @@ def _tilings(nest: TiledProduct, target: Target) -> Iterator[Tiling]:
     """Those that fit registers and shared memory."""
     depths, held = tuple(_block_of(nest, depth) for depth in nest.depths), _most_bytes_held(nest)
     loaded = sum(load.dtype.itemsize for load in nest.tile_loads if nest.loaded_tile(load))
-    for rows, together, warps in SHAPES:
-        if not (columns := together // nest.accumulators // _NARROWEST_PIECE * _NARROWEST_PIECE):
+    for all_rows, together, warps, blocks in SHAPES:
+        rows, (columns, counts) = all_rows // blocks, _columns_and_pieces(nest, together)
+        if not columns:
             continue
         once, rings = rows * columns * loaded, {}
         for depth, block in zip(nest.depths, depths, strict=True):
@@ -146,10 +168,20 @@ def _tilings(nest: TiledProduct, target: Target) -> Iterator[Tiling]:
         elements = rows * columns // (warps * WARP_SIZE)
         spare = _TILE_REGISTERS - elements * nest.accumulators
         beside = elements * (held / 4 - nest.accumulators)
-        counts = (count for count in (1, 2, 4, 8) if columns % (count * _NARROWEST_PIECE) == 0)
         pieces = next((count for count in counts if beside / count <= spare), None)
         if pieces and stages >= _FEWEST_STAGES:
-            yield Tiling(rows, columns, warps, depths, stages, pieces)
+            yield Tiling(all_rows, columns, warps, blocks, depths, stages, pieces)
+
+
+def _columns_and_pieces(nest: TiledProduct, together: int) -> tuple[int, list[int]]:
+    """The widest accumulators that have this many columns together, and the numbers of pieces that they allow."""
+    most = together // nest.accumulators
+    if not nest.groups:
+        columns = most // _NARROWEST_PIECE * _NARROWEST_PIECE
+        return columns, [count for count in _PIECES if columns % (count * _NARROWEST_PIECE) == 0]
+    groups, width = (product(axis.size for axis in axes) for axes in (nest.groups, nest.columns))
+    count = max((count for count in _PIECES if groups % count == 0 and count * width <= most), default=0)
+    return count * width, [count]
 
 
 def is_one_block(depth: Axis, block: int) -> bool:
@@ -159,8 +191,12 @@ def is_one_block(depth: Axis, block: int) -> bool:
 def _block_of(nest: TiledProduct, depth: Axis) -> int:
     """A line of each operand, or less if several terms share an accumulator and so the room for a stage."""
     terms = max(len(nest.factors(fold)) for fold in nest.products_over(depth))
-    block = _LINE_BYTES // 2 // next_power_of_2(terms)
+    block = _LINE_BYTES // _itemsize(nest, depth) // next_power_of_2(terms)
     return max(_SHORTEST_BLOCK, next_power_of_2(depth.size) if is_one_block(depth, block) else block)
+
+
+def _itemsize(nest: TiledProduct, depth: Axis) -> int:
+    return nest.operands_over(depth)[0].dtype.itemsize
 
 
 def _layouts(nest: TiledProduct, depth: Axis) -> tuple[tuple[bool, bool], ...]:
@@ -186,10 +222,12 @@ def _most_bytes_held(nest: TiledProduct) -> int:
 
 
 def _time(nest: TiledProduct, tiling: Tiling, sizes: SizeValues, target: Target) -> float:
-    rows, columns = (sizes(product(axis.size for axis in side)) for side in (nest.rows, nest.columns))
-    waves = cdiv(cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns), target.multiprocessors)
+    sides = (nest.batch, nest.rows, (*nest.groups, *nest.columns))
+    batch, rows, columns = (sizes(product(axis.size for axis in side)) for side in sides)
+    tiles = batch * cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
+    waves = cdiv(tiles, target.multiprocessors // tiling.blocks)
     products = sum(_products_time(nest, tiling, *each, sizes) for each in zip(nest.depths, tiling.depths, strict=True))
-    epilogue = tiling.rows * tiling.columns * _element_time(nest)
+    epilogue = tiling.rows // tiling.blocks * tiling.columns * _element_time(nest)
     if not tiling.takes_turns:
         return waves * (products + epilogue)
     # Half the warps take twice as long over an epilogue, and nothing hides the last.
@@ -199,7 +237,8 @@ def _time(nest: TiledProduct, tiling: Tiling, sizes: SizeValues, target: Target)
 def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, sizes: SizeValues) -> float:
     terms = sum(len(nest.factors(fold)) for fold in nest.products_over(depth))
     loading = _operand_bytes(nest, depth, tiling.rows, tiling.columns) / RATES.operand_bytes
-    step = max(terms * tiling.rows * tiling.columns / RATES.products, loading)
+    multiplying = terms * tiling.rows * tiling.columns * _itemsize(nest, depth) / 2 / RATES.products
+    step = max(multiplying, loading) / tiling.blocks
     matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
     alignment = math.gcd(*(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize for matrix in matrices))
     if alignment % _LINE_BYTES:
@@ -211,13 +250,17 @@ def _element_time(nest: TiledProduct) -> float:
     """Of the epilogue."""
 
     def instructions(expr: Expr) -> int:
-        if expr.op == "call" and expr.detail.startswith("blocks.random"):
+        if is_random(expr):
             return _RANDOM_INSTRUCTIONS
+        if expr.op == "reduce" and nest.columns[-1] not in expr.detail.axes:
+            return _COLUMN_FOLD_INSTRUCTIONS
+        if expr.op == "reduce":
+            return _ROW_SOFTMAX_INSTRUCTIONS if expr.detail.kind == "softmax" else _ROW_FOLD_INSTRUCTIONS
         if expr.op == "call":
             return _FUNCTION_INSTRUCTIONS.get(expr.detail, _OTHER_FUNCTION_INSTRUCTIONS)
         return _INSTRUCTIONS.get(expr.op, 1)
 
-    work = (e for e in nest.epilogue if e.op != "load" and (nest.fills_tile(e.axes) or e in nest.totals))
+    work = (e for e in nest.epilogue if e.op != "load" and (nest.fills_tile(e.axes) or e.op == "reduce"))
     accesses = [(load.dtype, nest.loaded_tile(load)) for load in nest.tile_loads]
     accesses += [(store.buffer.dtype, nest.stored_tile(store)) for store in nest.tile_stores]
     moved = sum(dtype.itemsize if matrix else _POINTER_ACCESS_BYTES for dtype, matrix in accesses)

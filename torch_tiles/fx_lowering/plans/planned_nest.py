@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 
-from torch_tiles.fx_lowering.loops.expr import Expr, constant, load, position, postorder, where
+from torch_tiles.fx_lowering.loops.expr import Expr, call, constant, load, position, postorder, where
 from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index, Quotient, flattened
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Store
@@ -15,6 +16,7 @@ from torch_tiles.fx_lowering.plans.plan import Dim, Plan
 from torch_tiles.torch_internals.ops import floor_divide
 
 _NARROW_LIMIT = 2**31 - 2**26  # leaves room for the lanes of a last, partly idle round of blocks
+AnyNest = TypeVar("AnyNest", bound=Nest)
 
 
 @dataclass(frozen=True)
@@ -111,33 +113,38 @@ def _with_shifted_copies(planned: PlannedNest, row: Dim) -> PlannedNest:
     return replace(planned, nest=nest.rewritten(from_copy), head=head, prepare=(prepare,), workspace=workspace)
 
 
-def with_online_softmax(nest: Nest) -> Nest:
+def with_online_softmax(nest: AnyNest) -> AnyNest:
     """Find max(x) and sum(exp(x - max(x))) in one pass over a streamed row, however the program spelt them."""
 
     def paired(total: Expr) -> Expr:
-        if (value := _softmax_operand(total)) is None:
+        if (found := _softmax_parts(total)) is None:
             return total
+        value, shift, plain_peak = found
         peak, online = reduce("softmax", (value,), total.detail.axes)
-        peaks[total.operands[0].operands[0].operands[1]] = peak
-        return where(abs(peak).eq(math.inf), math.nan, online)
+        peaks[plain_peak] = peak
+        return where(abs(peak).eq(math.inf), math.nan if shift is plain_peak else call("tl.exp", peak), online)
 
-    if not any(_softmax_operand(fold) for fold in nest.folds):
+    if not any(_softmax_parts(fold) for fold in nest.folds):
         return nest
     peaks: dict[Expr, Expr] = {}
     return nest.rewritten(paired).rewritten(lambda expr: peaks.get(expr, expr))
 
 
-def _softmax_operand(total: Expr) -> Expr | None:
+def _softmax_parts(total: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """The value, what is subtracted from it, and its maximum. `logsumexp` subtracts 0 in place of an infinite one."""
     if total.op != "reduce" or total.detail.kind != "sum":
         return None
     (power,) = total.operands
     if power.detail != "tl.exp" or power.operands[0].op != "sub":
         return None
-    value, peak = power.operands[0].operands
+    value, shift = power.operands[0].operands
+    peak = shift.operands[2] if shift.op == "where" else shift
     is_peak = peak.op == "reduce" and peak.detail.kind == "max" and peak.operands == (value,)
     if not is_peak or set(peak.detail.axes) != set(total.detail.axes):
         return None
-    return None if any(expr.op == "reduce" for expr in postorder([value])) else value
+    if shift not in (peak, where(abs(peak).eq(math.inf), 0, peak)):
+        return None
+    return None if any(expr.op == "reduce" for expr in postorder([value])) else (value, shift, peak)
 
 
 def through_memory(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
-from torch_tiles.devices import WARP_SIZE
-from torch_tiles.fx_lowering.loops.expr import Expr, load
-from torch_tiles.fx_lowering.loops.folds import FOLDS
+from torch_tiles.fx_lowering.loops.expr import Expr, call, load, where
+from torch_tiles.fx_lowering.loops.folds import FOLDS, Axes, State, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Buffer, Nest, Origin, Store
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_size
@@ -36,13 +36,18 @@ def tiled_plans(nest: TiledProduct, sizes: SizeValues, target: Target) -> list[T
     wide = needs_wide_indices(replace(nest, axes=()), sizes)
     return [
         TiledPlan(
-            (Dim("row", nest.rows, tiling.rows), Dim("column", nest.columns, tiling.columns)),
+            (
+                Dim("batch", nest.batch, 1),
+                Dim("row", nest.rows, tiling.rows),
+                Dim("column", (*nest.groups, *nest.columns), tiling.columns),
+            ),
             tiling.warps,
+            tiling.blocks,
             wide=wide,
             num_stages=tiling.stages,
             tiling=tiling,
-            resident=target.multiprocessors,
-            is_tight=tiling.rows * tiling.columns * nest.accumulators > _ROOMY_REGISTERS * WARP_SIZE * tiling.warps,
+            resident=target.multiprocessors // tiling.blocks,
+            is_tight=tiling.elements_in_thread * nest.accumulators > _ROOMY_REGISTERS,
         )
         for tiling in ranked_tilings(nest, sizes, target)
     ]
@@ -56,21 +61,33 @@ def apply_tiled_plan(nest: Nest, plan: TiledPlan) -> PlannedNest:
 
 def _with_partial_totals(nest: TiledProduct, plan: TiledPlan) -> PlannedNest:
     """Each tile stores its own part of a reduction, and a second kernel merges the parts in a fixed order."""
-    folded, kept = plan.dims if nest.sums_columns else plan.dims[::-1]
+    side = plan.dims[1 if nest.sums_columns else 2]
     pieces = 1 if nest.sums_columns else plan.tiling.pieces
-    part = Axis(as_size(floor_divide(folded.size + folded.block - 1, folded.block) * pieces))
-    axes = (part, *kept.axes)
-    stores, parts = through_memory(tuple(nest.totals), axes, nest.device, "partial")
-    pairs = zip(nest.totals, parts, strict=True)
-    merged = {fold: FOLDS[fold.detail.kind].merge((each,), (part,))[0] for fold, each in pairs}
+    part = Axis(as_size(floor_divide(side.size + side.block - 1, side.block) * pieces))
+    axes = (part, *(axis for axis in nest.result_axes if axis not in side.axes))
+    left = tuple(axis for axis in axes if axis is part or axis in nest.totals[0].detail.axes)
+    stores, merged = list[Store](), dict[tuple[str, State], State]()
+    for kind, operands in dict.fromkeys((fold.detail.kind, fold.operands) for fold in nest.totals):
+        own, parts = through_memory(_in_tile(kind, operands[0], side.axes), axes, nest.device, f"partial{len(merged)}")
+        stores += own
+        merged[kind, operands] = FOLDS[kind].merge(parts, left)
+    finished = {fold: merged[fold.detail.kind, fold.operands][fold.detail.component] for fold in nest.totals}
     late = tuple(store for store in nest.stores if store not in nest.tile_stores)
     finish = Nest(nest.device, axes, late, (Origin("", "finish", ""), *nest.origins))
     return PlannedNest(
         replace(nest, stores=(*nest.tile_stores, *stores)),
         part,
-        finish=finish.rewritten(lambda expr: merged.get(expr, expr)),
+        finish=finish.rewritten(lambda expr: finished.get(expr, expr)),
         workspace=tuple(store.buffer for store in stores),
     )
+
+
+def _in_tile(kind: str, value: Expr, axes: Axes) -> State:
+    if kind != "softmax":
+        return reduce(kind, (value,), axes)
+    # A tile whose scores are all masked adds nothing, where a whole row of them would give NaN.
+    (peak,) = reduce("max", (value,), axes)
+    return peak, *reduce("sum", (call("tl.exp", value - where(peak.eq(-math.inf), 0, peak)),), axes)
 
 
 def _realigned(planned: PlannedNest) -> PlannedNest:

@@ -19,7 +19,7 @@ from torch_tiles.runtime.descriptors import check_array
 from torch_tiles.runtime.launch.builtin import Builtin
 
 # The driver's numbers for each, by position.
-_ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")
+_ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32.ftz", "tf32")
 _PROMOTE_TO_128_BYTES = 2  # what L2 fetches at a miss: a row of the widest panel
 
 

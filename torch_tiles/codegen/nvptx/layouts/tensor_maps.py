@@ -45,11 +45,14 @@ class BoxFormat(NamedTuple):
     swizzle_bytes: int  # 0 for none
     pads_with_nan: bool
     is_bitwise: bool = False  # updates with and, or and xor, which take no signed type of 64 bits
+    is_only_multiplied: bool = False  # by `wgmma`, which would cut fp32 down to TF32 where the engine can round it
 
     @property
     def element(self) -> str:
         """The type's name in PTX. To a plain copy, only the width matters."""
         dtype = self.dtype
+        if self.is_only_multiplied and dtype.is_fp32():
+            return "tf32"
         if dtype.is_standard_floating():
             return dtype.name.replace("fp", "f")
         return (

@@ -52,13 +52,19 @@ def choose_bulk_copies(kernel: KernelIR) -> None:
 
 def plan_boxes(kernel: KernelIR) -> None:
     """Once each access has its buffer: the rows of its boxes, and the tensor map that moves those."""
-    for op in (op for op in kernel.body.walk() if "array" in op.attributes):
+    ops = list(kernel.body.walk())
+    multiplied = {
+        factor.buffer for op in ops if op.opcode == "wgmma" for factor in map(op.attributes.get, "ab") if factor
+    }
+    multiplied -= {op.attributes["buffer"] for op in ops if op.opcode == "read_shared"}
+    for op in (op for op in ops if "array" in op.attributes):
         block, buffer = op.attributes["block"], op.attributes["buffer"]
         is_multicast = buffer in kernel.rings and buffer in kernel.rings[buffer].multicast
         rows = op.attributes["rows"] = box_rows(block, buffer, kernel.cluster if is_multicast else 1)
         assert rows is not None
         box = box_format(block, buffer, rows, op.attributes.get("padding") == "nan")
-        box = op.attributes["box"] = box._replace(is_bitwise=op.attributes.get("kind") in ("and", "or", "xor"))
+        is_bitwise = op.attributes.get("kind") in ("and", "or", "xor")
+        box = op.attributes["box"] = box._replace(is_bitwise=is_bitwise, is_only_multiplied=buffer in multiplied)
         if (array := op.attributes["array"]) and TensorMap(array, box) not in kernel.tensor_maps:
             kernel.tensor_maps.append(TensorMap(array, box))
         elif not array:

@@ -12,6 +12,7 @@ meets an op that it cannot pass, such as a sum across it, the kernel stays as it
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -117,10 +118,10 @@ class _Cutter:
                 raise _Uncuttable(op)
             if op.opcode in CONTROL_FLOW:
                 self._cut_carried(op, value, dim)
-            elif op.opcode == "reduce":
-                whole = dim + (dim >= op.attributes["axis"])
+            elif op.opcode in ("reduce", "split"):
+                whole = dim + (dim >= op.attributes.get("axis", len(value.shape)))
                 copy = make_op(
-                    "reduce",
+                    op.opcode,
                     [self._cut(each, whole) for each in op.operands],
                     op.location,
                     copy_op(op, {}).regions,
@@ -154,9 +155,12 @@ class _Cutter:
             case "expand_dims":
                 source = self._cut(op.operands[0], dim - (dim > op.attributes["axis"]))
                 return self._add(op, "expand_dims", source, **op.attributes)
-            case "reshape" if [n for n in before if n > 1] == [n for n in after if n > 1]:
-                source_dim = [d for d, n in enumerate(before) if n > 1][sum(n > 1 for n in after[:dim])]
-                return self._add(op, "reshape", self._cut(op.operands[0], source_dim), shape=halved)
+            case "reshape":
+                for source_dim, size in enumerate(before):
+                    if size > 1 and math.prod(before[:source_dim]) == math.prod(after[:dim]):
+                        return self._add(op, "reshape", self._cut(op.operands[0], source_dim), shape=halved)
+            case "join" if dim < len(before):
+                return self._add(op, "join", *(self._cut(each, dim) for each in op.operands))
             case "dot" if len(after) == 2:
                 operands = [each if at == 1 - dim else self._cut(each, dim) for at, each in enumerate(op.operands)]
                 return self._add(op, "dot", *operands, **op.attributes)

@@ -25,7 +25,7 @@ _LEASES = 1024  # about as many blocks as a GPU holds at once. Any more wait for
 _LOCK_BYTES = 4
 _GLOBAL_SPACE = 1
 # The numbers that `tensormap.replace` takes, by position.
-_ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32.ftz", "f64", "bf16")
+_ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32.ftz", "f64", "bf16", "tf32")
 _FIND_LEASE = f"""{{ .reg .pred taken; .reg .b32 was; .reg .b64 lock; mov.u32 $0, $1;
     again: add.u32 $0, $0, 1; and.b32 $0, $0, {_LEASES - 1}; mad.wide.u32 lock, $0, {_LOCK_BYTES}, $2;
     atom.acquire.gpu.global.exch.b32 was, [lock], 1; setp.ne.u32 taken, was, 0; @taken bra again; }}"""

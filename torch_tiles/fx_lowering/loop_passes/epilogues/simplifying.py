@@ -1,20 +1,23 @@
 """Spares an epilogue registers and instructions, which bound it where memory bounded the separate kernel."""
 
 from collections import Counter
-from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from torch_tiles.fx_lowering.loops.contraction import terms_of
-from torch_tiles.fx_lowering.loops.expr import Expr, call, fma, postorder
+from torch_tiles.fx_lowering.loops.expr import Expr, Rewriter, call, fma, postorder
 from torch_tiles.fx_lowering.loops.folds import reduce
 from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
 
 
 def with_sums_merged(nest: TiledProduct) -> TiledProduct:
-    """Products that are only added to each other are not rounded first, and those of one depth become one."""
+    """Products that are only added to each other are not rounded first, and those of one depth become one.
+
+    They are added in the order of their loops, so that each can start from what the earlier ones gave.
+    """
     uses = Counter([*(child for expr in nest.exprs for child in expr.children), *(s.value for s in nest.stores)])
-    shared = {expr for expr, count in uses.items() if count > 1}
+    shared = set[Expr]()  # as they are once rewritten
 
     def unrounded(expr: Expr) -> Expr:
         if expr.op == "cast" and (narrow := expr.operands[0]).op == "cast" and shared.isdisjoint([expr, narrow]):
@@ -24,19 +27,32 @@ def with_sums_merged(nest: TiledProduct) -> TiledProduct:
     def is_product(expr: Expr) -> bool:
         return expr.op == "reduce" and expr.detail.axes[0] in nest.depths and expr not in shared
 
+    def addends(expr: Expr) -> list[Expr]:
+        parts = (bare if is_product(bare := unrounded(each)) else each for each in expr.operands)
+        return [leaf for x in parts for leaf in (addends(x) if x.op == "add" and x not in shared else [x])]
+
     def merged(expr: Expr) -> Expr:
         if expr.op != "add" or not all(any(map(is_product, postorder([each]))) for each in expr.operands):
             return expr
-        first, second = (bare if is_product(bare := unrounded(each)) else each for each in expr.operands)
-        if is_product(first) and is_product(second) and first.detail.axes == second.detail.axes:
-            return reduce("sum", (sum(terms_of(second), first.operands[0]),), first.detail.axes)[0]
-        return first + second
+        parts = addends(expr)
+        others = [each for each in parts if not is_product(each)]
+        scaled = [each for each in others if any(map(is_product, postorder([each])))]
+        products = []
+        for depth in nest.depths:
+            terms = [term for x in parts if is_product(x) and x.detail.axes == (depth,) for term in terms_of(x)]
+            products += reduce("sum", (sum(terms[1:], terms[0]),), (depth,)) if terms else ()
+        first, *rest = [*scaled, *products, *(each for each in others if each not in scaled)]
+        return sum(rest, first)
 
-    return _rewritten(nest, merged)
+    rewrite = Rewriter(visit=merged)
+    for expr in nest.exprs:
+        if uses[expr] > 1:
+            shared.add(rewrite(expr))
+    return replace(nest, stores=tuple(store.rewritten(rewrite) for store in nest.stores))
 
 
 def with_cheap_tanh(nest: TiledProduct) -> TiledProduct:
-    return _rewritten(nest, _cheap_beside_one)
+    return nest.rewritten(_cheap_beside_one)
 
 
 def _cheap_beside_one(expr: Expr) -> Expr:
@@ -55,9 +71,3 @@ def _cheap_beside_one(expr: Expr) -> Expr:
     if not any(each.op == "constant" and abs(each.detail) >= 1 for each in addends):
         return expr
     return Expr(expr.op, expr.dtype, tuple(map(cheap, expr.operands)), expr.detail)
-
-
-def _rewritten(nest: TiledProduct, visit: Callable[[Expr], Expr]) -> TiledProduct:
-    result = nest.rewritten(visit)
-    assert isinstance(result, TiledProduct)
-    return result

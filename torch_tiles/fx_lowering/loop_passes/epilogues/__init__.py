@@ -1,0 +1,1 @@
+"""The steps of `fuse_epilogues`, which makes a product's reader into its epilogue."""
