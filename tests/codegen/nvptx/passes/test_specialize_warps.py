@@ -36,6 +36,9 @@ def product(a, b, y, r, M, N, K, BLOCK: tl.constexpr, EPILOGUE: tl.constexpr = "
             total += added.load([row, column])
         if EPILOGUE == "centred":
             total -= tl.max(total, 0)[None, :]
+        if EPILOGUE == "pairs":
+            even, odd = tl.split(tl.reshape(total, BM, BN // 2, 2))
+            total = tl.interleave(even, odd + 1) - (tl.arange(0, BN) % 2)[None, :] + added.load([row, column])
         if EPILOGUE == "pointers":
             rows, columns = row + tl.arange(0, BM)[:, None], column + tl.arange(0, BN)[None, :]
             inside = (rows < M) & (columns < N)
@@ -62,6 +65,7 @@ def threads_of(kernel):
         ((64, 64, 16), {"num_stages": 4}, "pointers", False, 384),
         ((32, 32, 32), {"num_warps": 2}, "", False, 96),
         ((128, 64, 32), {"num_ctas": 2}, "pointers", True, 384),
+        ((128, 64, 32), {"num_ctas": 2}, "pairs", True, 384),
         ((64, 128, 16), {"num_warps": 8, "num_ctas": 2}, "residual", False, 384),
     ],
 )

@@ -9,6 +9,9 @@ Summing [4096] on 8 warps of 2 blocks, with 8 elements a thread:
 
 Every thread ends with the same bits. A combiner that is one plain op has an identity, which stands in for the
 padding. Any other is applied only where its right operand exists, and the first lane's result is sent to the rest.
+
+Where the result's layout shares many totals out among lanes, each shuffle serves two: a lane sends the one that its
+partner keeps. That is a reduce-scatter.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from torch_tiles.codegen.nvptx.emit.cluster import MbarrierExchange
 from torch_tiles.codegen.nvptx.emit.context import Context
 from torch_tiles.codegen.nvptx.emit.packing import itemsize, scalar
 from torch_tiles.codegen.nvptx.emit.ptx import TRUE, Address, known
+from torch_tiles.codegen.nvptx.layouts.registers import Offsets
 from torch_tiles.codegen.nvptx.passes.allocate_shared import Exchange
 from torch_tiles.codegen.nvptx.passes.merge_reductions import identities_of
 from torch_tiles.ir import Op, Value
@@ -43,11 +47,14 @@ class _Reduction:
         numbers, dtypes = identities_of(op.regions[0]), [result.dtype for result in op.results]
         self.identity = None if numbers is None else list(map(context.arithmetic.constant, numbers, dtypes))
         positions = self.layout.positions(self.axis)
-        self.lanes = [position for position in positions if position in self.cta.lanes]
+        self.result_layout = context.layouts[op.results[0]]
+        self.scattered = [position for position in positions if self.result_layout.threads[position].dim is not None]
+        self.lanes = [p for p in positions if p in self.cta.lanes and p not in self.scattered]
         self.beyond = [position for position in positions if position not in self.cta.lanes]
 
     def run(self) -> list[Values]:
-        totals = self._over_registers()
+        over_registers = self._over_registers()
+        totals = [self._scatter(over_registers, at, self.scattered) for at in self.result_layout.offsets]
         if self.lanes:
             steps = [(position, self.layout.threads[position].stride) for position in self.lanes]
             totals = [self._over_lanes(total, steps, self._exists) for total in totals]
@@ -76,9 +83,9 @@ class _Reduction:
         left, right = self._tree(offsets[:half], fetch, exists), self._tree(offsets[half:], fetch, exists)
         return self._combine(left, right, exists(offsets[half]) if self.identity is None else TRUE)
 
-    def _over_registers(self) -> list[Values]:
+    def _over_registers(self) -> dict[Offsets, Values]:
         axis, registers = self.axis, self.context.registers
-        lines: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
+        lines: dict[Offsets, dict[int, int]] = defaultdict(dict)
         for register, at in enumerate(self.layout.offsets):
             if at[axis] < self.layout.shape[axis]:
                 lines[at[:axis] + at[axis + 1 :]][at[axis]] = register
@@ -90,7 +97,19 @@ class _Reduction:
                 sorted(line), lambda at: [registers.scalar(v, line[at]) for v in self.op.operands], self._exists
             )
 
-        return [total(lines[at]) for at in self.context.layouts[self.op.results[0]].offsets]
+        return {at: total(lines[at]) for at in self.layout.without(axis).offsets}
+
+    def _scatter(self, totals: dict[Offsets, Values], at: Offsets, positions: list[int]) -> Values:
+        """The total over the lanes that differ in these digits, of the element that this lane keeps."""
+        if not positions:
+            return totals[at]
+        (*rest, position), choose = positions, self.context.arithmetic.choose
+        _, dim, stride = self.result_layout.threads[position]
+        further = tuple(offset + (stride if place == dim else 0) for place, offset in enumerate(at))
+        pairs = list(zip(self._scatter(totals, at, rest), self._scatter(totals, further, rest), strict=True))
+        is_first = self.thread.is_first([position])
+        theirs = [self.thread.shuffle("bfly", choose(is_first, far, near), 1 << position) for near, far in pairs]
+        return self._combine([choose(is_first, near, far) for near, far in pairs], theirs)
 
     def _sums_products(self) -> bool:
         """Whether each operand is a product that may be contracted with its sum, as `contract_products` does."""

@@ -223,6 +223,15 @@ class Layout:
         shape = self.shape[:axis] + self.shape[axis + 1 :]
         return self._relabel(shape, lambda dim: None if dim == axis else dim - (dim > axis))
 
+    def scattered(self, positions: Sequence[int]) -> Layout:
+        """Each of these lane digits, which are replicas, takes half of the registers instead, while they halve."""
+        registers, threads = list(self.registers), list(self.threads)
+        for position in positions:
+            if even := [place for place, digit in enumerate(registers) if digit.size % 2 == 0]:
+                size, dim, stride = registers[place := max(even, key=lambda place: registers[place].stride)]
+                threads[position], registers[place] = Digit(2, dim, stride), Digit(size // 2, dim, 2 * stride)
+        return Layout.of(self.shape, registers, threads)
+
     def with_axis(self, axis: int, size: int = 1) -> Layout:
         """With a new dimension, which each thread holds whole."""
         wider = self._relabel((*self.shape[:axis], size, *self.shape[axis:]), lambda dim: dim + (dim >= axis))

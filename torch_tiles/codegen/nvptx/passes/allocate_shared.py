@@ -75,7 +75,7 @@ def _exchanges_of(kernel: KernelIR, op: Op, uses: Counter[Value]) -> Iterator[Ex
     elif op.opcode == "reduce":
         layout, axis = layouts[op.operands[0]], op.attributes["axis"]
         if parts := [position for position in layout.positions(axis) if position not in cta.lanes]:
-            apart = [p for p in range(cta.blocks.start) if layout.threads[p].dim not in (None, axis)]
+            apart = [p for p in range(cta.blocks.start) if layouts[op.results[0]].threads[p].dim is not None]
             most = max(1, ROUND_BYTES // sum(_folding(cta, op, parts, apart, 1, False).sizes))
             for left in range(layouts[op.results[0]].register_count, 0, -most):
                 yield _folding(cta, op, parts, apart, min(left, most), False)

@@ -79,7 +79,7 @@ class _Placer:
         if op.opcode in FOLDS:
             self.place_block(op.regions[0], [self.scalar] * len(op.results))
             layout = inferred.first(op.operands, op.operands[0].shape)
-            result = layout.without(op.attributes["axis"]) if op.opcode == "reduce" else layout
+            result = inferred.after_reducing(op, layout) if op.opcode == "reduce" else layout
             return [_Placement([layout] * len(op.operands), [result] * len(op.results))]
         if op.opcode in DOTS:
             plan = inferred.dots[op]

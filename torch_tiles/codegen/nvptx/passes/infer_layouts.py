@@ -27,6 +27,7 @@ from torch_tiles.codegen.nvptx.layouts.mma import (
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
 from torch_tiles.codegen.nvptx.passes.direct_operands import load_directly
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
+from torch_tiles.codegen.nvptx.passes.merge_reductions import identities_of
 from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES
 from torch_tiles.ir import OPS, Block, Op, Shape, Value
 from torch_tiles.ir.ops import ACCESSES, CONTROL_FLOW, DOTS, FOLDS, ONE_TO_ONE_VIEWS
@@ -34,6 +35,7 @@ from torch_tiles.ir.provenance import value_flows
 
 _ITERATIONS = 8  # a guess at how often a loop runs
 _STRIDED_LOAD_BYTES = 8  # between neighbouring lanes
+_MANY_TOTALS = 8  # in a thread; with fewer, sharing them out saves less than a later change of layout may cost
 
 
 class LayoutInference:
@@ -96,6 +98,16 @@ class LayoutInference:
             return self.cta.replicated()
         dims = [dim for other, dim in self._streams if other == shape]
         return self._blocked_along(shape, dims[0] if dims else max(range(len(shape)), key=lambda d: (shape[d] > 1, d)))
+
+    def after_reducing(self, op: Op, layout: Layout) -> Layout:
+        """Down a dot's columns each thread has many totals. Lanes share those out, unless a broadcast needs them."""
+        axis = op.attributes["axis"]
+        result = layout.without(axis)
+        is_many = layout in self._fragments and result.register_count >= _MANY_TOTALS
+        if not is_many or not self._spread.isdisjoint(op.results) or identities_of(op.regions[0]) is None:
+            return result
+        lanes = [position for position in layout.positions(axis) if position in self.cta.lanes]
+        return result if any(map(result.has_padding, range(len(result.shape)))) else result.scattered(lanes)
 
     def for_access(self, op: Op, offered: Iterable[Layout]) -> Layout:
         """The first layout on offer in which the access is efficient, or else its own."""
@@ -203,7 +215,7 @@ class LayoutInference:
             case "dot" | "wgmma":
                 return (self.dots[op].total,)
             case "reduce":
-                return (self.first(op.operands, op.operands[0].shape).without(op.attributes["axis"]),)
+                return (self.after_reducing(op, self.first(op.operands, op.operands[0].shape)),)
             case "scan":
                 return (self.first(op.operands, shape),)
             case "gather":

@@ -107,5 +107,6 @@ def _side_by_side(first: Block, second: Block) -> Block:
 
 
 def _is_alike(kernel: KernelIR, first: Op, second: Op) -> bool:
-    same_layout = kernel.layouts[first.operands[0]] == kernel.layouts[second.operands[0]]
-    return same_layout and first.attributes["axis"] == second.attributes["axis"]
+    pairs = ((first.operands[0], second.operands[0]), (first.results[0], second.results[0]))
+    same_layouts = all(kernel.layouts[a] == kernel.layouts[b] for a, b in pairs)
+    return same_layouts and first.attributes["axis"] == second.attributes["axis"]

@@ -73,8 +73,8 @@ def _choices(kernel: KernelIR, op: Op, name: str) -> list[Staging]:
         depths = range(value.type.numel * itemsize // warps // piece.slot_bytes, 0, -1)
         choices += [Staging(replace(piece, slots=warps * depth), True, depth) for depth in depths]
         width //= 2
-    # With a single slot, a warp stands still while the engine reads it.
-    return sorted(choices, key=lambda choice: (-_bytes(choice), choice.depth == 1, -choice.buffer.width))
+    # With a single slot, a warp stands still while the engine reads it. Each piece costs a fence, so wide ones follow.
+    return sorted(choices, key=lambda choice: (choice.depth == 1, -choice.buffer.width, -choice.depth))
 
 
 def _warp_columns(layout: Layout) -> int:
