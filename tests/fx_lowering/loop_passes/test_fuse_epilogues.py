@@ -239,6 +239,14 @@ def test_fp32_fuses_only_where_tf32_is_allowed_and_rounds_to_nearest(small, requ
     assert kinds(graphs[0].program.steps) == [Nest, TiledProduct]  # `v` is transposed first
 
 
+@pytest.mark.parametrize("step", [lambda z: z == 1, lambda z: (-z).abs() > 1, lambda z: z.relu().ceil()])
+def test_a_step_that_is_not_continuous_sees_the_product_rounded(small, step):
+    x, w = torch.zeros(X, device=small).bfloat16(), torch.ones(W, device=small).bfloat16()
+    x[:, 0], x[:, 1] = 1, 2**-10
+    fast, graphs = spied(lambda x, w: step(F.linear(x, w)), False)
+    assert torch.equal(fast(x, w), step(F.linear(x, w))) and kinds(graphs[0].program.steps) == [TiledProduct]
+
+
 def test_masks_pass_through_the_copy_engine(small):
     def function(x, w, kept):
         y = F.linear(x, w) * kept

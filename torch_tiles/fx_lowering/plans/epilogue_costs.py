@@ -33,7 +33,7 @@ _FUNCTION_INSTRUCTIONS = {"tl.fma": 1, "tl.exp": 4, "tl.exp2": 3, "blocks.fast_t
 _OTHER_FUNCTION_INSTRUCTIONS = 25
 _ROW_FOLD_INSTRUCTIONS = 3  # along a row, where most of it stays in a thread
 _ROW_SOFTMAX_INSTRUCTIONS = 4  # for each of its two results
-_COLUMN_FOLD_INSTRUCTIONS = 18  # down a column, across lanes and warps
+_COLUMN_FOLD_INSTRUCTIONS = 11  # down a column, across lanes and warps
 _RANDOM_INSTRUCTIONS = 400  # each element runs all of Philox, whose result a separate kernel shares among eight
 
 # A kernel must gain more than the estimates may be off by, and enough to repay the second that compiling it takes.
@@ -56,10 +56,9 @@ class Shape(NamedTuple):
     rows: int
     columns: int  # of all the accumulators together
     warps: int  # with four, two consumers take the tiles in turn, and one's epilogue runs under the other's products
-    blocks: int = 1  # of a cluster, which share the rows and load the right operand once for both
 
 
-# The small ones serve a graph with dynamic sizes when it is called with few rows.
+# The small ones serve a graph with dynamic sizes when it is called with few rows. Clusters of two gain under 3%.
 SHAPES = [
     Shape(128, 256, 8),
     Shape(128, 192, 4),
@@ -75,7 +74,6 @@ class Tiling(NamedTuple):
     rows: int
     columns: int  # of each accumulator
     warps: int
-    blocks: int
     depths: tuple[int, ...]  # a block of each of the nest's
     stages: int
     pieces: int  # ranges of columns, which the epilogue takes one after another so as to need fewer registers
@@ -87,7 +85,7 @@ class Tiling(NamedTuple):
     @property
     def elements_in_thread(self) -> int:
         """Of each accumulator."""
-        return self.rows * self.columns // (self.blocks * self.warps * WARP_SIZE)
+        return self.rows * self.columns // (self.warps * WARP_SIZE)
 
 
 def is_worth_trying(nest: Contraction, hinted: SizeValues) -> bool:
@@ -152,8 +150,8 @@ def _tilings(nest: TiledProduct, target: Target) -> Iterator[Tiling]:
     """Those that fit registers and shared memory."""
     depths, held = tuple(_block_of(nest, depth) for depth in nest.depths), _most_bytes_held(nest)
     loaded = sum(load.dtype.itemsize for load in nest.tile_loads if nest.loaded_tile(load))
-    for all_rows, together, warps, blocks in SHAPES:
-        rows, (columns, counts) = all_rows // blocks, _columns_and_pieces(nest, together)
+    for rows, together, warps in SHAPES:
+        columns, counts = _columns_and_pieces(nest, together)
         if not columns:
             continue
         once, rings = rows * columns * loaded, {}
@@ -170,7 +168,7 @@ def _tilings(nest: TiledProduct, target: Target) -> Iterator[Tiling]:
         beside = elements * (held / 4 - nest.accumulators)
         pieces = next((count for count in counts if beside / count <= spare), None)
         if pieces and stages >= _FEWEST_STAGES:
-            yield Tiling(all_rows, columns, warps, blocks, depths, stages, pieces)
+            yield Tiling(rows, columns, warps, depths, stages, pieces)
 
 
 def _columns_and_pieces(nest: TiledProduct, together: int) -> tuple[int, list[int]]:
@@ -225,9 +223,12 @@ def _time(nest: TiledProduct, tiling: Tiling, sizes: SizeValues, target: Target)
     sides = (nest.batch, nest.rows, (*nest.groups, *nest.columns))
     batch, rows, columns = (sizes(product(axis.size for axis in side)) for side in sides)
     tiles = batch * cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
-    waves = cdiv(tiles, target.multiprocessors // tiling.blocks)
+    waves = cdiv(tiles, target.multiprocessors)
     products = sum(_products_time(nest, tiling, *each, sizes) for each in zip(nest.depths, tiling.depths, strict=True))
-    epilogue = tiling.rows // tiling.blocks * tiling.columns * _element_time(nest)
+    # A table that many tiles read, such as RoPE's, comes from L2 as the operands do.
+    shared = sum(load.dtype.itemsize for load in nest.tile_loads if load.axes != set(nest.result_axes))
+    products += tiling.rows * tiling.columns * shared / RATES.operand_bytes
+    epilogue = tiling.rows * tiling.columns * _element_time(nest)
     if not tiling.takes_turns:
         return waves * (products + epilogue)
     # Half the warps take twice as long over an epilogue, and nothing hides the last.
@@ -238,7 +239,7 @@ def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, 
     terms = sum(len(nest.factors(fold)) for fold in nest.products_over(depth))
     loading = _operand_bytes(nest, depth, tiling.rows, tiling.columns) / RATES.operand_bytes
     multiplying = terms * tiling.rows * tiling.columns * _itemsize(nest, depth) / 2 / RATES.products
-    step = max(multiplying, loading) / tiling.blocks
+    step = max(multiplying, loading)
     matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
     alignment = math.gcd(*(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize for matrix in matrices))
     if alignment % _LINE_BYTES:

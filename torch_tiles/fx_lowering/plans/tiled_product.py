@@ -42,11 +42,10 @@ def tiled_plans(nest: TiledProduct, sizes: SizeValues, target: Target) -> list[T
                 Dim("column", (*nest.groups, *nest.columns), tiling.columns),
             ),
             tiling.warps,
-            tiling.blocks,
             wide=wide,
             num_stages=tiling.stages,
             tiling=tiling,
-            resident=target.multiprocessors // tiling.blocks,
+            resident=target.multiprocessors,
             is_tight=tiling.elements_in_thread * nest.accumulators > _ROOMY_REGISTERS,
         )
         for tiling in ranked_tilings(nest, sizes, target)

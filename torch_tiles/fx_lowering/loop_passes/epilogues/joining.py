@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch_tiles.fx_lowering.fusion.inlining import Dataflow, inlined
+from torch_tiles.fx_lowering.fusion.inlining import Dataflow, inlined, value_at
 from torch_tiles.fx_lowering.fusion.merge import Refusal
 from torch_tiles.fx_lowering.loop_passes.epilogues.aligning import aligned_with, arrangements, checked_loads
 from torch_tiles.fx_lowering.loop_passes.epilogues.cutting import Cut
-from torch_tiles.fx_lowering.loop_passes.epilogues.simplifying import with_cheap_tanh, with_sums_merged
+from torch_tiles.fx_lowering.loop_passes.epilogues.simplifying import (
+    with_cheap_tanh,
+    with_products_unrounded,
+    with_sums_merged,
+)
 from torch_tiles.fx_lowering.loop_passes.product_calls import as_contraction
 from torch_tiles.fx_lowering.loops.contraction import Contraction
-from torch_tiles.fx_lowering.loops.expr import load
+from torch_tiles.fx_lowering.loops.expr import Expr, load
 from torch_tiles.fx_lowering.loops.index import Axis, Index
 from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Origin, Program, Store, View
 from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
@@ -35,6 +39,10 @@ class Product(NamedTuple):
     @property
     def result(self) -> Buffer:
         return self.call.result
+
+    @property
+    def input(self) -> View:
+        return self.call.args[-2]
 
     @property
     def depth(self) -> Axis:
@@ -92,15 +100,17 @@ def joined(flow: Dataflow, place: int, cut: Cut, products: list[Product], progra
 
 def _with_products(nest: TiledProduct, products: list[Product], kept: set[Buffer], program: Program) -> TiledProduct:
     """It also stores the results that are `kept` for other steps."""
-    # The shallow products come first, so that the deep one can add to what they give.
-    sizes = sorted(dict.fromkeys(each.depth.size for each in products), key=program.hinted())
-    depths = {size: Axis(size) for size in sizes}
+    # Products of one input share a loop. The shallow ones come first, so that the deep one can add to what they give.
+    in_order = sorted(products, key=lambda each: program.hinted()(each.depth.size))
+    depths, results = {each.input: Axis(each.depth.size) for each in in_order}, list[Expr]()
     for each in products:
         loads = checked_loads(nest, each.result, must_cover=each.result in kept)
         if each.result in kept:
             stores = (Store(each.result, read.detail.index, read, nest.result_axes) for read in loads)
             nest = replace(nest, stores=(*stores, *nest.stores))
-        longer = inlined(nest, each.nest, {each.depth: Index.of(depths[each.depth.size])})
+        folded = {each.depth: Index.of(depths[each.input])}
+        results += [value_at(each.nest, read, folded) for read in loads]
+        longer = inlined(nest, each.nest, folded)
         assert isinstance(longer, TiledProduct)
         nest = longer
     nest = replace(nest, axes=(*nest.result_axes, *depths.values()))
@@ -109,7 +119,10 @@ def _with_products(nest: TiledProduct, products: list[Product], kept: set[Buffer
     symbols = {symbol for axis in nest.axes if type(axis.size) is not int for symbol in axis.size.free_symbols}
     if not symbols <= program.hints.keys():
         raise Refusal("its size depends on data")
-    nest = with_cheap_tanh(nest if program.rounds_every_op or nest.strand else with_sums_merged(nest))
+    if not program.rounds_every_op:
+        nest = with_products_unrounded(nest, results)
+        nest = nest if nest.strand else with_sums_merged(nest)
+    nest = with_cheap_tanh(nest)
     if not epilogue_costs.fits(nest, program.target(nest.device)):
         raise Refusal("its reader is too large for an epilogue")
     return nest
