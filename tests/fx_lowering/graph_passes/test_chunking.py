@@ -171,3 +171,8 @@ def test_a_guarded_mean_over_no_labels_has_zero_gradients():
 def test_as_many_tokens_as_words_are_told_apart(dims, loops):
     x, w, *_ = inputs("cpu", length=WORDS)
     check(lambda x, w: (x @ w.T).sigmoid().sum(dims), (x.detach(), w.detach()), loops)
+
+
+def test_a_loss_and_its_gradient_share_their_exponentials():
+    (kernel,) = (each for each in tt.explain(LOSSES["mean"][0], *inputs("cpu")).kernels if "tl.exp(" in each.source)
+    assert kernel.source.count("tl.exp(") == 1

@@ -174,6 +174,8 @@ class Expr:
             return self.operands[0]
         if self.op == "constant" and not self.dtype.is_floating_point and dtype == compute_dtype(dtype):
             return constant(self.detail, dtype)
+        if self.op == "index" and dtype == torch.int32 and self.detail.is_nonnegative() and self.detail.is_below(2**31):
+            return position(self.detail, dtype)
         return Expr("cast", dtype, (self,))
 
 

@@ -77,6 +77,8 @@ def apply_plan(nest: Nest, plan: Plan) -> PlannedNest:
         nest = nest.rewritten(narrowed)
     if any(spelt_out(fold) is not fold for fold in nest.folds):
         nest = nest.rewritten(spelt_out)
+    if not looped:
+        nest = _with_exponentials_shared(nest)
     planned = _split(nest, plan, looped) if looped and looped.parts > 1 else PlannedNest(nest)
     planned = _with_shifted_copies(planned, plan.dims[-1]) if plan.dims else planned
     return _with_slots(planned, plan.chained) if plan.chained else planned
@@ -128,6 +130,23 @@ def with_online_softmax(nest: AnyNest) -> AnyNest:
         return nest
     peaks: dict[Expr, Expr] = {}
     return nest.rewritten(paired).rewritten(lambda expr: peaks.get(expr, expr))
+
+
+def _with_exponentials_shared(nest: Nest) -> Nest:
+    """exp(x - log(total)) as exp(x) / total, for a softmax's total: a loss and its gradient in one kernel."""
+    powers = {expr for expr in nest.exprs if expr.op == "call" and expr.detail == "tl.exp"}
+
+    def shared(expr: Expr) -> Expr:
+        if expr not in powers or expr.operands[0].op != "sub":
+            return expr
+        value, log = expr.operands[0].operands
+        if log.op != "call" or log.detail != "libdevice.log":
+            return expr
+        (total,), power = log.operands, call("tl.exp", value)
+        fold = total.operands[2] if total.op == "where" and total.operands[1] is total.lift(math.nan) else total
+        return power * (1 / total) if _softmax_parts(fold) and fold.operands == (power,) else expr
+
+    return nest.rewritten(shared) if any(shared(each) is not each for each in powers) else nest
 
 
 def _softmax_parts(total: Expr) -> tuple[Expr, Expr, Expr] | None:

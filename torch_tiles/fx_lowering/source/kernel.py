@@ -9,6 +9,7 @@ With a looped dimension the kernel makes one pass for each depth of reductions o
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 
 from torch_tiles.fx_lowering.loops.expr import TRUE, Expr, Variable, postorder
 from torch_tiles.fx_lowering.loops.folds import FOLDS, Fold, State, identity
@@ -58,8 +59,15 @@ class KernelWriter(ValueWriter):
         else:
             self._load_early(store.value for store in stores)
             self._prefetch()
+            self._reduce_together([*takewhile(lambda store: len(store.axes) < len(self.nest.axes), stores)])
         self.stores(stores)
         return self.source()
+
+    def _reduce_together(self, stores: list[Store]) -> None:
+        """Reductions that need no other come first, and with no store between them they can share a barrier."""
+        for expr in postorder(store.value for store in stores):
+            if expr.op == "reduce" and not any(each.op == "reduce" for each in postorder(expr.operands)):
+                self.value(expr)
 
     def _is_looped_fold(self, expr: Expr) -> bool:
         return expr.op == "reduce" and self.geometry.varies(expr.detail.axes)
