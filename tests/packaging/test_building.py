@@ -159,6 +159,20 @@ def test_attention_against_a_cache_of_any_length_has_our_kernels(load, ptx_devic
         torch.testing.assert_close(package(*(given := arguments(length))), attend(*given), rtol=1e-3, atol=1e-3)
 
 
+def test_masked_attention_of_any_batch_and_length_needs_no_compiler(load, ptx_device):
+    def attend(x, keep):
+        return F.scaled_dot_product_attention(x, x, x, keep[:, None, None])
+
+    def arguments(batch, length):
+        x = torch.randn(batch, 2, length, 16, device=ptx_device, dtype=torch.float16)
+        return x, (torch.arange(length, device=ptx_device) % 3 == 0).repeat(batch, 1)
+
+    batch, length = Dim("batch", max=8), Dim("length", max=200)
+    package = load(attend, *arguments(2, 20), shapes=({0: batch, 2: length}, {0: batch, 1: length}))
+    for sizes in ((1, 5), (3, 70), (5, 128), (8, 48)):
+        torch.testing.assert_close(package(*(given := arguments(*sizes))), attend(*given), rtol=2e-3, atol=2e-3)
+
+
 def test_random_numbers_are_not_folded(load):
     package = load(Function(lambda x, w: x + F.dropout(w), w=torch.ones(64)), x := torch.zeros(64))
     assert not torch.equal(package(x), package(x))

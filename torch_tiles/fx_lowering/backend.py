@@ -85,8 +85,7 @@ def through_autograd(
     written = compilation.written_inputs(graph)
     # Compiling makes many objects and little garbage, and each collection would walk all of PyTorch's too.
     with collector_paused():
-        passes = (*pipeline.TRACED_PASSES, *pipeline.user_passes("traced", settings))
-        pipeline.run_graph_passes(passes, graph.graph, Stages("traced_graph"))
+        pipeline.run_graph_passes(pipeline.traced_passes(settings), graph.graph, Stages("traced_graph"))
         graph.recompile()
         standard = decompositions(settings.eager_random).items()
         table = {op: rule for op, rule in standard if not settings.leaves_to_pytorch(op)}

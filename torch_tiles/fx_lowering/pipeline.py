@@ -5,14 +5,16 @@ Each nest is then planned (`plans/`) and written in the tile language (`source/`
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial, update_wrapper
 
 from torch import fx
 
 from torch_tiles.fx_lowering import ops  # noqa: F401  (registers the lowerings)
-from torch_tiles.fx_lowering.attention.decoding import take_over_decoding
 from torch_tiles.fx_lowering.attention.flex import fix_block_sizes
 from torch_tiles.fx_lowering.attention.rewriting import fuse_attention
+from torch_tiles.fx_lowering.attention.sdpa import take_over_attention
 from torch_tiles.fx_lowering.fusion.greedy import fuse_nests
+from torch_tiles.fx_lowering.graph_passes.activations import restore_gelu
 from torch_tiles.fx_lowering.graph_passes.attention import simplify_attention
 from torch_tiles.fx_lowering.graph_passes.biases import move_biases, split_convolution_biases
 from torch_tiles.fx_lowering.graph_passes.bounds import check_selected_indices
@@ -46,8 +48,6 @@ from torch_tiles.torch_internals import autograd, compilation
 from torch_tiles.torch_internals.higher_order import bodies_of
 from torch_tiles.torch_internals.ops import fill_missing_values
 
-# On Dynamo's graph, in which attention is still one call.
-TRACED_PASSES = (simplify_attention, take_over_decoding, fix_block_sizes)
 # On an ATen graph before it is cut into forward and backward, so that the cut may keep what they make.
 INFERENCE_PASSES = (
     inline_regions,
@@ -74,6 +74,14 @@ LOOP_PASSES = (
     reuse_buffers,
     share_offsets,
 )
+
+
+def traced_passes(settings: Settings) -> list[GraphPass]:
+    """On Dynamo's graph, in which attention is still one call."""
+    taking_over = update_wrapper(partial(take_over_attention, settings=settings), take_over_attention)
+    keeps_ops = settings.round_every_op or settings.eager_ops or settings.rules  # which name the ops as they are
+    respelling = [] if keeps_ops else [restore_gelu]
+    return [simplify_attention, taking_over, fix_block_sizes, *respelling, *user_passes("traced", settings)]
 
 
 def user_passes(stage: str, settings: Settings) -> list[GraphPass]:

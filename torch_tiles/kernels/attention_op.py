@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch_tiles.kernels import attention_tiles
 from torch_tiles.kernels.attention_persistent import attention_persistent
 from torch_tiles.kernels.common import (
+    MAX_HEAD_SIZE,
     check_float,
     check_shape,
     device_limits,
@@ -21,7 +22,6 @@ from torch_tiles.kernels.common import (
 )
 from torch_tiles.runtime import cdiv, next_power_of_2
 
-MAX_HEAD_SIZE = 256
 _NARROWEST = 16
 # In keys that a query sees on average. Below these, programs that share a multiprocessor overlap better.
 _SHORTEST_PERSISTENT, _SHORTEST_NARROW = 128, 1000

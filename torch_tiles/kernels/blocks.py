@@ -6,6 +6,9 @@ import torch_tiles.language as tl
 from torch_tiles.language.extra import libdevice
 from torch_tiles.runtime import jit
 
+# Powers of a multiplier that does well in the spectral test, as int32.
+_LEHMER = tuple((pow(0x915F77F5, power, 2**32) + 2**31) % 2**32 - 2**31 for power in range(1, 5))
+
 
 @jit
 def plus(a: Any, b: Any) -> Any:
@@ -97,14 +100,19 @@ def random_short(seed: Any, counter: Any) -> Any:
 
 
 @jit
-def hashed_word(seed: Any, counter: Any) -> Any:
-    """32 random bits for a thread that holds too few neighbours to share Philox. This is SplitMix in 32 bits."""
-    bits = counter.to(tl.uint32) * 0x9E3779B9 + seed.to(tl.uint32)
-    key = (seed >> 32).to(tl.uint32)
-    if counter.dtype.primitive_bitwidth > 32:
-        key += (counter >> 32).to(tl.uint32) * 0x9E3779B9
+def hashed_word(seed: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """32 random bits for a thread that holds too few neighbours to share Philox, from a SplitMix in 32 bits.
+
+    In a dot's result, or its transpose, a thread holds four elements whose rows and columns are 8 apart. They share all
+    but the last multiplication, whose factors make them successive outputs of a Lehmer generator.
+    """
+    key = matrix.to(tl.uint32) * 0x9E3779B9 + (seed >> 32).to(tl.uint32)
+    bits = (key * 0x85EBCA6B + seed.to(tl.uint32)) + (row & ~8).to(tl.uint32) * 0xC13FA9A9
+    bits += (column & ~8).to(tl.uint32) * 0x91E10DA5
     bits = (bits ^ bits >> 16) * 0x21F0AAAD
-    return ((bits ^ bits >> 15 ^ key) * 0x735A2D97).to(tl.int32)
+    is_left = (column & 8) == 0
+    upper, lower = tl.where(is_left, _LEHMER[0], _LEHMER[1]), tl.where(is_left, _LEHMER[2], _LEHMER[3])
+    return (bits ^ bits >> 15 ^ key).to(tl.int32) * tl.where((row & 8) == 0, upper, lower)
 
 
 @jit

@@ -11,6 +11,7 @@ from torch_tiles.runtime import Target, cdiv, next_power_of_2
 from torch_tiles.torch_internals.launching import never_traced, run_at_trace_time
 
 FLAT_BLOCK = 1024  # with 4 warps, one 16-byte access for each thread in a 16-bit type
+MAX_HEAD_SIZE = 256  # of attention; the totals of a wider one do not fit in registers
 _ELEMENTS_PER_WARP = 512
 _MAX_WARPS = 16
 _library = torch.library.Library("torch_tiles", "FRAGMENT")

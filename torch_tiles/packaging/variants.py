@@ -12,9 +12,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import sympy
-
-from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.execution import pickling
 from torch_tiles.fx_lowering.execution.launches import Launch, NestKernels
 from torch_tiles.fx_lowering.execution.schedule import Schedule, argument_places
@@ -22,6 +19,7 @@ from torch_tiles.fx_lowering.execution.sequence import evaluate
 from torch_tiles.fx_lowering.loops.program import Nest, Program
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues
 from torch_tiles.fx_lowering.options import Settings
+from torch_tiles.fx_lowering.plans.divisors import certain_divisor
 from torch_tiles.fx_lowering.plans.plan import Plan, Walk
 from torch_tiles.fx_lowering.plans.planned_nest import needs_wide_indices
 from torch_tiles.packaging.kernel_table import StoredLaunch, Variant
@@ -50,12 +48,8 @@ class _Kernels(NestKernels):
 
 def _for_any_value(launch: Launch) -> Launch:
     """Told only of the divisors that its sizes have whatever their symbols are."""
-
-    def divisor(size: Size) -> int:
-        factors = (int(term.as_coeff_Mul()[0]) for term in sympy.Add.make_args(sympy.sympify(size)))
-        return math.gcd(launch.divisors.get(size, VECTOR_BYTES), *factors)
-
-    return replace(launch, divisors={size: divisor(size) for size in launch.source.sizes.values()})
+    sizes = launch.source.sizes.values()
+    return replace(launch, divisors={n: math.gcd(launch.divisors.get(n, 0), certain_divisor(n)) for n in sizes})
 
 
 class _Planned(NamedTuple):

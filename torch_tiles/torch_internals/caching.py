@@ -40,7 +40,7 @@ SETTINGS = {
     "autograd_cache_allow_custom_autograd_functions": True,
 }
 # A launch's key names all that a graph needs of its kernel: its arguments, and which of them it writes.
-_KNOWN_OPS = ("aten.", "prims.", "torch_tiles.launch", "torch_tiles.attend_to_cache")
+_KNOWN_OPS = ("aten.", "prims.", "torch_tiles.launch", "torch_tiles.sdpa")
 loader: ContextVar[Callable[[bytes], Any]] = ContextVar("loader")  # of the entry that was read last
 
 

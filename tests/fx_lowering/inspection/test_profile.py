@@ -81,6 +81,15 @@ def test_attention_with_shared_heads_counts_its_visible_products():
     assert [row.flops for row in report.rows if row.flops] == [forward, forward * 5 // 2]
 
 
+def test_generated_attention_counts_as_the_librarys_does():
+    def attend(q):
+        return (q @ q.mT).masked_fill(torch.arange(64) > torch.arange(64)[:, None], -torch.inf).softmax(-1) @ q
+
+    report = tt.explain(attend, torch.randn(2, 4, 64, 32, requires_grad=True))
+    forward = 2 * 2 * (2 * 4 * 64 * 64 * 32)  # its mask spares no block, so all of them count
+    assert [row.flops for row in report.rows if row.flops] == [forward, forward * 5 // 2]
+
+
 def test_a_depthwise_convolution_counts_one_channel_for_each_output():
     image, weight = (torch.randn(shape, requires_grad=True) for shape in ((2, 6, 9, 9), (6, 1, 3, 3)))
     report = tt.explain(lambda *args: F.conv2d(*args, groups=6), image, weight)

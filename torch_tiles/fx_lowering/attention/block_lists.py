@@ -28,9 +28,12 @@ _FEWEST_READERS = 4  # of each element of the mask, since making the lists evalu
 
 def listed_blocks(cx: Context, problem: Problem, *owns_keys: bool) -> list[Blocks | None]:
     """For programs that own queries, or keys, or one after the other. None where lists would not pay."""
-    if (mask := _mask_worth_listing(cx, problem)) is TRUE:
-        return [None] * len(owns_keys)
-    return [*map(_Lister(cx, problem.axes, mask).blocks, owns_keys)]
+    key = (problem.axes, problem.hooks.mask, problem.hooks.score, problem.dtype, owns_keys)
+    if key not in cx.derived:
+        mask = _mask_worth_listing(cx, problem)
+        lister = None if mask is TRUE else _Lister(cx, problem.axes, mask)
+        cx.derived[key] = [lister and lister.blocks(each) for each in owns_keys]
+    return cx.derived[key]
 
 
 def _mask_worth_listing(cx: Context, problem: Problem) -> Expr:

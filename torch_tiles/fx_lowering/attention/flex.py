@@ -15,7 +15,6 @@ from torch_tiles.fx_lowering.attention.hooks import LOG2_E, Axes, make_hooks
 from torch_tiles.fx_lowering.attention.passes import Backward
 from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
 from torch_tiles.fx_lowering.attention.steps import add_backward, add_forward, heads_of, make_problem, zeroed
-from torch_tiles.fx_lowering.attention.tiling import MAX_HEAD_SIZE
 from torch_tiles.fx_lowering.graph_passes.constants import example
 from torch_tiles.fx_lowering.loops.expr import Expr, constant, position
 from torch_tiles.fx_lowering.loops.index import strided
@@ -26,6 +25,7 @@ from torch_tiles.fx_lowering.lowering.registry import KERNEL_RULES, Rule, Unsupp
 from torch_tiles.fx_lowering.lowering.subgraphs import Subgraph
 from torch_tiles.fx_lowering.lowering.values import Lazy, Scalar, loaded, scalar
 from torch_tiles.fx_lowering.ops.indexing import advanced_index
+from torch_tiles.kernels.common import MAX_HEAD_SIZE
 from torch_tiles.runtime import cdiv
 from torch_tiles.torch_internals import flex
 

@@ -1,19 +1,23 @@
 """Attention's forward and backward pass as steps of a program, and the launches that each becomes."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.attention.hooks import Hooks
 from torch_tiles.fx_lowering.attention.problem import Blocks, Heads, Problem, Statistics
 from torch_tiles.fx_lowering.attention.source import KernelWriter, Tiling
 from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES, Tiles, choose_tiles, query_parts, tile_width
-from torch_tiles.fx_lowering.loops.expr import Expr
+from torch_tiles.fx_lowering.loops.expr import Expr, nonnegative
+from torch_tiles.fx_lowering.loops.index import Index
 from torch_tiles.fx_lowering.loops.program import Buffer, GivenKernels, Nest, View
 from torch_tiles.fx_lowering.loops.sizes import Size, SizeValues, as_size, contiguous_strides, product
+from torch_tiles.fx_lowering.plans.divisors import certain_divisor
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.source.contraction import RELEASE, WAIT
 from torch_tiles.fx_lowering.source.values import KernelSource
@@ -30,6 +34,7 @@ class Launch:
     source: KernelSource
     plan: Plan
     programs: int
+    divisors: Mapping[Size, int]
     workspace: tuple[Buffer, ...] = ()
 
 
@@ -49,6 +54,9 @@ class Forward(GivenKernels):
 
     def writes(self) -> list[View]:
         return [self.out.view, *self.statistics.views]
+
+    def products(self, sizes: SizeValues) -> tuple[int, torch.dtype]:
+        return _forward_flops(self.problem, self.blocks, sizes), self.problem.dtype
 
     def launches(self, nest: Nest, target: Target, sizes: SizeValues) -> list[Launch]:
         problem, hooks = self.problem, self.problem.hooks
@@ -104,6 +112,9 @@ class Backward(GivenKernels):
     def writes(self) -> list[View]:
         return [self.dq.view, self.dk.view, self.dv.view, *self._accumulated()]
 
+    def products(self, sizes: SizeValues) -> tuple[int, torch.dtype]:
+        return _forward_flops(self.problem, self.key_blocks, sizes) * 5 // 2, self.problem.dtype
+
     def _accumulated(self) -> list[View]:
         return [View.of(store.buffer) for store in self.problem.hooks.accumulate]
 
@@ -154,6 +165,14 @@ class Backward(GivenKernels):
         return [replace(first, workspace=tuple(x.view.buffer for x in sums.values())), adding]
 
 
+def _forward_flops(problem: Problem, blocks: Blocks | None, sizes: SizeValues) -> int:
+    """Zero where blocks are skipped under a mask that is not causal, since only a run can tell how many."""
+    whole, (*_, query, key) = 2 * sizes(product(problem.axes.shape)) * (problem.k.size + problem.v.size), problem.axes
+    if problem.hooks.mask is nonnegative(Index.of(query) - Index.of(key)) and query.size == key.size:
+        return whole // 2
+    return 0 if blocks else whole
+
+
 def _parts_of(gradient: Heads, name: str, nest: Nest, problem: Problem, parts: int) -> Heads:
     batch, heads, _, keys = problem.axes.shape
     shape = (as_size(batch * parts), as_size(floor_divide(heads, gradient.shared)), keys, gradient.size)
@@ -171,9 +190,11 @@ def _tiling(
     # A program walks whole blocks, but it is launched only for a tile that holds something.
     sides = [(tiles.own, tiles.own), (tiles.walked, blocks.size if blocks else tiles.walked)]
     (query_tile, query_unit), (key_tile, key_unit) = reversed(sides) if owns_keys else sides
-    queries, keys = map(sizes, problem.axes.shape[2:])
-    ragged_queries = bool(tiles.parts or queries % query_unit)
-    return Tiling(query_tile, key_tile, ragged_queries, bool(keys % key_unit), tiles.section, tiles.packed)
+    queries, keys = problem.axes.shape[2:]
+    if queries == keys and type(keys) is not int:  # one kernel for whole tiles, and one for the rest
+        query_unit = key_unit = math.lcm(query_unit, key_unit)
+    ragged_queries = bool(tiles.parts or sizes(queries) % query_unit)
+    return Tiling(query_tile, key_tile, ragged_queries, bool(sizes(keys) % key_unit), tiles.section, tiles.packed)
 
 
 def _launch(
@@ -189,4 +210,22 @@ def _launch(
     source = KernelWriter(nest, problem, arguments["tiling"], sizes).kernel(function, arguments, early)
     wide = any(abs(sizes(size)) >= 2**31 for size in source.sizes.values())
     plan = Plan((), tiles.num_warps, wide=wide, num_stages=tiles.num_stages, maxnreg=tiles.maxnreg)
-    return Launch(source, plan, programs)
+    views = [each.view for each in arguments.values() if isinstance(each, Heads)]
+    return Launch(source, plan, programs, _divisors(source.sizes.values(), nest, problem, views, sizes))
+
+
+def _divisors(
+    parameters: Collection[Size], nest: Nest, problem: Problem, views: list[View], sizes: SizeValues
+) -> dict[Size, int]:
+    """Each that a kernel is told makes another kernel, so it learns only whether lengths and strides are aligned."""
+    lengths = {symbol for size in problem.axes.shape[2:] if type(size) is not int for symbol in size.free_symbols}
+    aligned = [symbol for symbol in lengths if sizes(symbol) % VECTOR_BYTES == 0]
+    found = {size: certain_divisor(size, aligned) for size in parameters}
+    tensors = [(view.buffer, (*view.strides, view.offset)) for view in views]
+    tensors += [(each.buffer, (*each.index.terms.values(), each.index.constant)) for each in nest.loads]
+    for buffer, steps in tensors:
+        vector = VECTOR_BYTES // buffer.dtype.itemsize
+        for step in steps:
+            if found.get(step, vector) < vector and not step.free_symbols <= lengths and sizes(step) % vector == 0:
+                found[step] = vector
+    return found

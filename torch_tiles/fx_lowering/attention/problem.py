@@ -1,11 +1,14 @@
 """One attention's tensors and hooks, as a step of the program holds them."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 
 import torch
 
 from torch_tiles.fx_lowering.attention.hooks import Axes, Hooks
 from torch_tiles.fx_lowering.loops.program import View
+from torch_tiles.fx_lowering.loops.sizes import as_size, contiguous_strides, product
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class Statistics:
     log: View | None = None
     peak: View | None = None
     shift: View | None = None
+
+    @staticmethod
+    def stacked(both: View, axes: Axes) -> Statistics:
+        """A mask such as `finfo.min` may be a row's peak, and then has to be kept apart from the logarithm."""
+        log = View(both.buffer, axes.shape[:3], contiguous_strides(axes.shape[:3]), both.offset)
+        return Statistics(log, shift=replace(log, offset=as_size(both.offset + product(log.shape))))
 
     @property
     def views(self) -> list[View]:

@@ -21,7 +21,7 @@ from torch_tiles.fx_lowering.attention.matching import (
     product_behind,
     undetached,
 )
-from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES, MAX_HEAD_SIZE
+from torch_tiles.fx_lowering.attention.tiling import FEW_QUERIES
 from torch_tiles.fx_lowering.graph_passes.editing import (
     HALF_TYPES,
     INHERITED,
@@ -33,7 +33,7 @@ from torch_tiles.fx_lowering.graph_passes.editing import (
 from torch_tiles.fx_lowering.loops.sizes import SizeValues, as_shape, product
 from torch_tiles.fx_lowering.lowering.registry import VIEWS, aten
 from torch_tiles.fx_lowering.ops.randomness import HASHED
-from torch_tiles.kernels.common import dot_precision
+from torch_tiles.kernels.common import MAX_HEAD_SIZE, dot_precision
 from torch_tiles.torch_internals import compilation
 
 # Besides pointwise ops and views, these are made again in the kernels rather than kept as large as the scores.

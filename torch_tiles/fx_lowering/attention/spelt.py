@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,12 +76,6 @@ class _Body:
         )
         return make_problem(self.axes, (q, k, v), hooks)
 
-    def statistics(self, both: View) -> Statistics:
-        """A mask such as `finfo.min` may be a row's peak, and then has to be kept apart from the logarithm."""
-        log = View(both.buffer, self.axes.shape[:3], contiguous_strides(self.axes.shape[:3]), both.offset)
-        shift = replace(log, offset=as_size(both.offset + product(log.shape)))
-        return Statistics(log, shift=shift)
-
     def result(self, meta: Tensor | None, transposed: bool, length: Size, size: int) -> tuple[Heads, Lazy | None]:
         """Memory that suits the kernels, and the same as the graph's tensor."""
         cx, shape = self.cx, (*self.axes.shape[:2], length, size)
@@ -120,7 +113,7 @@ def _forward(cx: Context, module: fx.GraphModule, roles: Mapping[str, Any], *inp
     heads, out = body.result(cx.result[0], roles["results"]["out"], body.axes.query.size, problem.v.size)
     is_wanted = any(user.args[1] == 1 and user.users for user in cx.node.users)
     (blocks,) = listed_blocks(cx, problem, False)
-    kept = body.statistics(cx.stored(statistics)) if is_wanted else Statistics()
+    kept = Statistics.stacked(cx.stored(statistics), body.axes) if is_wanted else Statistics()
     add_forward(cx, problem, blocks, heads, kept)
     return [out, statistics]
 
@@ -145,7 +138,7 @@ def _backward(
         query_blocks,
         heads_of(cx, out, body.axes, roles["out"]),
         body.operands["dout"],
-        body.statistics(cx.stored(statistics)),
+        Statistics.stacked(cx.stored(statistics), body.axes),
         None,
         *(heads for heads, _ in results.values()),
     )

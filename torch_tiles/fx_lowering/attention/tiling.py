@@ -12,7 +12,6 @@ from torch_tiles.runtime import Target, cdiv, next_power_of_2
 
 Kernel = Literal["forward", "backward_queries", "backward_keys"]
 
-MAX_HEAD_SIZE = 256  # the totals of a wider one do not fit in registers
 FEW_QUERIES = 16  # up to this, a tile of one head's queries would be mostly padding
 _MMA_SIDE = 16
 _MOST_PACKED_ROWS = 64
@@ -20,7 +19,9 @@ _MOST_PARTS = 64  # the program that merges them holds them all
 _MOST_WIDE_PARTS = 16  # of a full tile, whose sums go through memory in fp32
 _FEWEST_STEPS = 8  # of such a part; fewer take less time than its sums
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # of a split kernel, so that one's loads hide the other's arithmetic
-_LARGEST_SECTION = 32  # more heads balance no better, and each value would be another kernel under dynamic sizes
+_FEWEST_SPLIT_KEYS = 1024  # two parts of the fewest steps
+_LARGEST_SECTION = 32  # more heads balance no better
+_ANY_SECTION = 8  # for symbolic sizes, where each value would be another kernel
 _SECTION_PROGRAMS = 4  # for each multiprocessor, at least; else the last section's long tiles start too late
 _L2_SHARE = 0.5  # an H100's L2 is two halves, each with a copy of what its multiprocessors read
 
@@ -48,6 +49,7 @@ _HOPPER: dict[Kernel, dict[int, tuple[Tiles, ...]]] = {
     "backward_queries": {128: (_SQUARE,), 256: (Tiles(128, 32, 8), _SQUARE)},
     "backward_keys": {64: (Tiles(64, 64, 4, 3), _SQUARE), 128: (_SQUARE,), 256: (Tiles(64, 64, 8),)},
 }
+_DRAWING_KEYS = Tiles(64, 32, 4, 3)  # with dropout, a square tile's registers leave room for only two programs
 # For other tensor cores, whose operands pass through registers.
 _MMA = {64: (_SQUARE,), 128: (Tiles(64, 32),), 256: (Tiles(32, 32),)}
 _EXACT, _TF32 = Tiles(32, 32, 8, 1), Tiles(64, 32)
@@ -66,7 +68,9 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
         # All kernels take as many queries at a time, so that they add up a score in the same order.
         few = min(_CPU_SIDE, next_power_of_2(queries))
         return _within_blocks(Tiles(_CPU_SIDE, few) if kernel == "backward_keys" else Tiles(few, _CPU_SIDE), blocks)
-    if kernel == "forward" and queries <= FEW_QUERIES and (blocks is None or queries <= blocks.own_size):
+    # Every other tiling is another kernel to compile, which is not worth it for short calls among many lengths.
+    may_split = kernel == "forward" and (type(problem.axes.query.size) is int or keys >= _FEWEST_SPLIT_KEYS)
+    if may_split and queries <= FEW_QUERIES and (blocks is None or queries <= blocks.own_size):
         return _split(problem, blocks, target, sizes)
     fitting = (
         tiles
@@ -74,8 +78,10 @@ def choose_tiles(kernel: Kernel, problem: Problem, blocks: Blocks | None, target
         if _within_blocks(tiles, blocks) == tiles and _shared_bytes(kernel, problem, tiles) <= target.shared_bytes
     )
     tiles = next(fitting, _within_blocks(_SMALL[-1], blocks))
-    if kernel == "forward" and (split := _split_for_many(problem, tiles, blocks, target, sizes)):
+    if may_split and (split := _split_for_many(problem, tiles, blocks, target, sizes)):
         return split
+    if any(type(size) is not int for size in problem.axes.shape):
+        return replace(tiles, section=_ANY_SECTION)
     cached = int(target.l2_bytes * _L2_SHARE) // (walked * _row_bytes(problem))  # heads
     cached = cached // problem.k.shared if kernel == "backward_keys" else cached * problem.k.shared
     balanced = _SECTION_PROGRAMS * target.multiprocessors // cdiv(own, tiles.own)
@@ -91,6 +97,8 @@ def _candidates(kernel: Kernel, problem: Problem, target: Target, queries: int) 
         return [_EXACT if problem.precision == "ieee" or _widest(problem) > 128 else _TF32, *_SMALL]
     table = _HOPPER[kernel] if target.architecture.has_wgmma else _MMA
     found = next(found for widest, found in table.items() if _widest(problem) <= widest)
+    if kernel == "backward_keys" and problem.hooks.weight is not None and _widest(problem) <= 64:
+        found = (_DRAWING_KEYS, *found) if target.architecture.has_wgmma else found
     # What a hook loads or draws would not fit under a limit on registers.
     is_heavy = problem.hooks.weight is not None or any(problem.axes.key in load.axes for load in _loads(problem))
     return [*(tiles for tiles in found if not (tiles.maxnreg and is_heavy)), *_SMALL]
@@ -144,6 +152,8 @@ def _sharing(problem: Problem, blocks: Blocks | None) -> int:
 
 def _parts(programs: int, wanted: int, steps: int) -> int:
     """Into how many each program's walk is cut."""
+    if wanted < 2 * programs or steps < 2 * _FEWEST_STEPS:  # so that a package serves all such sizes alike
+        return 1
     return min(_power_of_2_in(wanted // programs), _power_of_2_in(steps // _FEWEST_STEPS), _MOST_WIDE_PARTS)
 
 

@@ -168,7 +168,9 @@ class NestKernels:
     def _launches(self, target: Target, sizes: SizeValues) -> list[Launch]:
         if self.nest.given is not None:
             given = self.nest.given.launches(self.nest, target, sizes)
-            return [Launch(each.source, each.plan, sizes, each.programs, each.workspace) for each in given]
+            return [
+                Launch(each.source, each.plan, sizes, each.programs, each.workspace, each.divisors) for each in given
+            ]
         if self.nest.horizontal is not None and isinstance(self.nest.horizontal.template, Contraction):
             return [self._shared_launch(self.nest.horizontal.members, target, sizes)]
         if self.nest.horizontal is not None:

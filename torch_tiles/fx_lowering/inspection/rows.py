@@ -147,6 +147,8 @@ def _products(step: Step, program: Program) -> tuple[int, torch.dtype | None]:
             return torch.empty(list(map(with_hints, value.shape)), dtype=value.dtype, device="meta")
         return program.hinted()(as_size(value)) if isinstance(value, torch.SymInt) else value
 
+    if isinstance(step, Nest) and step.given:
+        return step.given.products(program.hinted())
     flops, dtype = 0, None
     for node in (program.nodes[origin.node][0] for origin in step.origins if origin.node in program.nodes):
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")

@@ -98,6 +98,10 @@ class GivenKernels(ABC):
     def writes(self) -> list[View]: ...
 
     @abstractmethod
+    def products(self, sizes: SizeValues) -> tuple[int, torch.dtype]:
+        """The operations that its products need at the least, and the type that they multiply."""
+
+    @abstractmethod
     def launches(self, nest: Nest, target: Target, sizes: SizeValues) -> list[Any]:
         """A `Launch` for each kernel, in order."""
 

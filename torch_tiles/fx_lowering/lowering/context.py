@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce as fold_left
 from typing import Any
@@ -40,6 +40,7 @@ class Context:
         self.program, self.demands, self.settings = program, demands, settings
         self.known_symbols: set[sympy.Symbol] = set()
         self.ranked_rows: set[tuple[Shape, int]] = set()  # the shape and dimension of each `topk` so far
+        self.derived: dict[Hashable, Any] = {}  # what a rule made for one layer, for the next, until memory changes
         self._seeds: dict[torch.device, Iterator[View]] = {}
         self.numbers = itertools.count()  # for names, which the host code of a graph and its bodies share
         self._readers: dict[Buffer, list[Lazy]] = defaultdict(list)
@@ -123,6 +124,7 @@ class Context:
 
     def before_write(self, buffer: Buffer) -> None:
         """Compute what still reads a buffer that is about to change. Results that nothing needs are dropped later."""
+        self.derived.clear()
         for memory in (buffer, *buffer.aliases):
             for reader in self._readers.pop(memory, []):
                 self.stored(reader)
@@ -233,8 +235,6 @@ def _sum_of_one_hot(value: Expr, axes: tuple[Axis, ...]) -> Expr | None:
         return None
     (test, amount, other), (axis,) = value.operands, axes
     counter, target = test.operands
-    if counter.op == "cast" and counter.dtype == torch.int32 and Index.of(axis).is_below(2**31):
-        (counter,) = counter.operands
     is_counter = counter.op == "index" and counter.detail == Index.of(axis)
     if not is_counter or axis in target.axes | amount.axes or other.op != "constant" or other.detail != 0:
         return None

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiles.fx_lowering.loops.expr import Expr, binary, call
-from torch_tiles.fx_lowering.loops.index import coordinates, strided
-from torch_tiles.fx_lowering.loops.sizes import as_shape
+from torch_tiles.fx_lowering.loops.expr import Expr, binary, call, position
+from torch_tiles.fx_lowering.loops.index import Index, coordinates, strided
+from torch_tiles.fx_lowering.loops.sizes import Shape, as_shape, contiguous_strides
 from torch_tiles.fx_lowering.lowering.context import Context
 from torch_tiles.fx_lowering.lowering.registry import aten, lowers
 from torch_tiles.fx_lowering.lowering.values import Lazy, place
@@ -56,14 +56,14 @@ def _seed(cx: Context, device: torch.device) -> Lazy:
 
 @lowers(_ops.philox)
 def _philox(cx: Context, seed: Lazy, kind: str, *_: Any) -> Expr:
+    if kind in HASHED.values():
+        word = hashed_word(seed.expr, coordinates(cx.shape), cx.shape)
+        high = binary("shr", word, 32 - (digits := 16 if kind == HASHED["short"] else 24)) & 2**digits - 1
+        return high if kind == HASHED["short"] else high.to(torch.float32) * 2.0**-digits
     # Counting in memory order lets the neighbours that a thread holds share one round of Philox.
     counter = place(strided(coordinates(cx.shape), as_shape(cx.result.stride())))
     if kind == "bits":
         return call("blocks.random_long", seed.expr, counter) & 2**63 - 1
-    if kind in HASHED.values():  # whose high bits are the better mixed
-        word = call("blocks.hashed_word", seed.expr, counter, dtype=torch.int32)
-        high = binary("shr", word, 32 - (digits := 16 if kind == HASHED["short"] else 24)) & 2**digits - 1
-        return high if kind == HASHED["short"] else high.to(torch.float32) * 2.0**-digits
     if kind == "short":
         return call("blocks.random_short", seed.expr, counter, dtype=torch.int32)
     if kind == "normal" and cx.dtype != torch.float64:
@@ -74,6 +74,14 @@ def _philox(cx: Context, seed: Lazy, kind: str, *_: Any) -> Expr:
         return (call("blocks.random_long", seed.expr, counter) & 2**digits - 1).to(cx.dtype) * 2.0**-digits
     word = call("blocks.random_word", seed.expr, counter, dtype=torch.int32)
     return binary("and", word, 2**digits - 1).to(torch.float32) * 2.0**-digits
+
+
+def hashed_word(seed: Expr, index: Sequence[Index], shape: Shape) -> Expr:
+    """For an element of a batch of matrices. Its high bits are the better mixed."""
+    *outer, row, column = Index(), Index(), *index
+    matrix = strided(outer[2:], contiguous_strides(shape[:-2]))
+    places = (position(each, torch.int32) for each in (matrix, row, column))
+    return call("blocks.hashed_word", seed, *places, dtype=torch.int32)
 
 
 def _draw(kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,6 +1,9 @@
 """Which divisors of its symbolic sizes a kernel is told. Each one that it is told makes another kernel to compile."""
 
+import math
 from collections.abc import Iterable
+
+import sympy
 
 from torch_tiles.devices import VECTOR_BYTES
 from torch_tiles.fx_lowering.loops.program import Nest
@@ -8,6 +11,12 @@ from torch_tiles.fx_lowering.loops.sizes import Size
 from torch_tiles.fx_lowering.plans.plan import Plan
 from torch_tiles.fx_lowering.plans.tiler import Tiler
 from torch_tiles.runtime.arguments import divisor_of
+
+
+def certain_divisor(size: Size, aligned: Iterable[sympy.Symbol] = ()) -> int:
+    """What divides a size whatever its symbols are, given that a vector's bytes divide the `aligned` ones."""
+    terms = sympy.Add.make_args(sympy.sympify(size).xreplace({symbol: VECTOR_BYTES * symbol for symbol in aligned}))
+    return math.gcd(VECTOR_BYTES, *(int(term.as_coeff_Mul()[0]) or 1 for term in terms))
 
 
 def useful_divisors(parameters: Iterable[Size], nest: Nest, plan: Plan, tiler: Tiler) -> dict[Size, int]:

@@ -91,8 +91,8 @@ def backward_queries(
     shift = None if statistics.shift is None else tl.load(statistics.shift + numbers, inside)
     if shift is not None and hooks.bounded:  # the forward pass may not have known that
         log += shift * _LOG2_E
-    unit = 1.0  # of the weights
-    if out is None:
+    unit: Any = 1.0  # of the weights
+    if results is None:
         offset, mass, top = tl.zeros_like(log), tl.zeros_like(log), tl.zeros_like(log)
         for run in runs:
             for step in range(run.first, run.last):
@@ -121,7 +121,7 @@ def backward_queries(
             slopes = _slopes(products, weights, visible, at, hooks)
             if corrections is not None:
                 mass += tl.sum(hide(weights, visible, 0.0), 1, keep_dims=True)
-            centred = dweights * factors - offset
+            centred = dweights - offset if hooks.weight is None else tl.fma(dweights, factors, -offset)
             if hooks.accumulate is not None:
                 hooks.accumulate(products, weights * centred * unit, True if visible is None else visible, *at)
             dproducts = slopes * centred
@@ -178,8 +178,9 @@ def backward_keys(
                 slopes, applied = _slopes(products, weights, visible, at, hooks), hide(weights, visible, 0.0)
                 if hooks.weight is not None:
                     factors = hide(hooks.weight(*at), columns, 0.0)
-                    applied, dweights = applied * factors, dweights * factors
-                dproducts = slopes * (dweights - tl.load(offsets + numbers, columns))  # no sooner, to spare registers
+                    applied *= factors
+                offset = tl.load(offsets + numbers, columns)  # no sooner, to spare registers
+                dproducts = slopes * (dweights - offset if hooks.weight is None else tl.fma(dweights, factors, -offset))
                 value_total = add_product(value_total, applied, grads, tiling)
                 key_total = add_product(key_total, dproducts, queries, tiling)
     store_rows(dk, pointers(dk, batch * PARTS + part, *rows[1:]), key_total * hooks.gradient_gain, inside)

@@ -127,6 +127,8 @@ class GpuArithmetic(Arithmetic):
             return self._compare(opcode, operands[0], operands[1], dtype) if outcome is None else I1(int(outcome))
         if opcode == "add" and b == (0, 0):
             return operands[0]
+        if opcode == "and" and (known(operands[1]) or 0) < 0:
+            operands = [self._with_offset_last(operands[0]), operands[1]]
         low, high = intervals.combine(opcode, a, b, dtype.bits)
         if low == high:
             return self.constant(low, dtype)
@@ -134,6 +136,15 @@ class GpuArithmetic(Arithmetic):
         if opcode in ("add", "sub") and max(-low, high) < _NEAR.get(dtype.bits, 0):
             self._note_root(result, opcode, *operands)
         return result
+
+    def _with_offset_last(self, value: ll.Value) -> ll.Value:
+        """`start + (lane + 8)` as `(start + lane) + 8`. LLVM then sees which registers agree once bits are cleared."""
+        if isinstance(value, ll.Instruction) and value.opname == "add":
+            for start, coordinate in (value.operands, value.operands[::-1]):
+                if not isinstance(coordinate, ll.Constant) and coordinate in self._roots:
+                    lane, offset = self._roots[coordinate]
+                    return self.builder.add(self._once("add", start, lane), value.type(offset))
+        return value
 
     def _note_root(self, result: ll.Value, opcode: str, a: ll.Value, b: ll.Value) -> None:
         if opcode == "add" and (isinstance(a, ll.Constant) or (b in self._roots and a not in self._roots)):
