@@ -32,7 +32,7 @@ def data(*shape: int, grad: bool = True) -> Tensor:
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
+    return nn.Linear(inputs, outputs, bias=False, dtype=torch.bfloat16)
 
 
 def gelu_mlp(train: bool, tokens: int = 65536, width: int = 768) -> Workload:
@@ -104,6 +104,18 @@ def spelt_attention_train(batch: int = 8, heads: int = 12, length: int = 2048, s
     inputs = {name: data(batch, heads, length, size) for name in "qkv"}
     keep = torch.arange(length) < torch.randint(length * 7 // 8, length, (batch, 1))
     return Workload(Block(run), inputs | {"keep": keep}, True, flops=14 * batch * heads * length**2 * size)
+
+
+def sdpa_train(padded: bool, batch: int, heads: int, length: int, size: int) -> Workload:
+    """Causal attention under a mask that also hides padding, or else with dropout."""
+
+    def run(m: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, mask, 0.0 if padded else 0.1, is_causal=not padded)
+
+    inputs, keys = {name: data(batch, heads, length, size) for name in "qkv"}, torch.arange(length)
+    if padded:
+        inputs["mask"] = (keys <= keys[:, None]) & (keys < torch.randint(length * 3 // 4, length, (batch, 1, 1, 1)))
+    return Workload(Block(run), inputs, True, flops=7 * batch * heads * length**2 * size)
 
 
 class Int8Linear(nn.Module):
@@ -203,6 +215,8 @@ BLOCKS: dict[str, Callable[[], Workload]] = {
     "flex_document_train": partial(flex_train, "document"),
     "flex_window_softcap_train": partial(flex_train, "window_softcap"),
     "spelt_attention_train": spelt_attention_train,
+    "sdpa_padded_train": partial(sdpa_train, True, 4, 32, 2048, 128),
+    "sdpa_dropout_train": partial(sdpa_train, False, 64, 12, 1024, 64),
     "llama_1b_decode": llama_1b_decode,
     "decode_bf16": partial(decode, linear, 1),
     "decode_bf16_batch32": partial(decode, linear, 32),

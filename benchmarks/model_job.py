@@ -35,6 +35,7 @@ class Job:
                 build() if build else by_name(model_name, options.batch, options.length, options.train)
             )
         self.work.model.train(self.work.train)
+        torch.cuda.empty_cache()  # of weights that were made in fp32, since many jobs share the device
         self.options, (self.backend, _, mode) = options, backend.partition(":")
         self.model: Callable[..., Any] = self.work.model
         self.step_seconds: list[float] = []
