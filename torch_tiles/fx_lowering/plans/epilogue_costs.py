@@ -28,6 +28,7 @@ _EXPOSED_LOADS = 0.5  # the share of the time that its own tiles take from memor
 _SPLIT_LINES_SLOWDOWN = 1.3  # where an operand's rows do not start on cache lines
 _SPLIT_SECTORS_SLOWDOWN = 1.9  # and where they do not even start on sectors
 _POINTER_ACCESS_BYTES = 30  # what an element costs that the threads access themselves, in short and scattered pieces
+_ROW_STORE_BYTES = 10  # and one of 16 bits that they store along rows which are only misaligned
 _INSTRUCTIONS = {"div": 3, "divide": 10, "quotient": 20, "rem": 20, "bitcast": 0}
 _FUNCTION_INSTRUCTIONS = {"tl.fma": 1, "tl.exp": 4, "tl.exp2": 3, "blocks.fast_tanh": 3}
 _OTHER_FUNCTION_INSTRUCTIONS = 25
@@ -262,7 +263,9 @@ def _element_time(nest: TiledProduct) -> float:
         return _INSTRUCTIONS.get(expr.op, 1)
 
     work = (e for e in nest.epilogue if e.op != "load" and (nest.fills_tile(e.axes) or e.op == "reduce"))
-    accesses = [(load.dtype, nest.loaded_tile(load)) for load in nest.tile_loads]
-    accesses += [(store.buffer.dtype, nest.stored_tile(store)) for store in nest.tile_stores]
-    moved = sum(dtype.itemsize if matrix else _POINTER_ACCESS_BYTES for dtype, matrix in accesses)
+    moved = sum(load.dtype.itemsize if nest.loaded_tile(load) else _POINTER_ACCESS_BYTES for load in nest.tile_loads)
+    for store in nest.tile_stores:
+        is_in_rows = store.index.terms.get(nest.columns[-1]) == 1 and store.buffer.dtype.itemsize == 2
+        by_threads = _ROW_STORE_BYTES if is_in_rows else _POINTER_ACCESS_BYTES
+        moved += store.buffer.dtype.itemsize if nest.stored_tile(store) else by_threads
     return sum(map(instructions, work)) / RATES.instructions + moved / RATES.tile_bytes

@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 
 from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Digit, Layout, LayoutBuilder
-from torch_tiles.devices import Architecture
+from torch_tiles.devices import WARP_SIZE, Architecture
 from torch_tiles.ir import DType, Op, Shape, Value, constant_of
 from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float32, int8, int32, uint8
 
@@ -119,7 +119,9 @@ def wgmma_rows_layout(cta: BlockShape, shape: Shape, run: int, itemsize: int) ->
     """For accesses of global memory beside a result. Each warp keeps its rows, so it can convert them part by part."""
     builder, (down, across) = LayoutBuilder(cta, shape), _split_among_warpgroups(cta, shape)
     columns = wgmma_columns(cta, shape)
-    lanes = math.gcd(columns // run, max(2, CACHE_LINE_BYTES // (run * itemsize)), 16)
+    # Half a warp's single elements would be at most a sector, and a misaligned one two parts of sectors.
+    most = WARP_SIZE if run * itemsize <= 2 else WARP_SIZE // 2
+    lanes = math.gcd(columns // run, max(2, CACHE_LINE_BYTES // (run * itemsize)), most)
     if columns % run or lanes == 1:
         return None
     builder.add_registers(1, run)
