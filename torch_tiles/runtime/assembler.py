@@ -14,6 +14,8 @@ from torch_tiles.devices import MAX_REGISTERS, MULTIPROCESSOR_REGISTERS
 from torch_tiles.errors import CompilationError
 from torch_tiles.runtime import cache
 
+# What the nvJitLink that PyTorch has loaded says to NVVM IR from a later libNVVM. It has not looked at the PTX.
+_WRAPPER_TOO_NEW = "in nvvmAddNVVMContainerToProgram"
 _NVVM_MODULE = b"""target triple = "nvptx64-nvidia-cuda"
 target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
 module asm "%s"
@@ -79,10 +81,14 @@ def _suits_assembler(gpu: int) -> bool:
     return known.number // 10 == gpu // 10 and assembler_version() >= known.first_toolkit
 
 
+def _for_driver(ptx: str) -> Cubin:
+    return Cubin(ptx.encode() + b"\0", 0, 0)
+
+
 def assemble_later(ptx: str, name: str, gpu: int | None = None) -> Future[Cubin]:
     """`gpu` is 90 for sm_90, and by default the PTX's own target."""
     if not _suits_assembler(gpu or int(re.findall(r"^\.target\s+sm_(\d+)", ptx, re.MULTILINE)[0])):
-        return _pool().submit(Cubin, ptx.encode() + b"\0", 0, 0)
+        return _pool().submit(_for_driver, ptx)
     return _pool().submit(cache.cached, "cubin", cubin_key(ptx), lambda: _assemble(ptx, name))
 
 
@@ -147,6 +153,8 @@ def _assemble(ptx: str, name: str) -> Cubin:
         nvjitlink.complete(handle)
         image, report = output("linked_cubin"), log("info_log")
     except nvjitlink.nvJitLinkError as error:
+        if _WRAPPER_TOO_NEW in log("error_log"):
+            return _for_driver(ptx)
         raise AssemblyError(f"{name} does not assemble for {arch}:\n{log('error_log') or error}") from None
     finally:
         nvjitlink.destroy(handle)

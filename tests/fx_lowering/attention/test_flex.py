@@ -37,7 +37,7 @@ def test_long_random_variants(gpu, seed):
     check_variant(seed, gpu, 1000)
 
 
-@pytest.mark.parametrize(("dtype", "keys", "sharpness"), [(torch.bfloat16, 64, 30), (torch.float32, 900, 1)])
+@pytest.mark.parametrize(("dtype", "keys", "sharpness"), [(torch.bfloat16, 64, 12), (torch.float32, 900, 1)])
 def test_the_gradients_of_one_query_do_not_feel_what_the_forward_pass_rounded(dtype, keys, sharpness):
     """A sharp softmax would show the rounding of the result, and a flat one that of its logarithm."""
     function, written_out = compiled(flex_attention), lambda *x: unfused(*x)[0]

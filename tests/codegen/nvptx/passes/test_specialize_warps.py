@@ -9,6 +9,7 @@ import torch
 
 import torch_tiles as tt
 import torch_tiles.language as tl
+from torch_tiles.runtime import assembler
 from torch_tiles.runtime.launch.launchers import emulator_launcher
 
 
@@ -88,6 +89,21 @@ def test_a_wide_residual_is_read_as_it_is_stored(ptx_device):
     assert torch.equal(y, (a.float() @ b.float() + r).half())
     if kernel.target.arch == 90:
         assert kernel.ptx.index("stmatrix") < kernel.ptx.rindex("ldmatrix")
+
+
+def test_the_driver_takes_over_where_nvjitlink_cannot_read_the_wrapper(ptx_device, monkeypatch, tmp_path):
+    def from_a_later_version(ptx, arch, wrap=assembler._as_whole_program):
+        wrapped = bytearray(wrap(ptx, arch))
+        wrapped[4] += 1  # the container's major version
+        return bytes(wrapped)
+
+    monkeypatch.setattr(assembler, "_as_whole_program", from_a_later_version)
+    monkeypatch.setenv("TORCH_TILES_CACHE_DIR", str(tmp_path))
+    a, b, y, r = operands(264, 200, 48, ptx_device)
+    kernel = tt.jit(product.fn)[(2,)](a, b, y, r, 264, 200, 48, (128, 192, 16))
+    assert torch.equal(y, (a.float() @ b.float()).half())
+    if kernel.target.arch == 90:
+        assert "setmaxnreg" in kernel.ptx and kernel.registers == 0
 
 
 def test_consumers_get_the_producers_registers():
