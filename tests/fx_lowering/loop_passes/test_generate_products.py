@@ -304,11 +304,12 @@ def test_the_report_says_who_computes_each_product_and_why():
     assert "the library, since it has more than 128 rows" in many
 
 
-def test_more_rows_than_a_block_holds_are_generated_only_with_quantised_weights(ptx_device):
+def test_more_rows_than_a_block_holds_are_generated_only_with_quantised_or_small_weights(ptx_device):
     x, w = randn(ptx_device, 100, 64), codes(ptx_device, 128, 64, dtype=torch.int8)
     check(lambda x, w: F.linear(x, w.to(x.dtype)), x, w)
-    (dense,) = tt.explain(F.linear, x, w.to(BF16)).products
-    assert "the library, since with more than 64 rows" in dense
+    check(F.linear, x, w.to(BF16))
+    (large,) = tt.explain(F.linear, randn(ptx_device, 65, 4096), randn(ptx_device, 4096, 4096)).products
+    assert "the library, since with more than 64 rows" in large
 
 
 def test_a_small_product_is_generated_only_among_larger_ones(monkeypatch):

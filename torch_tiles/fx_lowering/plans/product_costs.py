@@ -44,7 +44,9 @@ def why_only_if_quantised(nest: Contraction, hinted: SizeValues, target: Target)
     """Here a generated kernel wins only if the library would need the weights widened in memory first."""
     if any(type(axis.size) is not int for axis in nest.roles.rows):
         return "another call may have many rows"
-    if target.is_gpu and Extents(nest, hinted, target).rows > contraction.MOST_BLOCK_ROWS:
+    reads_twice = target.is_gpu and Extents(nest, hinted, target).rows > contraction.MOST_BLOCK_ROWS
+    # Unless it ends before the host could even have issued the library's call.
+    if reads_twice and generated_time(nest, hinted, target) > GPU_RATES.library_issue:
         return f"with more than {contraction.MOST_BLOCK_ROWS} rows a generated kernel would read the weights twice"
     return None
 
