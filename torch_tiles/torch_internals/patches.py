@@ -59,7 +59,7 @@ PATCHES = [
     Patch("tracing", fake_ops, _UNIQUES, fakes.unique,
           "the inverse and the counts are predicted to have the values' dtype", "2.12"),
     Patch("tracing", fake_ops, [aten.bincount.default], fakes.bincount,
-          "the counts are predicted to have the indices' dtype", "2.12"),
+          "the counts are predicted to have the indices' dtype", "2.13"),
     Patch("tracing", MemoryFormatMeta, ["from_tensor"], fakes.tangent_layout,
           "a gradient is copied into its output's layout, which loses values if that overlaps itself", since="2.12"),
     Patch("tracing", FunctionalTensorMode, ["__torch_dispatch__"], in_place.keep_strides,

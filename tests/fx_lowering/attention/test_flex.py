@@ -154,7 +154,9 @@ def test_a_captured_tensor_indexed_out_of_range_faults():
 
 def test_a_mask_for_another_length_is_refused():
     mask = create_block_mask(causal, None, None, 64, 64, device="cpu")
-    with pytest.raises(Exception, match=r"(?s)64, 64.*q_len=70"):
+    # PyTorch makes this check while it traces, and its message gives the lengths only before 2.14.
+    message = r"(?s)64, 64.*q_len=70" if torch.__version__ < "2.14" else "created for a smaller length"
+    with pytest.raises(Exception, match=message):
         compiled(flex_attention, fullgraph=False)(*tensors("cpu", grad=False), block_mask=mask)
 
 
