@@ -24,6 +24,11 @@ def compiled(function, **keywords):
     return torch.compile(function, **{"backend": compile_graph, "fullgraph": True, **keywords})
 
 
+def compiled_for_threads(function, **keywords):
+    """On PyTorch 2.11, concurrent calls under `fullgraph` can stop Dynamo from tracing past a break in later tests."""
+    return compiled(function, fullgraph=False, **keywords)
+
+
 @contextlib.contextmanager
 def programs_of():
     """Collects the program of each graph that is compiled, or loaded from the cache."""

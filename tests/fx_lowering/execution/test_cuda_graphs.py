@@ -13,7 +13,7 @@ from torch.distributed import _functional_collectives as collectives
 import torch_tiles as tt
 from tests.conftest import GPU
 from tests.fx_lowering.fake_gpu import FakeGpu
-from tests.fx_lowering.harness import assert_same, compiled, copies, observe
+from tests.fx_lowering.harness import assert_same, compiled, compiled_for_threads, copies, observe
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering.execution.cuda_graphs import runner, segments, static_tensors
 from torch_tiles.fx_lowering.execution.cuda_graphs.recording import Recording
@@ -155,7 +155,8 @@ def test_sizes_beyond_a_limit_run_normally(limit, value, message, where, replays
 
 
 def test_threads_share_a_recording(where, replays):
-    fast, inputs = reduced(chain), [torch.randn(8, 8, device=where) for _ in range(64)]
+    fast = compiled_for_threads(chain, mode="reduce-overhead")
+    inputs = [torch.randn(8, 8, device=where) for _ in range(64)]
     fast(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         close(list(pool.map(fast, inputs)), list(map(chain, inputs)))

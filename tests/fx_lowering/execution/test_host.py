@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_tiles as tt
-from tests.fx_lowering.harness import assert_same, check, compiled, copies, observe
+from tests.fx_lowering.harness import assert_same, check, compiled, compiled_for_threads, copies, observe
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering.execution import pages, schedule
 from torch_tiles.fx_lowering.execution.host import write_host
@@ -117,7 +117,7 @@ def test_a_backward_pass_can_run_twice(device):
 
 
 def test_threads_and_streams(device):
-    function, inputs = compiled(layers), [torch.randn(2, 8, 8, device=device).unbind() for _ in range(12)]
+    function, inputs = compiled_for_threads(layers), [torch.randn(2, 8, 8, device=device).unbind() for _ in range(12)]
     function(*inputs[0])
 
     def call(args):

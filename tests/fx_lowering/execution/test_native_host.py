@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import torch_tiles as tt
 from tests.conftest import GPU, device_for
-from tests.fx_lowering.harness import compiled
+from tests.fx_lowering.harness import compiled, compiled_for_threads
 from tests.fx_lowering.models import on_device
 from tests.fx_lowering.random_graphs import Program
 from tests.runtime.fake_driver import FakeDriver
@@ -184,7 +184,7 @@ def test_temporaries_that_live_at_once_never_overlap():
 
 
 def test_threads_and_streams_share_a_run_while_another_waits_for_the_device(gpu, runs):
-    function, inputs, done = compiled(layers), [arguments(gpu) for _ in range(3)], threading.Event()
+    function, inputs, done = compiled_for_threads(layers), [arguments(gpu) for _ in range(3)], threading.Event()
     want = [function(*args) for args in inputs]
     torch.cuda.synchronize()
 
