@@ -47,6 +47,14 @@ def test_the_gradients_of_one_query_do_not_feel_what_the_forward_pass_rounded(dt
         assert_accurate(results(function, inputs), *(results(written_out, inputs, t) for t in (dtype, torch.float64)))
 
 
+def test_a_query_that_attends_to_one_key_has_no_gradient_beyond_fp32s_rounding():
+    q, k, v = tensors("cpu", 1, 64, dtype=torch.bfloat16)
+    q.data[..., 0], k.data[..., 0] = 40, 0
+    k.data[..., 0, 0] = 4  # the first key's score leads by about 40
+    gradient = results(compiled(flex_attention), (q, k, v))[1]
+    assert gradient.abs().max() < torch.finfo(torch.float32).eps * v.shape[-1]
+
+
 @pytest.mark.parametrize(("queries", "keys", "split"), [(40, 1100, "merge_splits"), (520, 40, "add_parts")])
 def test_programs_share_out_a_long_walk(ptx_device, queries, keys, split):
     def band(b, h, i, j):
