@@ -59,7 +59,8 @@ def test_an_autotuner_compiles_only_its_first_configuration_itself(ptx_device, m
     monkeypatch.setattr(nvptx, "compile_function", own := mock.Mock(wraps=slowly))
     kernel = tt.autotune([tt.Config({}, num_warps=warps) for warps in (1, 2, 4)], [])(tt.jit(normalize))
     x = torch.rand(256, device=ptx_device)
-    kernel[(1,)](x)
+    if x.is_cuda:  # an emulated launch tunes nothing, so there `warmup` must be the first to compile
+        kernel[(1,)](x)
     assert [each.options.num_warps for each in kernel.warmup(x)] == [1, 2, 4] and own.call_count == 1
 
 
