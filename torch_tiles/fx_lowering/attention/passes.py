@@ -146,8 +146,8 @@ class Backward(GivenKernels):
         tiles = replace(tiles, packed=1 if blocks and blocks.differs_by_head else self.dk.shared)
         groups, results = batch * heads // self.dk.shared, {"dk": self.dk, "dv": self.dv}
         parts = query_parts(problem, tiles, groups * cdiv(keys, tiles.own), blocks, target, sizes)
-        sums = {f"{name}_parts": _parts_of(x, name, nest, problem, parts) for name, x in results.items()}
-        arguments: dict[str, Any] = {**problem.operands, "dout": self.dout, **(sums if parts > 1 else results)}
+        sums = {f"{name}_parts": _parts_of(x, name, nest, problem, parts) for name, x in results.items() if parts > 1}
+        arguments: dict[str, Any] = {**problem.operands, "dout": self.dout, **(sums or results)}
         arguments |= {"statistics": self.statistics, **rows, "block_mask": blocks}
         arguments["hooks"] = replace(problem.hooks, accumulate=())
         arguments |= {"tiling": _tiling(problem, tiles, blocks, sizes, owns_keys=True), "parts": parts}

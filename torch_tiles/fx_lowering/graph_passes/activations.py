@@ -32,9 +32,11 @@ _REACH = 8  # ops from x to the function, and from there to the result; the long
 def restore_gelu(graph: fx.Graph) -> None:
     """On Dynamo's graph, before autograd has taken the spelling apart."""
     functions = [node for node in graph.nodes if op_name(node) in _FORMS and len(node.args) == 1 and not node.kwargs]
-    constants = Constants(graph) if functions else None
+    if not functions:
+        return
+    constants = Constants(graph)
     for function in functions:
-        if constants and (found := _match(function)) and _is_replaceable(*found, constants):
+        if (found := _match(function)) and _is_replaceable(*found, constants):
             x, end, inner = found
             with graph.inserting_before(end):
                 wide = graph.call_method("to", (x, example(end).dtype))  # autocast runs `pow` in fp32

@@ -27,8 +27,7 @@ _GROUP_MULTIPLE = 16  # columns, of which the tensor cores take no fewer
 def aligned_with(reader: Nest, result: Buffer, hinted: SizeValues, target: Target) -> TiledProduct:
     """The reader, with its axes cut where a row of the result ends, and where a matrix of a batch does."""
     _check_stores(reader)
-    is_plain = all(read.operands[0] is TRUE and read.axes == set(reader.axes) for read in loads_of(reader, result))
-    if not is_plain and not reader.folds:
+    if not _are_plain(loads_of(reader, result), reader.axes) and not reader.folds:
         # A concatenation reads it once for each piece, and then becomes a store for each.
         reader = with_pieces_unrolled(Group.of(0, reader).as_nest(reader.writes()), target)
     *matrices, height, width = result.shape
@@ -50,6 +49,10 @@ def aligned_with(reader: Nest, result: Buffer, hinted: SizeValues, target: Targe
         raise Refusal(IRREGULAR)
     nest = TiledProduct(reader.device, axes, reader.stores, reader.origins, batch=batch, rows=rows, columns=columns)
     return _with_strands(nest, {read.detail.index for read in loads_of(nest, result)})
+
+
+def _are_plain(loads: list[Expr], axes: Axes) -> bool:
+    return all(read.operands[0] is TRUE and read.axes == set(axes) for read in loads)
 
 
 def _index_into(reader: Nest, result: Buffer) -> Index:
@@ -90,9 +93,8 @@ def _group_ends(columns: Axes) -> list[int]:
 def checked_loads(nest: TiledProduct, result: Buffer, must_cover: bool) -> list[Expr]:
     """The loads of a result, for each of which a tile computes a product."""
     loads, axes = loads_of(nest, result), nest.result_axes
-    is_plain = all(read.operands[0] is TRUE and read.axes == set(axes) for read in loads)
     left_out = product(result.shape) - product([len(loads), *(axis.size for axis in axes)])
-    if not loads or not is_plain or not known_nonnegative(left_out):
+    if not loads or not _are_plain(loads, axes) or not known_nonnegative(left_out):
         raise Refusal(IRREGULAR)
     if must_cover:
         strand = nest.strand or Axis(len(loads))
