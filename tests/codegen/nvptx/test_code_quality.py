@@ -178,3 +178,17 @@ def inner_product(x, y, out):
 def test_a_sum_over_all_axes_is_one_reduction_by_multiply_adds(arch):
     kernel = inner_product.compile(*empty(*[torch.float32] * 3), target=arch)
     assert (count(kernel, "shfl"), count(kernel, "bar.sync"), count(kernel, "fma")) == (5, 1, 32 - 4)
+
+
+@tt.jit
+def gated_product(a, codes, gate, out):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    product = tl.dot(tl.load(a + at), tl.load(codes + at).to(tl.float16) * 0.5)
+    tl.store(out + at, product * tl.load(gate + tl.program_id(0)))
+
+
+def test_what_an_operand_is_made_from_may_not_sink_below_a_barrier(arch):
+    kernel = gated_product.compile(*empty(torch.float16, torch.int8, torch.float32, torch.float32), target=arch)
+    loads = re.findall(r"ld\.global(\.nc)?(?:\.v(\d))?\.b32", kernel.ptx)
+    words = [sum(int(lanes or 1) for hint, lanes in loads if hint == kind) for kind in ("", ".nc")]
+    assert words == [8, 1]  # a thread's share of the codes, and the gate

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -15,6 +16,7 @@ from torch_tiles.codegen.nvptx.emit.shared import SharedMemory
 from torch_tiles.codegen.nvptx.emit.thread import Thread
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.rewriting import is_arithmetic
+from torch_tiles.codegen.nvptx.passes.slicing import Dependences
 from torch_tiles.ir import Block, Op, Value
 
 
@@ -32,6 +34,15 @@ class Context:
         self.shared = SharedMemory(self.thread, self.registers, kernel)
         self.tensor_maps = dict(zip(kernel.tensor_maps, entry.function.args[len(kernel.body.arguments) :], strict=True))
         self._variables: dict[Hashable, ll.Value] = {}
+
+    @functools.cached_property
+    def feeding_dots(self) -> set[Op]:
+        """The loads of matrices that the operands of dots are made from, unless a producer's warps bring those."""
+        if self.kernel.roles or not self.kernel.dots:
+            return set()
+        staging = [op for op in self.kernel.body.walk() if op.opcode == "write_shared"]
+        feeding = Dependences(self.kernel.body).slice([*self.kernel.dots, *staging]).ops
+        return {op for op in feeding if op.opcode == "load" and sum(size > 1 for size in op.result.shape) > 1}
 
     def variable(self, key: Hashable, initial: ll.Value) -> ll.Value:
         """The address of a value that lives through the whole kernel. LLVM keeps it in a register."""

@@ -170,16 +170,21 @@ def _waits(context: Context) -> bool:
     return context.arch.has_dependent_launch and "gdc_wait" in context.opcodes
 
 
+def _may_sink(context: Context, load: Op, footprint: Footprint) -> bool:
+    """Whether it costs nothing that the assembler moves the load down to its use, as it does with read-only ones."""
+    if context.cta.num_ctas > 1:  # the load is meant to overlap the cluster's first barrier
+        return False
+    if load in context.feeding_dots:  # below the barrier of a staged operand, it would be a second trip to memory
+        return False
+    return not ("stays" in load.attributes or _would_serialize(context, load, footprint) or _waits(context))
+
+
 def emit_load(context: Context, op: Op) -> None:
     pointer, mask, other = (*op.operands, None, None)[:3]
     assert pointer is not None
     builder, registers, type_ = context.builder, context.registers, context.type_of(op.result)
     footprint, groups = Footprint(context, pointer, mask), context.kernel.alias_groups[pointer]
-    # The assembler would sink read-only loads below a cluster's first barrier, which they are meant to overlap.
-    may_sink = context.cta.num_ctas == 1 and not _would_serialize(context, op, footprint) and not _waits(context)
-    name = _instruction(
-        op, read_only=may_sink and "stays" not in op.attributes and not groups & context.kernel.written_groups
-    )
+    name = _instruction(op, read_only=_may_sink(context, op, footprint) and not groups & context.kernel.written_groups)
     nothing = zero(type_)
 
     def defaults(vector: list[int]) -> list[Register]:
