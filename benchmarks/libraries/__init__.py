@@ -15,7 +15,11 @@ class Library(NamedTuple):
 LIBRARIES = {
     "liger": Library("liger_kernel", "pip install --no-deps liger-kernel==0.8.7"),
     "fla": Library("fla", "pip install --no-deps fla-core==0.6.2 einops"),
-    "mamba": Library("mamba_ssm", "MAMBA_SKIP_CUDA_BUILD=TRUE pip install --no-deps mamba-ssm==2.3.2.post1 einops"),
+    "mamba": Library(
+        "mamba_ssm",
+        "MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE "
+        "pip install --no-deps --no-build-isolation mamba-ssm==2.3.2.post1 einops",
+    ),
     "gemlite": Library("gemlite", "pip install --no-deps gemlite==0.6.0.post2"),
 }
 
