@@ -32,6 +32,14 @@ def test_our_own_package_has_tritons_paths():
         triton.compile(triton.compiler.ASTSource(refuses, {}))
 
 
+def test_a_program_can_take_its_allocator_away():
+    from torch_tiles.runtime._allocation import NullAllocator, set_allocator
+
+    set_allocator(allocator := NullAllocator())
+    with pytest.raises(RuntimeError, match="no memory"):
+        allocator(16, 16, None)
+
+
 @triton.jit
 def refuses():
     tl.static_assert(False)

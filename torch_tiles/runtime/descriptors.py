@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -54,6 +54,13 @@ def set_allocator(allocator: Callable[[int, int, int | None], Any] | None) -> No
     """
     if allocator is not None and not callable(allocator):
         raise TypeError(f"an allocator is a function of (size, alignment, stream), not {type(allocator).__name__}")
+
+
+class NullAllocator:
+    """What programs give `set_allocator` to take their own away."""
+
+    def __call__(self, size: int, alignment: int, stream: int | None) -> NoReturn:
+        raise RuntimeError("a NullAllocator has no memory to give")
 
 
 def check_array(address: int, sizes: Sequence[int], strides: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ from torch_tiles.language.type_names import SHORT_NAMES
 from torch_tiles.runtime import CompiledKernel, Config, JITFunction, autotune, cdiv, heuristics, next_power_of_2
 from torch_tiles.runtime.arguments import Reinterpreted, reinterpret
 from torch_tiles.runtime.assembler import AssemblyError
-from torch_tiles.runtime.descriptors import set_allocator
+from torch_tiles.runtime.descriptors import NullAllocator, set_allocator
 from torch_tiles.runtime.jit import jit
 from torch_tiles.runtime.launchable import KernelInterface
 from torch_tiles.runtime.tuning import Autotuner, Heuristics
@@ -74,6 +74,7 @@ _NAMES: dict[str, dict[str, Any]] = {
     },
     "triton.errors": {"TritonError": CompilationError},
     "triton.runtime": {**_JIT, **_TUNING, **_TUNERS, **_RUNTIME_ERRORS, "driver": driver},
+    "triton.runtime._allocation": {"NullAllocator": NullAllocator, "set_allocator": set_allocator},
     "triton.runtime.autotuner": {**_TUNING, **_TUNERS, "OutOfResources": ResourceError},
     "triton.runtime.driver": {"driver": driver},  # as in Triton, the object hides its module
     "triton.runtime.errors": {**_RUNTIME_ERRORS, "PTXASError": AssemblyError, "AutotunerError": LaunchError},

@@ -1,0 +1,60 @@
+"""Puts our modules under Triton's names for a whole process, beside the helpers that only Triton's tests use."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import NoReturn
+
+import torch
+
+from benchmarks.triton_tests import PREFIX_VARIABLE
+from torch_tiles.triton_host import modules
+
+# The tests import these too, which are modules of our own and so not in the table of Triton's.
+_OWN_MODULES = "language", "language.core", "language.extra", "language.extra.libdevice", "tools.tensor_descriptor"
+
+
+def _load_helper(name: str) -> None:
+    (path,) = Path(os.environ[PREFIX_VARIABLE]).glob(f"lib/python3.1?/site-packages/{name.replace('.', '/')}.py")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def _check_mlir(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError("the test runs FileCheck on Triton's MLIR")
+
+
+def _without_filecheck() -> ModuleType:
+    """The real helper needs Triton's C++ module. With this one its users fail one by one, and not file by file."""
+    module = ModuleType("triton._filecheck")
+    vars(module).update(dict.fromkeys(["run_filecheck", "run_filecheck_test", "run_parser"], _check_mlir))
+    vars(module)["filecheck_test"] = lambda kernel: lambda: _check_mlir()
+    return module
+
+
+def _with_cublas() -> ModuleType:
+    """The tests of warp specialisation take their reference from Triton's C++ module."""
+
+    def matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(a.float() @ b.float().T)
+
+    module, handle = ModuleType("triton._C.libtriton"), SimpleNamespace(matmul=matmul)
+    vars(module)["nvidia"] = SimpleNamespace(cublas=SimpleNamespace(CublasLt=lambda workspace: handle))
+    return module
+
+
+def stand_in_for_triton() -> None:
+    for name in (*modules._MODULES, *(f"triton.{own}" for own in _OWN_MODULES)):
+        sys.modules[name] = modules.load(name)
+    sys.modules["triton"].__spec__ = ModuleSpec("triton", None)  # PyTorch looks for it when CUDA starts
+    sys.modules["triton._filecheck"] = _without_filecheck()
+    sys.modules["triton._C.libtriton"] = _with_cublas()
+    _load_helper("triton.tools.mxfp")
+    _load_helper("triton._internal_testing")
