@@ -92,6 +92,19 @@ def test_one_element_of_a_vector_can_be_acquired_alone(ptx_device):
     assert out[0] == 5
 
 
+@pytest.mark.parametrize(("taken", "freed"), [("acquire", "release"), ("relaxed", "acq_rel"), ("release", "acq_rel")])
+def test_a_lock_that_is_taken_with_no_acquire_is_freed_with_one(taken, freed):
+    @tt.jit
+    def add_under_lock(total, lock, SEM: tl.constexpr):
+        while tl.atomic_cas(lock, 0, 1, sem=SEM) == 1:
+            pass
+        tl.store(total, tl.load(total) + 1)
+        tl.atomic_xchg(lock, 0)
+
+    x = torch.empty(1, dtype=torch.int32, device="meta")
+    assert f"atom.{freed}.gpu.global.exch" in add_under_lock.compile(x, x, taken, target="sm_90").ptx
+
+
 def test_a_release_waits_for_the_adds_of_the_programs_other_threads():
     @tt.jit
     def count_when_done(total, counter):

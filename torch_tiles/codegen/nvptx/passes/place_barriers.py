@@ -55,8 +55,18 @@ class _LoopHead:
     exposed: list[MemoryAccess] = field(default_factory=list)
 
 
+def _spins_without_acquiring(kernel: KernelIR) -> bool:
+    spins = (op for loop in kernel.body.walk() if loop.opcode == "while" for op in within(loop))
+    return any(op.attributes.get("sem") in ("relaxed", "release") for op in spins)
+
+
 def drop_final_acquire(kernel: KernelIR) -> None:
-    """An acquire orders what follows it, so a program's last access needs none."""
+    """An acquire orders what follows it, so a program's last access needs none.
+
+    It also empties the multiprocessor's L1, on which Triton kernels depend that take a lock with no acquire.
+    """
+    if _spins_without_acquiring(kernel):
+        return
     blocks = [kernel.body]
     for block in blocks:
         last = next((op for op in reversed(block.ops) if op.opcode != "yield" and effect_of(op)), None)
