@@ -192,3 +192,20 @@ def test_what_an_operand_is_made_from_may_not_sink_below_a_barrier(arch):
     loads = re.findall(r"ld\.global(\.nc)?(?:\.v(\d))?\.b32", kernel.ptx)
     words = [sum(int(lanes or 1) for hint, lanes in loads if hint == kind) for kind in ("", ".nc")]
     assert words == [8, 1]  # a thread's share of the codes, and the gate
+
+
+@tt.jit
+def product(a, b, out, depth, SIDE: tl.constexpr):
+    side, inner = tl.arange(0, SIDE), tl.arange(0, 32)
+    total = tl.zeros([SIDE, SIDE], tl.float32)
+    for start in range(0, depth, 32):
+        at = side[:, None] * depth + start + inner
+        total = tl.dot(tl.load(a + at), tl.trans(tl.load(b + at)), total)
+    tl.store(out + side[:, None] * SIDE + side, total)
+
+
+@pytest.mark.parametrize(("side", "num_warps"), [(128, 8), (64, 8), (128, 4)])
+def test_registers_are_not_saved_for_a_block_that_the_accumulators_rule_out(arch, side, num_warps):
+    tensors = empty(torch.float16, torch.float16, torch.float32)
+    kernel = product.compile(*tensors, 4096, side, num_warps=num_warps, num_stages=2, target=arch)
+    assert (".minnctapersm" in kernel.ptx) == ((arch, side, num_warps) == ("sm_90", 128, 8))

@@ -25,8 +25,10 @@ from torch_tiles.codegen.nvptx.emit.dots import in_registers, wgmma
 from torch_tiles.codegen.nvptx.emit.packing import from_bits
 from torch_tiles.codegen.nvptx.layouts.tensor_maps import TENSOR_MAP_BYTES
 from torch_tiles.codegen.nvptx.passes.allocate_shared import Barrier
+from torch_tiles.codegen.nvptx.passes.check_limits import REGISTERS_BESIDE_WGMMA
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
-from torch_tiles.devices import MULTIPROCESSOR_REGISTERS
+from torch_tiles.codegen.nvptx.passes.rewriting import within
+from torch_tiles.devices import MULTIPROCESSOR_REGISTERS, WARPGROUP_SIZE
 from torch_tiles.ir import OPS, DType, Op
 
 # An op's emitter is the function `emit_<opcode>` of one of these files. Any other op is computed on demand.
@@ -78,7 +80,16 @@ def _has_registers_to_spare(kernel: KernelIR) -> bool:
     """
     blocks = kernel.arch.shared_bytes // max(1, kernel.shared_bytes)
     is_limited = blocks * kernel.threads * _AMPLE_REGISTERS <= MULTIPROCESSOR_REGISTERS
-    return is_limited or any(op.opcode == "gdc_wait" for op in kernel.body.walk())
+    return is_limited or _is_wide_product(kernel) or any(op.opcode == "gdc_wait" for op in kernel.body.walk())
+
+
+def _is_wide_product(kernel: KernelIR) -> bool:
+    """One `wgmma` in a loop, whose accumulators rule out a third block. Saving registers only lengthens that loop."""
+    looped = {op for loop in kernel.body.walk() if loop.opcode == "for" for op in within(loop) if op.opcode == "wgmma"}
+    if kernel.roles or len(looped) != 1 or len(kernel.dots) != 1:
+        return False
+    registers = kernel.layouts[looped.pop().result].register_count + REGISTERS_BESIDE_WGMMA
+    return kernel.threads == 2 * WARPGROUP_SIZE and 3 * kernel.threads * registers > MULTIPROCESSOR_REGISTERS
 
 
 def _declare(kernel: KernelIR, name: str) -> ll.Function:

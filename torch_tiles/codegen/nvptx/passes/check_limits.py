@@ -6,7 +6,7 @@ from torch_tiles.devices import MAX_REGISTERS, MAX_THREADS, MULTIPROCESSOR_REGIS
 from torch_tiles.errors import CompilationError, ResourceError
 
 MAX_ELEMENTS_PER_THREAD = 2048  # eight times what its registers hold
-_REGISTERS_BESIDE_WGMMA = 26  # the assembler refuses to work with fewer
+REGISTERS_BESIDE_WGMMA = 26  # the assembler refuses to work with fewer
 
 
 def check_block_shape(kernel: KernelIR) -> None:
@@ -32,12 +32,12 @@ def check_registers(kernel: KernelIR) -> None:
             problem = f"a tile of shape {shape} gives each thread {count} elements"
             hint = "use smaller tiles, or raise num_warps"
             raise ResourceError(f"{problem}, and the limit is {MAX_ELEMENTS_PER_THREAD}", op.location, hint)
-        if op.opcode == "wgmma" and (needed := count + _REGISTERS_BESIDE_WGMMA) > most:
+        if op.opcode == "wgmma" and (needed := count + REGISTERS_BESIDE_WGMMA) > most:
             option, setting = ("maxnreg", maxnreg) if most == maxnreg else ("num_warps", cta.num_warps)
             problem = f"a dot of shape {shape} needs {needed} registers a thread"
             hint = f"use smaller tiles, or raise {option}" if most in (maxnreg, MAX_REGISTERS) else "use smaller tiles"
             problem += f", and with {option}={setting} a thread has {most}"
-            if wgmma_columns(cta, value.shape) // 2 + _REGISTERS_BESIDE_WGMMA > most:
+            if wgmma_columns(cta, value.shape) // 2 + REGISTERS_BESIDE_WGMMA > most:
                 raise ResourceError(problem, op.location, hint)
             if (note := f"{problem}, so it spills and is slow; {hint}") not in kernel.notes:
                 kernel.notes.append(note)
