@@ -10,7 +10,7 @@ import pytest
 _CAUSES = {
     "looks for Triton's own IR or PTX": r"\.asm\[|\b(ptx|ttir|ttgir|llir)\b|temp_file|\.mlir|[fF]ile[cC]heck",
     "changes a knob": r"knobs",
-    "expects Triton's words in an error": r"__cause__|err_msg|error_msg|inner_exc|Regex pattern",
+    "expects Triton's words in an error": r"__cause__|(in |_)err_msg|error_msg|inner_exc|Regex pattern",
     "expects an error where there is none": r"DID NOT RAISE",
 }
 _OTHER = "fails for another reason"
