@@ -85,11 +85,12 @@ def _has_registers_to_spare(kernel: KernelIR) -> bool:
 
 def _is_wide_product(kernel: KernelIR) -> bool:
     """One `wgmma` in a loop, whose accumulators rule out a third block. Saving registers only lengthens that loop."""
-    looped = {op for loop in kernel.body.walk() if loop.opcode == "for" for op in within(loop) if op.opcode == "wgmma"}
-    if kernel.roles or len(looped) != 1 or len(kernel.dots) != 1:
+    if kernel.roles or kernel.threads != 2 * WARPGROUP_SIZE or len(kernel.dots) != 1 or not kernel.uses_wgmma:
         return False
-    registers = kernel.layouts[looped.pop().result].register_count + REGISTERS_BESIDE_WGMMA
-    return kernel.threads == 2 * WARPGROUP_SIZE and 3 * kernel.threads * registers > MULTIPROCESSOR_REGISTERS
+    (dot,) = kernel.dots
+    registers = kernel.layouts[dot.result].register_count + REGISTERS_BESIDE_WGMMA
+    is_looped = any(dot in within(loop) for loop in kernel.body.walk() if loop.opcode == "for")
+    return is_looped and 3 * kernel.threads * registers > MULTIPROCESSOR_REGISTERS
 
 
 def _declare(kernel: KernelIR, name: str) -> ll.Function:
