@@ -27,34 +27,26 @@ def _load_helper(name: str) -> None:
     spec.loader.exec_module(sys.modules[name])
 
 
-def _check_mlir(*_: object, **__: object) -> NoReturn:
+def _make_module(name: str, **members: object) -> None:
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(members)
+
+
+def _run_filecheck(*_: object) -> NoReturn:
     raise NotImplementedError("the test runs FileCheck on Triton's MLIR")
 
 
-def _without_filecheck() -> ModuleType:
-    """The real helper needs Triton's C++ module. With this one its users fail one by one, and not file by file."""
-    module = ModuleType("triton._filecheck")
-    vars(module).update(dict.fromkeys(["run_filecheck", "run_filecheck_test", "run_parser"], _check_mlir))
-    vars(module)["filecheck_test"] = lambda kernel: lambda: _check_mlir()
-    return module
-
-
-def _with_cublas() -> ModuleType:
-    """The tests of warp specialisation take their reference from Triton's C++ module."""
-
-    def matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        out.copy_(a.float() @ b.float().T)
-
-    module, handle = ModuleType("triton._C.libtriton"), SimpleNamespace(matmul=matmul)
-    vars(module)["nvidia"] = SimpleNamespace(cublas=SimpleNamespace(CublasLt=lambda workspace: handle))
-    return module
+def _reference_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(a.float() @ b.float().T)
 
 
 def stand_in_for_triton() -> None:
     for name in (*modules._MODULES, *(f"triton.{own}" for own in _OWN_MODULES)):
         sys.modules[name] = modules.load(name)
     sys.modules["triton"].__spec__ = ModuleSpec("triton", None)  # PyTorch looks for it when CUDA starts
-    sys.modules["triton._filecheck"] = _without_filecheck()
-    sys.modules["triton._C.libtriton"] = _with_cublas()
+    # These two need Triton's C++ module. Without them whole files would fail, and not just the tests that read MLIR.
+    _make_module("triton._filecheck", run_filecheck=_run_filecheck)
+    cublas = SimpleNamespace(CublasLt=lambda workspace: SimpleNamespace(matmul=_reference_matmul))
+    _make_module("triton._C.libtriton", nvidia=SimpleNamespace(cublas=cublas))
     _load_helper("triton.tools.mxfp")
     _load_helper("triton._internal_testing")
