@@ -8,6 +8,7 @@ graphs. A product that stays in the library is not timed. It fails if any is ove
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import random
@@ -32,6 +33,7 @@ _ROWS = (256, 600, 1024, 2048, 3000, 4096, 8192, 12608, 16384, 32768)
 _WIDTHS = (96, 320, 384, 512, 768, 1000, 1024, 1280, 2048, 2736, 3072, 4096, 5120, 8192, 11008)
 _MOST_PRODUCTS = 1 << 38  # multiply-adds: under a millisecond
 _MOST_ELEMENTS = 1 << 27  # of a result, so that all the processes fit the GPU
+_FEWEST_PRODUCTS, _REPEATS = 1 << 31, 10  # with fewer, one replay would mostly time the host's launch of the graph
 _SLOWEST = 1.03
 _turn: Any = None  # held while a process times
 
@@ -127,9 +129,16 @@ def both_times(name: str, sizes: Sizes) -> list[float] | None:
     if not any(": generated" in choice for choice in explain(function, *args).products):
         return None
     compile_with = partial(torch.compile, function, backend=compile_graph, dynamic=False)
-    graphs = [captured(partial(compile_with(options={"library_products": keeps}), *args)) for keeps in (True, False)]
+    versions = [compile_with(options={"library_products": keeps}) for keeps in (True, False)]
+    repeats = _REPEATS if math.prod(sizes) < _FEWEST_PRODUCTS else 1
+    graphs = [captured(partial(_repeat, version, args, repeats)) for version in versions]
     with _turn:
-        return replayed_in_turns(graphs)
+        return [time / repeats for time in replayed_in_turns(graphs)]
+
+
+def _repeat(function: Callable[..., Any], args: list[Tensor], count: int) -> None:
+    for _ in range(count):
+        function(*args)
 
 
 def random_cases(count: int, seed: int) -> list[tuple[str, Sizes]]:

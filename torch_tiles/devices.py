@@ -10,6 +10,7 @@ WARP_SIZE = 32
 WARPGROUP_SIZE = 4 * WARP_SIZE
 VECTOR_BYTES = 16  # the widest access of one thread, and so the most alignment that is worth knowing
 SECTOR_BYTES = 32  # the least that a GPU's caches move
+CACHE_LINE_BYTES = 128
 GRID_LIMITS = (2**31 - 1, 65535, 65535)  # kept on the CPU too, so that a launch that works on one target works on all
 MAX_THREADS = 1024  # in a block
 MAX_REGISTERS = 255  # of a thread
@@ -111,11 +112,32 @@ class Rates:
     unpacked_weights: float
     lane_products: float  # multiply-adds of a generated kernel
     tensor_products: float
+    library_memory_bytes: float
     library_wide_products: float  # in fp32 or fp64
     library_narrow_products: float
     launch: float  # microseconds from one generated kernel's last load to the next one's first
     library_launch: float  # longer, since nothing overlaps it and it often has a second kernel
     library_issue: float  # the host takes this long to issue the call, so small calls follow no faster
+
+
+@dataclass(frozen=True, slots=True)
+class InstructionRates:
+    products: float
+    converted_weights: float  # from codes; `wgmma` waits for them, where `mma` runs beside
+
+
+@dataclass(frozen=True, slots=True)
+class TileRates:
+    """The same for products of few rows on the tensor cores. A program's time is the sum of what these give."""
+
+    program_memory_bytes: float  # the most that one program's stages can draw
+    cache_bytes: float
+    mma: InstructionRates
+    wgmma: InstructionRates
+    finished_sums: float
+    partial_sums: float  # that the whole device stores, and then adds in a second kernel
+    iteration: float  # microseconds for its barrier
+    iteration_of_one_row: float  # whose inputs are too few to be copied ahead
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +152,8 @@ class WarpgroupRates:
     launch: float
 
 
-GPU_RATES = Rates(32e3, 58e3, 35e3, 120e3, 1.2e6, 200e3, 2.6e6, 2.5, 4.5, 12)  # measured on an H200
-CPU_RATES = Rates(10e3, 40e3, 3e3, 8e3, 0, 30e3, 30e3, 3, 5, 0)  # with AVX-512
+GPU_RATES = Rates(32e3, 58e3, 35e3, 120e3, 1.2e6, 30.5e3, 200e3, 2.6e6, 1.5, 2.7, 12)  # measured on an H200
+CPU_RATES = Rates(10e3, 40e3, 3e3, 8e3, 0, 10e3, 30e3, 30e3, 3, 5, 0)  # with AVX-512
+_MMA_RATES, _WGMMA_RATES = InstructionRates(2.2e6, 117e3), InstructionRates(11e6, 30e3)
+TILE_RATES = TileRates(99e3, 158e3, _MMA_RATES, _WGMMA_RATES, 22e3, 770e3, 0.027, 0.22)  # fitted on an H200, to 8%
 WARPGROUP_RATES = WarpgroupRates(22e3, 87e3, 3.1e6, 300e3, 65e3, 2.0)  # fitted on an H100

@@ -7,7 +7,7 @@ from tests.fx_lowering.harness import compiled
 from tests.fx_lowering.spying import spied
 from torch_tiles.fx_lowering.loop_passes.unpack_weights import with_codes_unrolled
 from torch_tiles.fx_lowering.loops.program import Call
-from torch_tiles.fx_lowering.plans import contraction, product_costs
+from torch_tiles.fx_lowering.plans import contraction, product_costs, tensor_core_tiles
 
 BF16 = torch.bfloat16
 
@@ -185,7 +185,9 @@ def test_groups_keep_their_scales_to_the_ragged_end_of_a_long_depth(ptx_device, 
 
 
 def test_wide_tiles_run_as_wgmma(monkeypatch):
-    monkeypatch.setattr(contraction, "_TILINGS", {(False, 64, False): contraction._TILINGS[False, 64, True]})
+    monkeypatch.setattr(
+        tensor_core_tiles, "_TILINGS", [each for each in tensor_core_tiles._TILINGS if each.slices == 1]
+    )
     with tt.emulate():
         x, w = randn("cpu", 20, 256), randn("cpu", 70, 256)
         check(F.linear, x, w)
@@ -304,11 +306,11 @@ def test_the_report_says_who_computes_each_product_and_why():
     assert "the library, since it has more than 128 rows" in many
 
 
-def test_more_rows_than_a_block_holds_are_generated_only_with_quantised_or_small_weights(ptx_device):
+def test_many_rows_are_generated_only_with_quantised_or_small_weights(ptx_device):
     x, w = randn(ptx_device, 100, 64), codes(ptx_device, 128, 64, dtype=torch.int8)
     check(lambda x, w: F.linear(x, w.to(x.dtype)), x, w)
     check(F.linear, x, w.to(BF16))
-    (large,) = tt.explain(F.linear, randn(ptx_device, 65, 4096), randn(ptx_device, 4096, 4096)).products
+    (large,) = tt.explain(F.linear, randn(ptx_device, 65, 4096), randn(ptx_device, 6144, 4096)).products
     assert "the library, since with more than 64 rows" in large
 
 

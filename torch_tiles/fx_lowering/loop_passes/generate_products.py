@@ -6,6 +6,7 @@ between that kernel and the library call. Last, a row or two of inputs are compu
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -29,6 +30,8 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm
 _MOST_EXPRESSIONS = 400  # in a kernel; each is repeated for every element that a thread holds
 _LEAST_WEIGHT_SHARE = 16  # a buffer with under this fraction of the weights' elements stays stored, unless it is cheap
 _MOST_CHEAP_LOADS = 4  # for an element that many programs or threads repeat: the row, a residual, a gain and a bias
+_LEAST_GAIN = 0.25  # microseconds, by which the estimates of small products may be off
+_MANY_PRODUCTS = 4  # as in one layer of a transformer; the host issues fewer while the GPU still has earlier work
 
 Changes = dict[int, Nest | None]  # the new step for some places
 
@@ -40,16 +43,18 @@ def generate_products(program: Program) -> None:
     flow = Dataflow(program)
     nests = [(place, call, nest) for place, call in calls if (nest := as_contraction(call, flow)) is not None]
     small = [each for each in nests if product_costs.is_small(each[2], flow.hinted)]
+    few_rows = [n for _, _, n in nests if not product_costs.why_not_generated(n, flow.hinted, program.target(n.device))]
+    is_among_many = len(few_rows) >= _MANY_PRODUCTS
     for place, call, nest in (each for each in nests if each not in small):
-        record_choice(program, call, _choose(flow, place, call, nest, program.target(nest.device)))
+        record_choice(program, call, _choose(flow, place, call, nest, is_among_many, program.target(nest.device)))
     # Among generated products, a call such as a mixture's router would stop launches from overlapping.
     generating = {step.device for step in flow.steps if isinstance(step, Contraction)}
     for place, call, nest in small:
         target = program.target(nest.device)
-        is_wanted = target.is_gpu and nest.device in generating
-        record_choice(
-            program, call, _choose(flow, place, call, nest, target) if is_wanted else "the library, since it is small"
-        )
+        if target.is_gpu and nest.device in generating:
+            record_choice(program, call, _choose(flow, place, call, nest, True, target))
+        else:
+            record_choice(program, call, "the library, since it is small")
     for place, step in enumerate(flow.steps):
         if isinstance(step, Contraction):
             flow.steps[place] = _with_inputs_computed(flow, place, step, program.target(step.device))
@@ -57,23 +62,32 @@ def generate_products(program: Program) -> None:
     remove_dead_steps(program)
 
 
-def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, target: Target) -> str:
+def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, is_among_many: bool, target: Target) -> str:
     """Puts the faster of the two in the product's place, and says which and why."""
     if reason := product_costs.why_not_generated(plain, flow.hinted, target):
         return f"the library, since {reason}"
     nest, spared = _with_weights_computed(flow, place, plain)
-    if not nest.is_quantised and (reason := product_costs.why_only_if_quantised(plain, flow.hinted, target)):
+    reason = (
+        None if nest.is_quantised else product_costs.why_only_if_quantised(plain, is_among_many, flow.hinted, target)
+    )
+    if reason:
         return f"the library, since {reason}"
     changes = _in_its_readers(flow, place, nest, target) or {place: nest}
-    ours = product_costs.generated_time(with_codes_unrolled(nest), flow.hinted, target)
-    library = product_costs.library_time(plain, spared, len(changes) - 1, flow.hinted, target)
+    replaced = (flow.steps[other] for other in changes)  # products that are generated already may share its kernel
+    ours = _generated_time(flow, changes.values(), target) - _generated_time(flow, replaced, target)
+    library = product_costs.library_time(plain, spared, len(changes) - 1, is_among_many, flow.hinted, target)
     estimates = f"about {ours:.1f} us, against {library:.1f} for the library and the kernels that it needs"
-    if library <= ours:
+    if library - ours < _LEAST_GAIN:
         return f"the library, since a generated kernel would take {estimates}"
     take_over(call)
     for other, step in changes.items():
         flow.put(other, step)
     return f"generated, since that takes {estimates}"
+
+
+def _generated_time(flow: Dataflow, steps: Iterable[object], target: Target) -> float:
+    nests = (with_codes_unrolled(step) for step in steps if isinstance(step, Contraction))
+    return sum(product_costs.generated_time(nest, flow.hinted, target) for nest in nests)
 
 
 def _with_weights_computed(flow: Dataflow, place: int, nest: Contraction) -> tuple[Contraction, list[Nest]]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch_tiles.devices import SECTOR_BYTES, WARP_SIZE
+from torch_tiles.devices import CACHE_LINE_BYTES, SECTOR_BYTES, WARP_SIZE
 from torch_tiles.devices import WARPGROUP_RATES as RATES
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Access, Expr, postorder
@@ -25,6 +25,7 @@ _CACHED_SPEEDUP = 1.3  # of a separate kernel whose tensors stay in L2
 _FOLD_SLOWDOWN = 1.15  # of a separate kernel that also reduces
 _INTERFERENCE = 0.35  # the share of an epilogue's time that is not hidden under the other consumer's products
 _EXPOSED_LOADS = 0.5  # the share of the time that its own tiles take from memory, for which an epilogue waits
+_STREAMING_LOSS = 0.15  # where a narrow product waits for its operands' memory, the library's loop is faster by this
 _SPLIT_LINES_SLOWDOWN = 1.3  # where an operand's rows do not start on cache lines
 _SPLIT_SECTORS_SLOWDOWN = 1.9  # and where they do not even start on sectors
 _POINTER_ACCESS_BYTES = 30  # what an element costs that the threads access themselves, in short and scattered pieces
@@ -44,7 +45,6 @@ _FEWEST_ELEMENTS = 1 << 20  # of a result; with fewer no epilogue can gain that
 _MOST_EXPRESSIONS = 150  # each is repeated for every element that a thread holds
 _MOST_BUFFERS = 12  # each may need a tensor map, and its tile room in shared memory
 
-_LINE_BYTES = 128  # of L2, and of the widest swizzle
 _SHORTEST_BLOCK = 16  # of the depth: one instruction's
 _NARROWEST_PIECE = 32  # columns
 _PIECES = (1, 2, 4, 8)  # a tile can only be halved
@@ -106,6 +106,14 @@ def is_random(expr: Expr) -> bool:
     return expr.op == "call" and expr.detail.startswith("blocks.random")
 
 
+def pointwise_instructions(expr: Expr) -> int:
+    if is_random(expr):
+        return _RANDOM_INSTRUCTIONS
+    if expr.op == "call":
+        return _FUNCTION_INSTRUCTIONS.get(expr.detail, _OTHER_FUNCTION_INSTRUCTIONS)
+    return _INSTRUCTIONS.get(expr.op, 1)
+
+
 def fits(nest: TiledProduct, target: Target) -> bool:
     is_short = len(nest.exprs) <= _MOST_EXPRESSIONS and len(nest.buffers) <= _MOST_BUFFERS
     return is_short and any(_tilings(nest, target))
@@ -121,7 +129,9 @@ def fused_time(nest: TiledProduct, hinted: SizeValues, target: Target) -> float:
     arithmetic = min(_time(nest, tiling, hinted, target) for tiling in _tilings(nest, target))
     bandwidth = RATES.memory_bytes * target.multiprocessors
     waits = _EXPOSED_LOADS * sum(bytes_moved(load.detail, hinted) for load in nest.tile_loads) / bandwidth
-    return RATES.launch + max(arithmetic + waits, _bytes_moved(nest, hinted) / bandwidth)
+    operands = {load.detail for depth in nest.depths for load in nest.operands_over(depth)}
+    moved = _bytes_moved(nest, hinted) + _STREAMING_LOSS * sum(bytes_moved(access, hinted) for access in operands)
+    return RATES.launch + max(arithmetic + waits, moved / bandwidth)
 
 
 def separate_time(
@@ -190,7 +200,7 @@ def is_one_block(depth: Axis, block: int) -> bool:
 def _block_of(nest: TiledProduct, depth: Axis) -> int:
     """A line of each operand, or less if several terms share an accumulator and so the room for a stage."""
     terms = max(len(nest.factors(fold)) for fold in nest.products_over(depth))
-    block = _LINE_BYTES // _itemsize(nest, depth) // next_power_of_2(terms)
+    block = CACHE_LINE_BYTES // _itemsize(nest, depth) // next_power_of_2(terms)
     return max(_SHORTEST_BLOCK, next_power_of_2(depth.size) if is_one_block(depth, block) else block)
 
 
@@ -243,7 +253,7 @@ def _products_time(nest: TiledProduct, tiling: Tiling, depth: Axis, block: int, 
     step = max(multiplying, loading)
     matrices = filter(None, map(nest.operand, nest.operands_over(depth)))
     alignment = math.gcd(*(sizes(matrix.pitch) * matrix.buffer.dtype.itemsize for matrix in matrices))
-    if alignment % _LINE_BYTES:
+    if alignment % CACHE_LINE_BYTES:
         step *= _SPLIT_SECTORS_SLOWDOWN if alignment % SECTOR_BYTES else _SPLIT_LINES_SLOWDOWN
     return cdiv(sizes(depth.size), block) * block * step
 
@@ -252,15 +262,11 @@ def _element_time(nest: TiledProduct) -> float:
     """Of the epilogue."""
 
     def instructions(expr: Expr) -> int:
-        if is_random(expr):
-            return _RANDOM_INSTRUCTIONS
         if expr.op == "reduce" and nest.columns[-1] not in expr.detail.axes:
             return _COLUMN_FOLD_INSTRUCTIONS
         if expr.op == "reduce":
             return _ROW_SOFTMAX_INSTRUCTIONS if expr.detail.kind == "softmax" else _ROW_FOLD_INSTRUCTIONS
-        if expr.op == "call":
-            return _FUNCTION_INSTRUCTIONS.get(expr.detail, _OTHER_FUNCTION_INSTRUCTIONS)
-        return _INSTRUCTIONS.get(expr.op, 1)
+        return pointwise_instructions(expr)
 
     work = (e for e in nest.epilogue if e.op != "load" and (nest.fills_tile(e.axes) or e.op == "reduce"))
     moved = sum(load.dtype.itemsize if nest.loaded_tile(load) else _POINTER_ACCESS_BYTES for load in nest.tile_loads)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Expr, call, constant, load, position, postorder, where
 from torch_tiles.fx_lowering.loops.folds import FOLDS, PLAIN_OPS, State, reduce
 from torch_tiles.fx_lowering.loops.index import Axis, Index, Quotient, flattened
@@ -180,7 +181,10 @@ def through_memory(
 
 def _split(nest: Nest, plan: Plan, looped: Dim) -> PlannedNest:
     part = Axis(looped.parts)
-    axes = (part, *(axis for dim in plan.dims if dim is not looped for axis in dim.axes))
+    kept = [axis for dim in plan.dims if dim is not looped for axis in dim.axes]
+    if isinstance(nest, Contraction):  # its tile is the result's transpose, which the finish would have to undo
+        kept.sort(key=nest.axes.index)
+    axes = (part, *kept)
     partial_stores: list[Store] = []
     merged: dict[tuple[str, State], State] = {}
 

@@ -5,20 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+
 from torch_tiles.devices import CPU_RATES, GPU_RATES, VECTOR_BYTES, Rates
 from torch_tiles.fx_lowering.loops.contraction import Contraction
 from torch_tiles.fx_lowering.loops.expr import Access
 from torch_tiles.fx_lowering.loops.program import Nest
 from torch_tiles.fx_lowering.loops.sizes import SizeValues
-from torch_tiles.fx_lowering.plans import contraction
-from torch_tiles.fx_lowering.plans.contraction import MOST_ROWS, Extents
+from torch_tiles.fx_lowering.plans import contraction, tensor_core_tiles
+from torch_tiles.fx_lowering.plans.contraction import MOST_ROWS
+from torch_tiles.fx_lowering.plans.extents import MOST_LANE_ROWS, Extents
 from torch_tiles.fx_lowering.plans.footprint import bytes_moved
+from torch_tiles.kernels.common import dot_precision
 from torch_tiles.runtime import Target
 
 _FEWEST_WEIGHTS = 1 << 16  # a smaller product would not repay the time to compile its kernel
 _SHORTEST_DEPTH = 64  # with less, a program spends longer on its sums' ends than on their terms
 _LONGEST_HELD_ROW = 8192  # of the inputs: 64 registers for each thread of four warps
 _RAGGED_SLOWDOWN = 3  # weights that load one by one take eight times the instructions, and no pipeline
+_MOST_DENSE_ROWS = 64  # with more, we gain only the microsecond by which the library is slower to start
+_LONGEST_WITH_MANY_ROWS = 4  # microseconds; after that its faster loop makes up for it
+# On a GPU the library takes this much depth in a microsecond, however few the columns, and splits one past the second.
+_LIBRARY_DEPTHS, _LIBRARY_WIDE_DEPTHS = (1100, 3072), (150, 1024)
 _CPU_CORES = 8  # whatever the threads, so that bits never change
 
 
@@ -40,14 +48,14 @@ def is_small(nest: Contraction, hinted: SizeValues) -> bool:
     return math.prod(hinted(axis.size) for axis in (*nest.roles.columns, *nest.roles.depth)) < _FEWEST_WEIGHTS
 
 
-def why_only_if_quantised(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:
+def why_only_if_quantised(nest: Contraction, is_among_many: bool, hinted: SizeValues, target: Target) -> str | None:
     """Here a generated kernel wins only if the library would need the weights widened in memory first."""
     if any(type(axis.size) is not int for axis in nest.roles.rows):
         return "another call may have many rows"
-    reads_twice = target.is_gpu and Extents(nest, hinted, target).rows > contraction.MOST_BLOCK_ROWS
-    # Unless it ends before the host could even have issued the library's call.
-    if reads_twice and generated_time(nest, hinted, target) > GPU_RATES.library_issue:
-        return f"with more than {contraction.MOST_BLOCK_ROWS} rows a generated kernel would read the weights twice"
+    has_many_rows = target.is_gpu and Extents(nest, hinted, target).rows > _MOST_DENSE_ROWS
+    longest = GPU_RATES.library_issue if is_among_many else _LONGEST_WITH_MANY_ROWS
+    if has_many_rows and generated_time(nest, hinted, target) > longest:
+        return f"with more than {_MOST_DENSE_ROWS} rows it is as fast on weights this large"
     return None
 
 
@@ -55,22 +63,24 @@ def may_compute_inputs(nest: Contraction, hinted: SizeValues, target: Target) ->
     """Whether each program can afford to compute the inputs, with a whole row in its registers for a norm."""
     extents = Extents(nest, hinted, target)
     is_static = all(type(axis.size) is int for axis in nest.axes)
-    is_short = extents.rows <= contraction.MOST_LANE_ROWS and extents.depth * extents.terms <= _LONGEST_HELD_ROW
+    is_short = extents.rows <= MOST_LANE_ROWS and extents.depth * extents.terms <= _LONGEST_HELD_ROW
     # On the tensor cores eight lanes would repeat the arithmetic, and by column each part of the depth the whole norm.
     return target.is_gpu and is_static and is_short and not extents.suits_tensor_cores and not nest.is_by_column
 
 
 def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> float:
     """In microseconds, for a contraction whose codes are unrolled."""
-    extents, plan = Extents(nest, hinted, target), contraction.plan(nest, hinted, target)
-    rates, cores = _rates(target)
+    extents, (rates, cores) = Extents(nest, hinted, target), _rates(target)
+    if extents.suits_tensor_cores and extents.packed == 1:
+        return tensor_core_tiles.estimated_time([extents], tensor_core_tiles.choose([extents]))
+    plan = contraction.plan(nest, hinted, target)
     blocks = {dim.name: dim.block for dim in plan.dims}
     row_blocks, column_blocks = (
         math.ceil(extents.rows / blocks.get("row", 1)),
         math.ceil(extents.columns / blocks["column"]),
     )
     depth = extents.depth * extents.terms
-    weights = extents.batch * extents.columns * depth * row_blocks
+    weights = extents.width * depth * row_blocks
     cached = (
         extents.weight_bytes * row_blocks + extents.batch * column_blocks * extents.rows * depth * nest.dtype.itemsize
     )
@@ -81,26 +91,26 @@ def generated_time(nest: Contraction, hinted: SizeValues, target: Target) -> flo
     launches = 2 if plan.looped and plan.looped.parts > 1 else 1
     # Half of the cores can still take all that memory gives.
     from_memory = extents.weight_bytes / rates.memory_bytes / min(cores, 2 * busy)
-    slowdown = _RAGGED_SLOWDOWN if target.is_gpu and not _has_wide_loads(nest, hinted) else 1
+    slowdown = _RAGGED_SLOWDOWN if target.is_gpu and extents.weight_alignment < VECTOR_BYTES else 1
     return launches * rates.launch + max(from_memory, on_each_core / busy) * slowdown
 
 
-def _has_wide_loads(nest: Contraction, hinted: SizeValues) -> bool:
-    """Whether the weights are contiguous one way, in pieces that start on a vector's boundary."""
-    for load in nest.weight_loads[:1]:
-        index, vector = load.detail.index, VECTOR_BYTES // load.dtype.itemsize
-        steps = [hinted(step) for step in index.terms.values()]
-        return 1 in steps and all(step % vector == 0 for step in (hinted(index.constant), *steps) if step != 1)
-    return True
-
-
-def library_time(nest: Contraction, before: Sequence[Nest], after: int, hinted: SizeValues, target: Target) -> float:
+def library_time(
+    nest: Contraction, before: Sequence[Nest], after: int, is_among_many: bool, hinted: SizeValues, target: Target
+) -> float:
     """With the nests `before` it that store its weights, and a number of small kernels `after` it."""
     extents, (rates, cores) = Extents(nest, hinted, target), _rates(target)
     products = extents.batch * extents.rows * extents.columns * extents.depth
-    rate = rates.library_narrow_products if nest.dtype.itemsize == 2 else rates.library_wide_products
+    is_tf32 = target.is_gpu and nest.dtype == torch.float32 and dot_precision(nest.dtype) == "tf32"
+    is_narrow = nest.dtype.itemsize == 2 or is_tf32
+    rate = rates.library_narrow_products * 2 / nest.dtype.itemsize if is_narrow else rates.library_wide_products
+    work = max(extents.weight_bytes / rates.library_memory_bytes, products / rate) / cores
+    if target.is_gpu:
+        depth_rate, longest = _LIBRARY_DEPTHS if is_narrow or extents.rows == 1 else _LIBRARY_WIDE_DEPTHS
+        work = max(work, min(extents.depth, longest) / depth_rate)
+    call = rates.library_launch + work
+    if is_among_many and target.is_gpu:  # the next kernel cannot start early either, and the host may fall behind
+        call = max(call + rates.launch, rates.library_issue)
     accesses = [a for each in before for a in (*each.loads, *(Access(s.buffer, s.index) for s in each.stores))]
     stored = sum(bytes_moved(access, hinted) for access in accesses) / rates.memory_bytes
-    work = max(extents.weight_bytes / rates.memory_bytes, products / rate)
-    around = (len(before) + after) * rates.launch + stored / cores
-    return max(rates.library_launch + work / cores, rates.library_issue) + around
+    return call + (len(before) + after) * rates.launch + stored / cores

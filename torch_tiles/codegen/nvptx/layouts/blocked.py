@@ -15,11 +15,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Layout, LayoutBuilder
-from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES, Architecture
+from torch_tiles.devices import CACHE_LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Architecture
 from torch_tiles.ir import Op, Shape
 from torch_tiles.ir.types import bfloat16, float16, float32
-
-CACHE_LINE_BYTES = 128
 
 # Costs, in instructions of one thread.
 _ELEMENT = 12

@@ -18,9 +18,8 @@ import enum
 import math
 from dataclasses import dataclass, replace
 
-from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES
 from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, BlockShape, Digit, Layout, LayoutBuilder
-from torch_tiles.devices import WARP_SIZE, Architecture
+from torch_tiles.devices import CACHE_LINE_BYTES, WARP_SIZE, Architecture
 from torch_tiles.ir import DType, Op, Shape, Value, constant_of
 from torch_tiles.ir.types import bfloat16, float8e4nv, float8e5, float16, float32, int8, int32, uint8
 

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from torch_tiles.codegen.analysis.facts import UNBOUNDED
-from torch_tiles.codegen.nvptx.layouts.blocked import CACHE_LINE_BYTES, Usage, blocked_layout, widest_access
+from torch_tiles.codegen.nvptx.layouts.blocked import Usage, blocked_layout, widest_access
 from torch_tiles.codegen.nvptx.layouts.mma import (
     DotPlan,
     Split,
@@ -28,7 +28,7 @@ from torch_tiles.codegen.nvptx.layouts.registers import LANE_DIGITS, Layout
 from torch_tiles.codegen.nvptx.passes.direct_operands import load_directly
 from torch_tiles.codegen.nvptx.passes.kernel_ir import KernelIR
 from torch_tiles.codegen.nvptx.passes.merge_reductions import identities_of
-from torch_tiles.devices import SECTOR_BYTES, VECTOR_BYTES
+from torch_tiles.devices import CACHE_LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from torch_tiles.ir import OPS, Block, Op, Shape, Value
 from torch_tiles.ir.ops import ACCESSES, CONTROL_FLOW, DOTS, FOLDS, ONE_TO_ONE_VIEWS
 from torch_tiles.ir.provenance import value_flows
