@@ -12,7 +12,7 @@ from torch_tiles.runtime import cdiv
 @pytest.fixture
 def whenever_possible(monkeypatch):
     monkeypatch.setattr(product_costs, "library_time", lambda *_: float("inf"))
-    monkeypatch.setattr(product_costs, "why_only_if_quantised", lambda *_: None)
+    monkeypatch.setattr(product_costs, "why_not_dense", lambda *_: None)
     monkeypatch.setattr(product_costs, "_FEWEST_WEIGHTS", 0)
 
 

@@ -67,11 +67,8 @@ def _choose(flow: Dataflow, place: int, call: Call, plain: Contraction, is_among
     if reason := product_costs.why_not_generated(plain, flow.hinted, target):
         return f"the library, since {reason}"
     nest, spared = _with_weights_computed(flow, place, plain)
-    reason = (
-        None if nest.is_quantised else product_costs.why_only_if_quantised(plain, is_among_many, flow.hinted, target)
-    )
-    if reason:
-        return f"the library, since {reason}"
+    if not nest.is_quantised and (why := product_costs.why_not_dense(plain, is_among_many, flow.hinted, target)):
+        return f"the library, since {why}"
     changes = _in_its_readers(flow, place, nest, target) or {place: nest}
     replaced = (flow.steps[other] for other in changes)  # products that are generated already may share its kernel
     ours = _generated_time(flow, changes.values(), target) - _generated_time(flow, replaced, target)

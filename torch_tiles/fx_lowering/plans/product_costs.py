@@ -25,8 +25,10 @@ _LONGEST_HELD_ROW = 8192  # of the inputs: 64 registers for each thread of four 
 _RAGGED_SLOWDOWN = 3  # weights that load one by one take eight times the instructions, and no pipeline
 _MOST_DENSE_ROWS = 64  # with more, we gain only the microsecond by which the library is slower to start
 _LONGEST_WITH_MANY_ROWS = 4  # microseconds; after that its faster loop makes up for it
-# On a GPU the library takes this much depth in a microsecond, however few the columns, and splits one past the second.
-_LIBRARY_DEPTHS, _LIBRARY_WIDE_DEPTHS = (1100, 3072), (150, 1024)
+# However few the columns, one of the library's programs on a GPU must step through the depth. These are the depth that
+# it takes in a microsecond, and the most that it is given.
+_LIBRARY_DEPTHS = 1100, 3072
+_LIBRARY_WIDE_DEPTHS = 150, 1024  # without the tensor cores
 _CPU_CORES = 8  # whatever the threads, so that bits never change
 
 
@@ -48,7 +50,7 @@ def is_small(nest: Contraction, hinted: SizeValues) -> bool:
     return math.prod(hinted(axis.size) for axis in (*nest.roles.columns, *nest.roles.depth)) < _FEWEST_WEIGHTS
 
 
-def why_only_if_quantised(nest: Contraction, is_among_many: bool, hinted: SizeValues, target: Target) -> str | None:
+def why_not_dense(nest: Contraction, is_among_many: bool, hinted: SizeValues, target: Target) -> str | None:
     """Here a generated kernel wins only if the library would need the weights widened in memory first."""
     if any(type(axis.size) is not int for axis in nest.roles.rows):
         return "another call may have many rows"
