@@ -307,11 +307,15 @@ def special_register_cases():
 HOPPER_ONLY = re.compile(
     r"wgmma|tensor|bulk.(commit|wait)|setmaxnreg|elect|cvta.param|mbarrier.(arrive.shared|try_wait.parity.shared)"
 )
+MIXED_PRECISION = [  # from sm_100, so they are compared with the forms that an H100 has
+    name for row in ROWS for name in row.names() if re.fullmatch(r"(add|sub|fma)\..*f32\.b?f16", name)
+]
 
 
 def all_cases():
     """Those that need a target of their own are in `warpgroups.py` and `bulk_copies.py`."""
     plain = [name for row in ROWS for name in row.names() if not HOPPER_ONLY.search(name)]
+    plain = [name for name in plain if name not in MIXED_PRECISION]
     return [*map(case_of, plain), *qualified_cases(), *special_register_cases()]
 
 

@@ -1,5 +1,7 @@
 """Builds small PTX kernels, and runs them on NumPy arrays in the emulator or on a GPU."""
 
+import re
+
 import numpy as np
 from cuda.bindings import nvjitlink
 
@@ -62,7 +64,7 @@ def emulate(ptx, blocks, *, options=None, **arguments):
 
 
 def assemble(ptx):
-    handle = nvjitlink.create(1, ["-arch=sm_90a" if ".target sm_90a" in ptx else "-arch=sm_90"])
+    handle = nvjitlink.create(1, ["-arch=" + re.search(r"\.target (\w+)", ptx)[1]])
     try:
         nvjitlink.add_data(handle, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), "example.ptx")
         nvjitlink.complete(handle)

@@ -9,7 +9,7 @@ import numpy as np
 
 from torch_tiles.emulator.floats import FORMATS, Format, canonical, direct_exactly, fma32, fma64, odd_sum
 from torch_tiles.emulator.kernel import TYPES, UNSIGNED, Array
-from torch_tiles.emulator.table import Form, Function, pure
+from torch_tiles.emulator.table import Form, Function, function_of, pure
 
 MODES = ("rn", "rz", "rm", "rp")
 MODE, F16, BF16 = ".{rn,rz,rm,rp}", "{f16,f16x2}", "{bf16,bf16x2}"
@@ -130,6 +130,18 @@ for _pattern, _signature in {
     f"ex2.approx.{F16} ex2.approx.ftz.{BF16} tanh.approx.{{f32,f16,f16x2,bf16,bf16x2}}": "T = T",
 }.items():
     pure(_pattern, _signature)(_arithmetic)
+
+
+@pure(f"{{add,sub}}{ANY_MODE}{{,.sat}}.f32.{{f16,bf16}}", "D = T D")
+@pure(f"fma{MODE}{{,.sat}}.f32.{{f16,bf16}}", "D = T T D")
+def _mixed_precision(form: Form) -> Function:
+    """From sm_100. All operands but the last are widened, which is exact."""
+    narrow, in_float32 = FORMATS[form.types[-1]], function_of(form.name.removesuffix(f".{form.types[-1]}"))
+
+    def run(*operands: Array) -> Array:
+        return in_float32(*(narrow.decode(each).astype(np.float32) for each in operands[:-1]), operands[-1])
+
+    return run
 
 
 @pure("div.approx{,.ftz}.f32", "T = T T")
