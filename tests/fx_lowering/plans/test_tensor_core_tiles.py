@@ -6,7 +6,7 @@ import torch_tiles as tt
 from tests.fx_lowering.loop_passes.test_generate_products import check, codes, randn
 from torch_tiles.fx_lowering.plans import product_costs, tensor_core_tiles
 from torch_tiles.fx_lowering.plans.tensor_core_tiles import Tile
-from torch_tiles.runtime import cdiv
+from torch_tiles.runtime import Target, cdiv
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def chosen(monkeypatch, function, *shapes, arch="sm_90") -> tuple[Tile, list]:
     monkeypatch.setattr(tensor_core_tiles, "choose", lambda launch: tiles.append(choose(launch)) or tiles[-1])
     with tt.emulate(arch):
         kernels = tt.explain(function, *(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)).kernels
-        assert all(kernel.ptx() for kernel in kernels)  # which fails if the stages do not fit
+        assert all(kernel.ptx(arch) for kernel in kernels)
     return tiles[-1][0], kernels
 
 
@@ -105,5 +105,8 @@ def test_the_parts_of_a_long_depth_are_added_in_the_order_of_the_result(monkeypa
 @pytest.mark.usefixtures("whenever_possible")
 @pytest.mark.parametrize("arch", ["sm_90", "sm_120"])
 def test_the_stages_of_two_products_fit_shared_memory(monkeypatch, arch):
-    tile, _ = chosen(monkeypatch, gated, (128, 1024), (8192, 1024), (8192, 1024), arch=arch)
+    tile, (kernel,) = chosen(monkeypatch, gated, (128, 1024), (8192, 1024), (8192, 1024), arch=arch)
     assert tile.stages >= 2
+    # The compiler would drop stages that do not fit, and the estimate would then be wrong.
+    planned_bytes = tile.stages * tile.depth * (2 * tile.columns + tile.rows) * torch.bfloat16.itemsize
+    assert planned_bytes <= kernel.compile(arch)[0].metadata.shared <= Target.parse(arch).shared_bytes
