@@ -131,14 +131,9 @@ def both_times(name: str, sizes: Sizes) -> list[float] | None:
     compile_with = partial(torch.compile, function, backend=compile_graph, dynamic=False)
     versions = [compile_with(options={"library_products": keeps}) for keeps in (True, False)]
     repeats = _REPEATS if math.prod(sizes) < _FEWEST_PRODUCTS else 1
-    graphs = [captured(partial(_repeat, version, args, repeats)) for version in versions]
+    graphs = [captured(partial(version, *args), repeats) for version in versions]
     with _turn:
         return [time / repeats for time in replayed_in_turns(graphs)]
-
-
-def _repeat(function: Callable[..., Any], args: list[Tensor], count: int) -> None:
-    for _ in range(count):
-        function(*args)
 
 
 def random_cases(count: int, seed: int) -> list[tuple[str, Sizes]]:

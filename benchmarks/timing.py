@@ -46,11 +46,12 @@ def microseconds(call: Callable[[], Any]) -> float:
     return replay_microseconds(graph)
 
 
-def captured(call: Callable[[], Any]) -> torch.cuda.CUDAGraph:
+def captured(call: Callable[[], Any], repeats: int = 1) -> torch.cuda.CUDAGraph:
+    """With `repeats`, that many calls are timed as one."""
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        for _ in range(_CALLS_IN_GRAPH):
+        for _ in range(_CALLS_IN_GRAPH * repeats):
             call()
     return graph
 

@@ -19,7 +19,7 @@ from torch_tiles.fx_lowering.loops.program import Buffer, Call, Nest, Program, S
 from torch_tiles.fx_lowering.loops.sizes import product
 from torch_tiles.fx_lowering.loops.tiled_product import TiledProduct
 from torch_tiles.fx_lowering.plans import epilogue_costs
-from torch_tiles.kernels.common import dot_precision
+from torch_tiles.fx_lowering.plans.product_costs import may_use_tensor_cores
 
 aten = torch.ops.aten
 
@@ -83,9 +83,8 @@ def _suits_tensor_cores(step: Step, program: Program) -> bool:
         return False
     if not all(isinstance(each, View) and each.buffer.plain and 0 not in each.shape for each in step.args):
         return False
-    target, dtype = program.target(step.result.device), step.result.dtype
-    is_narrow = dtype in (torch.float16, torch.bfloat16) or (dtype == torch.float32 and dot_precision(dtype) == "tf32")
-    return is_narrow and target.is_gpu and target.architecture.has_wgmma
+    target = program.target(step.result.device)
+    return may_use_tensor_cores(step.result.dtype) and target.is_gpu and target.architecture.has_wgmma
 
 
 def _choose(flow: Dataflow, memory: _Memory, place: int, read: list[Product], program: Program) -> Changes:

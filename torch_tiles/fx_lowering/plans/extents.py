@@ -67,9 +67,13 @@ class Extents:
         order = (*inputs, first, last) if first is loop else (first, *inputs, last)
         return tuple(dim for dim in (Dim("batch", roles.batch, 1), *order) if dim.axes)
 
+    def most_parts(self, block: int) -> int:
+        """Programs that can share the depth. Each keeps two blocks."""
+        return max(1, self.depth // (2 * block))
+
     def parts(self, programs: int, wanted: int, block: int) -> int:
-        """Programs to share the depth, if there would be under half as many as wanted. Each keeps two blocks."""
-        return floor_power_of_2(min(wanted // programs, self.depth // (2 * block)))
+        """Programs to share the depth, if there would be under half as many as wanted."""
+        return floor_power_of_2(min(wanted // programs, self.most_parts(block)))
 
     def even_block(self, most: int, unit: int) -> int:
         """A multiple of `unit`, up to `most`, that divides the depth or else leaves little over."""

@@ -37,6 +37,11 @@ def _rates(target: Target) -> tuple[Rates, int]:
     return (GPU_RATES, target.multiprocessors) if target.is_gpu else (CPU_RATES, _CPU_CORES)
 
 
+def may_use_tensor_cores(dtype: torch.dtype) -> bool:
+    """fp32 may as TF32, if PyTorch's settings allow it."""
+    return dtype in (torch.float16, torch.bfloat16) or (dtype == torch.float32 and dot_precision(dtype) == "tf32")
+
+
 def why_not_generated(nest: Contraction, hinted: SizeValues, target: Target) -> str | None:
     extents = Extents(nest, hinted, target)
     if extents.rows > MOST_ROWS:
@@ -103,8 +108,7 @@ def library_time(
     """With the nests `before` it that store its weights, and a number of small kernels `after` it."""
     extents, (rates, cores) = Extents(nest, hinted, target), _rates(target)
     products = extents.batch * extents.rows * extents.columns * extents.depth
-    is_tf32 = target.is_gpu and nest.dtype == torch.float32 and dot_precision(nest.dtype) == "tf32"
-    is_narrow = nest.dtype.itemsize == 2 or is_tf32
+    is_narrow = may_use_tensor_cores(nest.dtype) if target.is_gpu else nest.dtype.itemsize == 2
     rate = rates.library_narrow_products * 2 / nest.dtype.itemsize if is_narrow else rates.library_wide_products
     work = max(extents.weight_bytes / rates.library_memory_bytes, products / rate) / cores
     if target.is_gpu:

@@ -126,8 +126,8 @@ def _candidates(launch: Sequence[Extents]) -> Iterator[list[Tile]]:
         for rows in row_blocks:
             tiles = [_fitted(each, tiling, rows) for each in launch]
             if all(_is_sensible(*pair) for pair in zip(launch, tiles, strict=True)):
-                most_parts = launch[0].depth // (2 * tiles[0].depth) if len(launch) == 1 else 1
-                for parts in (each for each in _PARTS if each == 1 or each <= most_parts):
+                most_parts = launch[0].most_parts(tiles[0].depth) if len(launch) == 1 else 1
+                for parts in (each for each in _PARTS if each <= most_parts):
                     yield _staged(launch, [tile._replace(parts=parts) for tile in tiles])
 
 
